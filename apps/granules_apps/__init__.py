@@ -1,0 +1,1 @@
+"""The `granules` command and its apps, written on the public API alone."""

@@ -1,0 +1,65 @@
+"""Stateful tasks, streaming graphs and BSP gangs on all your cores."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from granules.kernel.schedule import Schedule, Trigger
+from granules.model.errors import (
+    Cancelled,
+    DatasetError,
+    GranulesError,
+    GraphError,
+    NodeLost,
+    TaskError,
+)
+from granules.model.graph import Edge, Graph, Stage
+from granules.model.task import DatasetSpec, Message, Task, Upstream, dataset
+
+if TYPE_CHECKING:
+    from granules.host.job import Job
+    from granules.host.mapreduce import map_reduce_graph
+    from granules.host.runtime import Runtime
+    from granules.node.context import Context
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cancelled",
+    "Context",
+    "DatasetError",
+    "DatasetSpec",
+    "Edge",
+    "GranulesError",
+    "Graph",
+    "GraphError",
+    "Job",
+    "Message",
+    "NodeLost",
+    "Runtime",
+    "Schedule",
+    "Stage",
+    "Task",
+    "TaskError",
+    "Trigger",
+    "Upstream",
+    "dataset",
+    "map_reduce_graph",
+]
+
+# Imports are most of the start-up time, so a node loads no host code and the host no node code.
+_LATE = {
+    "Context": "granules.node.context",
+    "Job": "granules.host.job",
+    "Runtime": "granules.host.runtime",
+    "map_reduce_graph": "granules.host.mapreduce",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'granules' has no attribute {name!r}")
+    return getattr(import_module(_LATE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

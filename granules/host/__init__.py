@@ -1,0 +1,1 @@
+"""The side of Granules that lives in the application."""

@@ -1,0 +1,1 @@
+"""The rules of the engine, with no I/O, clock or thread."""

@@ -1,0 +1,1 @@
+"""What users describe work with: tasks, graphs and errors."""

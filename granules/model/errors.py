@@ -1,0 +1,53 @@
+"""Every error that Granules raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class GranulesError(Exception):
+    """The base of all of them."""
+
+
+class GraphError(GranulesError, ValueError):
+    """A graph, or a use of it inside a task, that cannot work."""
+
+
+class DatasetError(GranulesError):
+    """Input that cannot be read, or output that cannot be written. One line names the cause."""
+
+
+class NodeLost(GranulesError):
+    """A node died, fell silent or could not be reached."""
+
+
+class Cancelled(GranulesError):
+    """The job was cancelled. In a task, `emit` and `sync` raise this to end the round."""
+
+
+class TaskError(GranulesError):
+    """A task raised. `__cause__` is the original exception, where that could travel."""
+
+    def __init__(
+        self,
+        summary: str,
+        stage: str | None = None,
+        index: int | None = None,
+        round: int | None = None,
+        traceback: str = "",
+    ) -> None:
+        super().__init__(summary)
+        self.stage = stage
+        self.index = index
+        self.round = round
+        self.traceback = traceback
+        if traceback:
+            self.add_note(f"\nOn the node:\n{traceback.rstrip()}")
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the `known` ones."""
+    from difflib import get_close_matches
+
+    names = sorted(known)
+    if close := get_close_matches(str(name), names, n=1):
+        return f"unknown {what} {name!r}: did you mean {close[0]!r}?"
+    return f"unknown {what} {name!r}: there are {', '.join(map(repr, names)) or 'none'}"

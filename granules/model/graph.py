@@ -1,0 +1,227 @@
+"""Graphs: stages, and the edges between them."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+
+from granules.kernel.schedule import Schedule
+from granules.model.errors import GraphError, unknown
+from granules.model.task import DatasetSpec, Items, Task
+
+if TYPE_CHECKING:
+    from granules.node.context import Context
+
+Work: TypeAlias = "Task | Callable[[Context], object]"
+Route: TypeAlias = str | Callable[[Any, int], int]
+Bindings: TypeAlias = Mapping[str, DatasetSpec | Items | None]
+
+ROUTES = ("spread", "key", "broadcast", "same")
+MOST_INSTANCES = 1_000_000
+
+
+def whole_number(what: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int, or an error that says what is wrong with it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise GraphError(f"{what} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise GraphError(f"{what} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise GraphError(f"{what} must be at most {most:,}, not {number:,}")
+    return number
+
+
+@attrs.frozen(eq=False, repr=False)
+class Stage:
+    """`instances` copies of a task. Made by `Graph.add`."""
+
+    name: str
+    task: Work
+    instances: int
+    schedule: Schedule | None
+    datasets: Bindings
+    gang: bool
+    on_error: str
+    placement: tuple[int, ...] | None
+
+    def __repr__(self) -> str:
+        return f"<Stage {self.name!r} x{self.instances}>"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Edge:
+    """A way for messages from one stage to another. Made by `Graph.connect`."""
+
+    name: str
+    source: Stage
+    target: Stage
+    route: Route
+    feedback: bool
+    capacity: int | None
+
+    def __repr__(self) -> str:
+        return f"<Edge {self.name!r} from {self.source.name!r} to {self.target.name!r}>"
+
+
+class Graph:
+    """Stages wired together. It can be changed until it is submitted, and submitted many times."""
+
+    def __init__(self) -> None:
+        self._stages: dict[str, Stage] = {}
+        self._edges: list[Edge] = []
+        self._frozen = False
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages.values())
+
+    @property
+    def edges(self) -> list[Edge]:
+        return list(self._edges)
+
+    def stage(self, stage: Stage | str) -> Stage:
+        """The stage of that name, or the one given if it belongs to this graph."""
+        if isinstance(stage, str):
+            if stage not in self._stages:
+                raise GraphError(unknown("stage", stage, self._stages))
+            return self._stages[stage]
+        if not isinstance(stage, Stage) or self._stages.get(stage.name) is not stage:
+            raise GraphError(f"{stage!r} is no stage of this graph: pass what graph.add returned")
+        return stage
+
+    def add(
+        self,
+        task: Work,
+        instances: int = 1,
+        *,
+        name: str | None = None,
+        schedule: Schedule | None = None,
+        datasets: Bindings | Sequence[str] | None = None,
+        gang: bool = False,
+        on_error: str = "fail",
+        placement: int | Sequence[int] | None = None,
+    ) -> Stage:
+        """Adds `instances` copies of a `Task`, or of a function of `ctx`, and returns the stage."""
+        self._check_open()
+        _check_task(task)
+        if name is None:
+            name = _unused(getattr(task, "__name__", type(task).__name__), self._stages)
+        elif not isinstance(name, str) or name in self._stages:
+            raise GraphError(f"a stage's name must be a string of its own, not {name!r}")
+        if schedule is None:
+            schedule = getattr(task, "schedule", None)
+        if not isinstance(schedule, Schedule | None):
+            raise GraphError(f"the schedule of {name!r} must be a Schedule, not {schedule!r}")
+        if on_error not in ("fail", "continue"):
+            raise GraphError(unknown("on_error", on_error, ("fail", "continue")))
+        if gang and on_error == "continue":
+            raise GraphError(
+                "a gang cannot have on_error='continue': its other members would wait for the "
+                "one that failed. Catch the exception inside the round"
+            )
+        instances = whole_number("instances", instances, most=MOST_INSTANCES)
+        stage = self._stages[name] = Stage(
+            name, task, instances, schedule, _bindings(datasets), gang, on_error, _nodes(placement)
+        )
+        return stage
+
+    def connect(
+        self,
+        a: Stage | str,
+        b: Stage | str,
+        route: Route = "spread",
+        *,
+        feedback: bool = False,
+        name: str | None = None,
+        capacity: int | None = None,
+    ) -> Edge:
+        """Carries what `a` emits to `b`. `capacity` is in bytes, per sender and receiver."""
+        self._check_open()
+        source, target = self.stage(a), self.stage(b)
+        if not callable(route) and route not in ROUTES:
+            raise GraphError(unknown("route", route, ROUTES))
+        if route == "same" and source.instances != target.instances:
+            raise GraphError(
+                f"route='same' needs stages of one size, but {source.name!r} has "
+                f"{source.instances} instances and {target.name!r} has {target.instances}"
+            )
+        taken = {e.name: e for e in self._edges if e.source is source or e.target is target}
+        if name is None:
+            name = _unused(f"{source.name}->{target.name}", taken)
+        elif not isinstance(name, str) or name in taken:
+            raise GraphError(
+                f"an edge's name must be a string that no other edge from {source.name!r} or "
+                f"to {target.name!r} has, not {name!r}"
+            )
+        if capacity is not None:
+            capacity = whole_number("capacity", capacity)
+        edge = Edge(name, source, target, route, feedback, capacity)
+        self._edges.append(edge)
+        return edge
+
+    def disconnect(self, edge: Edge) -> None:
+        """Removes an edge."""
+        self._check_open()
+        if edge not in self._edges:
+            raise GraphError(f"{edge!r} is no edge of this graph: pass one of graph.edges")
+        self._edges.remove(edge)
+
+    def freeze(self) -> None:
+        """Refuses all further changes. Submitting the graph does this."""
+        self._frozen = True
+
+    def _check_open(self) -> None:
+        if self._frozen:
+            raise GraphError("this graph has been submitted and cannot change: build a new one")
+
+
+def _check_task(task: object) -> None:
+    if isinstance(task, type):
+        raise GraphError(f"pass an object, {task.__name__}(), and not the class")
+    if not isinstance(task, Task) and not callable(task):
+        raise GraphError(f"a task is a Task or a function of ctx, not {type(task).__name__}")
+    for body in (task.setup, task.run, task.teardown) if isinstance(task, Task) else (task,):
+        check_plain(body)
+
+
+def check_plain(body: Any) -> None:
+    """Refuses a function whose body would not run when it is called."""
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(body) for test in lazy):
+        raise GraphError(
+            f"{getattr(body, '__qualname__', body)} is async or a generator, so calling it "
+            "would run nothing: make it a plain function"
+        )
+
+
+def _unused(name: str, taken: Mapping[str, object]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
+
+
+def _bindings(datasets: Bindings | Sequence[str] | None) -> Bindings:
+    if isinstance(datasets, list | tuple) and all(isinstance(name, str) for name in datasets):
+        return dict.fromkeys(datasets)
+    if not isinstance(datasets, Mapping | None):
+        raise GraphError("datasets must map names to datasets: {'name': dataset(...)}")
+    for name, spec in (datasets or {}).items():
+        if not isinstance(spec, DatasetSpec | Items | None):
+            raise GraphError(f"dataset {name!r} must come from dataset(kind, ...), not {spec!r}")
+    return dict(datasets or {})
+
+
+def _nodes(placement: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if placement is None:
+        return None
+    nodes = placement if isinstance(placement, Sequence) else [placement]
+    if not nodes:
+        raise GraphError("placement names no node")
+    return tuple(whole_number("a node in placement", node, least=0) for node in nodes)

@@ -1,0 +1,79 @@
+"""Tasks, and the values that they are given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+
+from granules.kernel.schedule import Schedule
+
+if TYPE_CHECKING:
+    from granules.node.context import Context
+
+
+class Task:
+    """An object that stays in a node's memory and runs in rounds.
+
+    Each instance of a stage is a copy of the object that was given.
+    """
+
+    schedule: Schedule | None = None
+    """When a round is due. None means on data if the task has inputs, and otherwise once."""
+
+    transient: Sequence[str] = ()
+    """Attributes that `setup` makes, and that are no part of the task's saved state."""
+
+    def setup(self, ctx: Context) -> None:
+        """Runs once on the node, before the first round. It may read, but not emit."""
+
+    def run(self, ctx: Context) -> None:
+        """One round."""
+        raise NotImplementedError(f"{type(self).__name__} has no run(self, ctx) method")
+
+    def teardown(self, ctx: Context) -> None:
+        """Runs once for every `setup` that succeeded, after a failure or a cancel too."""
+
+
+@attrs.frozen(eq=False)
+class DatasetSpec:
+    """A description of data, which a plugin opens on the node. Made by `dataset`."""
+
+    kind: str = attrs.field(validator=attrs.validators.instance_of(str))
+    args: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+
+def dataset(kind: str, *args: Any, **options: Any) -> DatasetSpec:
+    """Describes data of some `kind`. Its partitions are shared out among a stage's instances."""
+    return DatasetSpec(kind, args, options)
+
+
+@attrs.frozen(eq=False)
+class Items:
+    """Records that the host holds in memory, bound to a stage as a dataset is."""
+
+    records: Sequence[Any]
+
+
+class Message(NamedTuple):
+    """A received value with its envelope. `sequence` counts from 0 per sender and receiver."""
+
+    value: Any
+    edge: str
+    key: Any
+    sender: int
+    sequence: int
+    final: bool
+
+
+class Upstream(NamedTuple):
+    """One sender, as far as this instance has taken its messages."""
+
+    edge: str
+    stage: str
+    sender: int
+    partial: bool
+    final: bool
+    ended: bool

@@ -1,0 +1,34 @@
+"""What a plugin is written against. Each class's docstring is its contract."""
+
+from typing import TYPE_CHECKING, Any
+
+from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Sink
+from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
+from granules.plugin.transport import Arrival, Segment, Transport
+
+if TYPE_CHECKING:
+    from granules.plugin.hooks import hookimpl
+
+__all__ = [
+    "Arrival",
+    "Batch",
+    "Dataset",
+    "Launcher",
+    "NodeHandle",
+    "NodeOrder",
+    "Partition",
+    "Reader",
+    "Segment",
+    "Sink",
+    "Transport",
+    "hookimpl",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Hooks are called in the host alone, so a node starts without importing pluggy.
+    if name == "hookimpl":
+        from granules.plugin.hooks import hookimpl
+
+        return hookimpl
+    raise AttributeError(f"module 'granules.plugin' has no attribute {name!r}")

@@ -1,0 +1,38 @@
+"""The hooks that a plugin may implement.
+
+A plugin is a module or an object with some of these functions, each marked `@hookimpl`. It is
+found through an entry point in the group `granules`, or passed as `Runtime(plugins=[...])`, where
+its names win over installed ones. Hooks are called in the host, at most once for each runtime.
+
+Each maps names to classes. In place of a class it may give `"module:Class"`, which is imported
+only if that name is used.
+"""
+
+from collections.abc import Mapping
+
+import pluggy
+
+from granules.plugin.dataset import Dataset
+from granules.plugin.launcher import Launcher
+from granules.plugin.transport import Transport
+
+hookspec = pluggy.HookspecMarker("granules")
+hookimpl = pluggy.HookimplMarker("granules")
+
+
+@hookspec
+def granules_transports() -> Mapping[str, type[Transport] | str]:
+    """Transports, by the name that `Runtime(transport=)` takes."""
+    raise NotImplementedError
+
+
+@hookspec
+def granules_datasets() -> Mapping[str, type[Dataset] | str]:
+    """Datasets, by the kind that `dataset(kind, ...)` takes."""
+    raise NotImplementedError
+
+
+@hookspec
+def granules_launchers() -> Mapping[str, type[Launcher] | str]:
+    """Launchers, by the name that `Runtime(launcher=)` takes."""
+    raise NotImplementedError

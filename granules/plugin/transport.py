@@ -1,0 +1,102 @@
+"""The contract of a transport."""
+
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, TypeAlias
+
+Arrival: TypeAlias = tuple[int, bytes | None, Sequence[Any]]
+"""The sender's rank, a frame and its buffers. With None for the frame, that peer is lost."""
+
+
+class Transport(ABC):
+    """One rank's end of a way to move frames: whole and in order, or the peer is reported lost.
+
+    The host is rank 0. Each node has a rank above that, which is never used again. Encoding, flow
+    control and barriers live above the transport.
+
+    `connect`, `send`, `poll` and `close` are called by one thread at a time. One other thread may
+    be in `wait` meanwhile, except during `close`. Any thread may call `wake`.
+    """
+
+    launcher: ClassVar[str] = "process"
+    """The launcher whose nodes this transport can reach, unless the user names another."""
+
+    address: Any
+    """What a peer needs to reach this rank. It is pickled, and told to the runtime's ranks only."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    @abstractmethod
+    def connect(self, rank: int, address: Any) -> None:
+        """Learns a peer's address. It precedes any `send` to that peer, but not frames from it."""
+
+    @abstractmethod
+    def send(self, rank: int, frame: bytes, buffers: Sequence[Any] = ()) -> None:
+        """Sends a frame, and flat buffers of bytes as they are now, to another rank.
+
+        It never waits: what does not fit is kept, and moved on by later calls of `poll`. What is
+        sent to a lost peer is dropped.
+        """
+
+    @abstractmethod
+    def poll(self) -> Sequence[Arrival]:
+        """What has arrived, without waiting. Nodes spin on this, so an empty poll must be quick.
+
+        The buffers are writable, and the receiver's own for as long as it refers to them. Only a
+        `Segment` may arrive as the same memory. A peer that has sent or been sent something is
+        reported once if it dies or closes.
+        """
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> None:
+        """Sleeps until `poll` has work, `wake` is called or the time is up. It may return early."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Ends the current `wait`, or else the next one."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees everything."""
+
+
+class Segment(mmap.mmap):
+    """Memory that the processes of a machine can share, by passing its descriptor `fd`.
+
+    It has no name, so the system frees it with its last user, however that one ends.
+    """
+
+    fd: int
+
+    def __new__(cls, fd: int) -> Self:
+        """Maps the whole of `fd`, and takes it over."""
+        try:
+            segment = super().__new__(cls, fd, 0)
+        except BaseException:
+            os.close(fd)
+            raise
+        segment.fd = fd
+        return segment
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        if hasattr(os, "memfd_create"):
+            fd = os.memfd_create("granules")
+        else:
+            import tempfile
+
+            with tempfile.TemporaryFile() as file:
+                fd = os.dup(file.fileno())
+        try:
+            os.ftruncate(fd, size)
+        except BaseException:
+            os.close(fd)
+            raise
+        return cls(fd)
+
+    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
+        if hasattr(self, "fd"):
+            close(self.fd)
