@@ -1,0 +1,127 @@
+"""From the files, folders and globs that a user names to a list of files."""
+
+import glob
+import gzip
+import os
+import stat
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from granules import DatasetError
+
+PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
+
+# These mean something else in each process, even where they stand for a regular file.
+_DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+
+
+class Paths:
+    """The paths given to a dataset, tied to the directory that is current when it is built."""
+
+    def __init__(self, kind: str, given: Iterable[PathArgument]) -> None:
+        self._root = os.getcwd()
+        self._names = [os.path.expanduser(name) for name in _flatten(given)]
+        if not self._names:
+            raise DatasetError(f"the {kind} dataset needs a file, a folder or a glob")
+
+    def files(self) -> list[File]:
+        """Each file once, in the order given. A folder's or a glob's files are sorted."""
+        found: dict[str, File] = {}
+        for name in self._names:
+            for file in self._expand(name):
+                found.setdefault(file.path, file)
+        return list(found.values())
+
+    def _expand(self, name: str) -> list[File]:
+        path = str(Path(self._root, name))
+        if path.startswith(_DESCRIPTORS):
+            raise _not_a_file(path)
+        if os.path.lexists(path) or not set(name) & set("*?["):
+            if files := list(_walk(path, named=True)):
+                return files
+            raise DatasetError(f"{path}: the folder has no files, or only hidden ones")
+        matches = glob.glob(name, root_dir=self._root, recursive=True)
+        paths = sorted(Path(self._root, match) for match in matches)
+        if files := [file for match in paths for file in _walk(str(match))]:
+            return files
+        raise DatasetError(f"{path}: no file matches this pattern")
+
+
+def compressed(path: str) -> bool:
+    return path.lower().endswith(".gz")
+
+
+@contextmanager
+def opened(path: str) -> Iterator[BufferedIOBase]:
+    """The bytes of a file, unpacked if need be. A failure to read them names the file."""
+    with naming(path):
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for its writer
+            raise _not_a_file(path)
+        if compressed(path) and not status.st_size:  # which gzip would read as no data
+            raise EOFError
+        with gzip.open(path) if compressed(path) else open(path, "rb") as stream:
+            yield stream
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Turns the errors of reading a file into one line that names it."""
+    try:
+        yield
+    except EOFError:
+        raise DatasetError(f"{path}: the gzip file is truncated") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DatasetError(f"{path}: not a valid gzip file ({error})") from None
+    except FileNotFoundError:
+        raise DatasetError(f"{path}: no such file or folder") from None
+    except OSError as error:
+        raise DatasetError(f"{path}: {(error.strerror or str(error)).lower()}") from None
+
+
+def _flatten(given: Iterable[PathArgument]) -> Iterator[str]:
+    for item in given:
+        if isinstance(item, str | bytes | os.PathLike):
+            name = os.fsdecode(item)
+            if not name or "\0" in name:
+                raise DatasetError(f"{name!r} is not a path")
+            yield name
+        elif isinstance(item, set | frozenset):  # whose order differs between nodes
+            yield from sorted(_flatten(item))
+        elif isinstance(item, list | tuple):
+            yield from _flatten(item)
+        else:
+            raise DatasetError(
+                f"a path must be a string, a Path or a list of them, not {type(item).__name__}"
+            )
+
+
+def _walk(path: str, named: bool = False, above: tuple[object, ...] = ()) -> Iterator[File]:
+    """The files at or under `path`. Links are followed, but not back to a folder `above`."""
+    with naming(path):
+        status = os.stat(path)
+        identity = status.st_dev, status.st_ino
+        if stat.S_ISREG(status.st_mode):
+            yield File(path, status.st_size)
+        elif not stat.S_ISDIR(status.st_mode):
+            if named:
+                raise _not_a_file(path)
+        elif identity not in above:
+            for name in sorted(os.listdir(path)):
+                if not name.startswith("."):
+                    yield from _walk(os.path.join(path, name), above=(*above, identity))
+
+
+def _not_a_file(path: str) -> DatasetError:
+    return DatasetError(
+        f"{path}: nodes cannot split or reopen a pipe or a device; save the data to a file first"
+    )

@@ -1,0 +1,192 @@
+"""A text file as blocks of whole lines.
+
+A place in the file is a byte offset at the start of a line. In a plain file it is the offset on
+disk. A compressed file is unpacked first, and one whose line ends cannot be found among its bytes
+(UTF-16) is recoded to UTF-8 first; offsets then count the result, and are reached by reading.
+
+Lines are not counted while reading, since a partition cannot know how many lie before it. An error
+goes back and counts them.
+"""
+
+import codecs
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import NamedTuple
+
+from granules import DatasetError
+from granules_plugins.datasets.paths import compressed, opened
+
+BLOCK = 64 << 10
+LONGEST_LINE = 512 << 20
+
+# Encodings that keep no state, and in which the bytes of CR and LF mean nothing else.
+_BYTEWISE = re.compile(r"utf-8|ascii|iso8859-\d+|cp125\d|cp(437|850|866|932|949|950)|koi8-.|mac-.*")
+_LINE_END = re.compile(rb"\r\n?|\n")
+
+
+class Block:
+    """Whole lines, with their ends. The `last` block of a file may lack the final one."""
+
+    def __init__(self, start: int, data: bytes, text: str, last: bool) -> None:
+        self.start = start
+        self.end = start + len(data)
+        self.text = text
+        self.last = last
+        self._data = data
+
+    def lines(self) -> list[str]:
+        """The lines without their ends."""
+        text = self.text
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        lines = text.split("\n")
+        if not lines[-1]:
+            lines.pop()
+        return lines
+
+    def offset_after(self, lines: int) -> int:
+        return self._offsets[lines]
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        # Unlike str.splitlines, bytes.splitlines knows CR, LF and CRLF only.
+        return list(accumulate(map(len, self._data.splitlines(True)), initial=self.start))
+
+
+class TextFile(NamedTuple):
+    """A file and its encoding. It holds nothing open, and travels in a partition."""
+
+    path: str
+    encoding: str
+
+    @property
+    def splittable(self) -> bool:
+        return not self._recoded and not compressed(self.path)
+
+    @property
+    def _recoded(self) -> bool:
+        return not _BYTEWISE.fullmatch(self.encoding)
+
+    def blocks(self, start: int = 0, end: int | None = None) -> Generator[Block, None, None]:
+        """The text between two places, or with no `end` up to the end of the file."""
+        with closing(self.chunks(start, end)) as chunks:
+            pieces: list[bytes] = []
+            held = 0
+            ahead = next(chunks, b"")
+            while chunk := ahead:
+                ahead = next(chunks, b"")
+                cut = _after_last_line_end(chunk, ahead) if ahead else len(chunk)
+                if held + len(chunk) > LONGEST_LINE:
+                    found = _LINE_END.search(chunk)
+                    if held + (found.start() if found else len(chunk)) > LONGEST_LINE:
+                        raise self._too_long(start)
+                if not cut:
+                    pieces.append(chunk)
+                    held += len(chunk)
+                    continue
+                data = b"".join([*pieces, chunk[:cut]])
+                pieces, held = [chunk[cut:]], len(chunk) - cut
+                yield Block(start, data, self._decode(data, start), last=not ahead)
+                start += len(data)
+
+    def next_line(self, offset: int) -> int | None:
+        """The first place at or after any offset above 0, or None if no line end is left."""
+        at = offset - 1
+        with closing(self.chunks(at)) as chunks:
+            for chunk in chunks:
+                # `in` is many times faster than the pattern over a long line.
+                if (b"\n" in chunk or b"\r" in chunk) and (found := _LINE_END.search(chunk)):
+                    torn = found.end() == len(chunk) and found[0] == b"\r"
+                    return at + found.end() + (torn and next(chunks, b"").startswith(b"\n"))
+                at += len(chunk)
+                if at - offset > LONGEST_LINE:
+                    raise self._too_long(offset)
+        return None
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Generator[bytes, None, None]:
+        """The bytes between two offsets, in pieces that are never empty."""
+        with opened(self.path) as stream:
+            source: Iterator[bytes] = iter(partial(stream.read, BLOCK), b"")
+            if self._recoded:
+                source, at = self._recode(source), 0
+            else:
+                at = stream.seek(max(start - 1, 0))  # a byte early, to notice a file cut short
+            for chunk in source:
+                if wanted := chunk[max(start - at, 0) : None if end is None else end - at]:
+                    yield wanted
+                at += len(chunk)
+                if end is not None and at >= end:
+                    return
+            if at < (start if end is None else end):
+                raise DatasetError(f"{self.path}: the file became shorter while it was being read")
+
+    def line_number(self, offset: int) -> int:
+        """The line, counted from 1, that holds the byte at `offset`."""
+        number, after_cr = 1, False
+        for chunk in self.chunks(0, offset) if offset else ():
+            number += chunk.count(b"\n") - (after_cr and chunk.startswith(b"\n"))
+            if b"\r" in chunk:
+                number += chunk.count(b"\r") - chunk.count(b"\r\n")
+            after_cr = chunk.endswith(b"\r")
+        return number
+
+    def error(self, line: int, cause: str) -> DatasetError:
+        return DatasetError(f"{self.path}, line {line}: {cause}")
+
+    def _decode(self, data: bytes, start: int) -> str:
+        try:
+            text = data.decode("utf-8" if self._recoded else self.encoding)
+        except UnicodeDecodeError as error:
+            raise self._undecodable(self.line_number(start + error.start), error) from None
+        return text if start else text.removeprefix("\ufeff")
+
+    def _recode(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        decoder = codecs.getincrementaldecoder(self.encoding)()
+        done, final = 0, False
+        while not final:
+            chunk = next(chunks, b"")
+            final = not chunk
+            state = decoder.getstate()
+            try:
+                data = decoder.decode(chunk, final).encode()
+            except UnicodeError as error:
+                # What precedes the fault goes out first, so that its lines can be counted.
+                if isinstance(error, UnicodeDecodeError):
+                    decoder.setstate(state)
+                    good = max(len(chunk) - len(error.object) + error.start, 0)
+                    decoder.errors = "ignore"
+                    try:
+                        data = decoder.decode(chunk[:good]).encode()
+                    except UnicodeError:
+                        data = b""
+                    yield data
+                    done += len(data)
+                raise self._undecodable(self.line_number(done), error) from None
+            done += len(data)
+            yield data
+
+    def _undecodable(self, line: int, error: UnicodeError) -> DatasetError:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"byte 0x{error.object[error.start]:02x}: {error.reason}"
+        return self.error(
+            line,
+            f"not {self.encoding} text ({cause}); pass encoding= with the file's encoding, "
+            "such as 'cp1252' or 'utf-16'",
+        )
+
+    def _too_long(self, offset: int) -> DatasetError:
+        return self.error(
+            self.line_number(offset),
+            f"the line is longer than the limit of {LONGEST_LINE >> 20} MiB; is this a text file?",
+        )
+
+
+def _after_last_line_end(chunk: bytes, ahead: bytes) -> int:
+    """How much of `chunk` is whole lines. A CRLF that it shares with the next stays together."""
+    stop = len(chunk) - (chunk.endswith(b"\r") and ahead.startswith(b"\n"))
+    cut = chunk.rfind(b"\n") + 1
+    return max(cut, chunk.rfind(b"\r", cut, stop) + 1)
