@@ -84,7 +84,7 @@ class RowReader(SpanReader):
         try:
             for row in reader:
                 if (len(row) == width > 0 and row[0].strip()) or self._is_record(row, lines):
-                    records.append(dict(zip(names, row)))  # noqa: B905 (a keyword costs 15%)
+                    records.append(dict(zip(names, row)))  # noqa: B905 (a keyword slows the call)
                 lines = reader.line_num
                 stop = stop or rows.fed
                 if lines >= stop or len(records) == limit:

@@ -19,6 +19,7 @@ SAMPLE_CHARACTERS = 32 << 10
 _SEP_LINE = re.compile(r'"?sep=([^"])"?[,;\t|]*', re.IGNORECASE)
 _QUOTED = re.compile(r'(?<![^,;\t|\n ])(?:"[^"]*(?:"|\Z))+')
 _NUMBER = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,:/ T+-]*(?:[eE][-+]?\d+|[%Z])?")  # or date, or time
+_MISSING = {"-", "--", "?", "#n/a", "n/a", "na", "nan", "none", "null", "inf", "-inf", "\\n"}
 
 
 class Options(NamedTuple):
@@ -82,7 +83,7 @@ def _skip(file: TextFile, count: int) -> tuple[int, str | None]:
 
 
 def _sample_lines(file: TextFile, start: int) -> list[str]:
-    """The first lines that are not blank, with each quoted cell reduced to a letter."""
+    """The first lines that are not blank, with each quoted cell reduced to one quote."""
     lines: list[str] = []
     size, whole = 0, True
     with closing(file.blocks(start)) as blocks:
@@ -91,7 +92,7 @@ def _sample_lines(file: TextFile, start: int) -> list[str]:
             size, whole = size + len(block.text), block.last
             if size > SAMPLE_CHARACTERS:
                 break
-    lines = [line for line in _QUOTED.sub("q", "\n".join(lines)).split("\n") if line.strip()]
+    lines = [line for line in _QUOTED.sub('"', "\n".join(lines)).split("\n") if line.strip()]
     return (lines if whole else lines[:-1] or lines)[:SAMPLE_ROWS]
 
 
@@ -117,12 +118,13 @@ def _delimiter(file: TextFile, start: int, lines: list[str]) -> str:
 
 
 def _padded(lines: list[str], delimiter: str) -> bool:
-    """Whether the file is typed as `a, b, c`: with a space after every delimiter."""
+    """Whether the file is typed as `a, b, c`: with a space before every bare cell but the first."""
     if delimiter == " ":
         return True
     text = "\n".join(line.rstrip(delimiter + " ") for line in lines)
-    bare = re.search(f"{re.escape(delimiter)}[^ {re.escape(delimiter)}]", text)
-    return delimiter in text and not bare
+    tight = re.search(f'{re.escape(delimiter)}[^ "{re.escape(delimiter)}]', text)
+    top = next((line for line in text.split("\n") if delimiter in line), "")
+    return delimiter + " " in top and not tight
 
 
 def _sample_rows(file: TextFile, dialect: Dialect, start: int) -> list[_Row]:
@@ -162,13 +164,13 @@ def _header(file: TextFile, rows: list[_Row]) -> _Row:
                 f"or if line {first.line} is the header, check delimiter= and pass header=True",
             )
         header, below = first, rows[1:]  # the rows are ragged, which the reader reports
-    if numbers := _numbers(header) & (_numbers(below[0]) if below else _numbers(header)):
+    if numbers := _numbers(header) & set().union(*map(_numbers, below or [header])):
         raise file.error(
             header.line,
             f"{header.cells[min(numbers)][:40]!r} looks like data, not a column's name; "
             "pass columns=[...] if the file has no header, or header=True if this is it",
         )
-    if len(below) > 1 and below[0].after_gap and not below[1].after_gap:
+    if len(below) > 1 and (len(below) > 2 or below[0].after_gap):
         second = below[0]
         if len(second.cells) >= width and _heads_numbers(second, below[1:]):
             raise file.error(
@@ -184,7 +186,8 @@ def _numbers(row: _Row) -> set[int]:
 
 
 def _is_names(row: _Row) -> bool:
-    return all(row.cells[1:]) and not _numbers(row)
+    missing = any(cell.lower() in _MISSING for cell in row.cells)
+    return all(row.cells[1:]) and not missing and not _numbers(row)
 
 
 def _heads_numbers(row: _Row, below: list[_Row]) -> bool:
