@@ -1,0 +1,73 @@
+"""Word count: each instance counts its share of the text, and the host adds the counts up."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import granules
+from granules import Task, dataset
+
+if TYPE_CHECKING:
+    from granules import Context, Runtime
+
+
+class Count(Task):
+    """Counts a batch of lines in each round, and reports its counts in the last."""
+
+    def __init__(self, report_progress: bool = False) -> None:
+        self.report_progress = report_progress
+        self.counts: Counter[str] = Counter()
+
+    def run(self, ctx: Context) -> None:
+        # One split and one update for a whole batch keep the loop over words in C.
+        words = " ".join(ctx.read("text")).split()
+        self.counts.update(words)
+        if self.report_progress:
+            ctx.report(len(words))
+        if ctx.inputs_ended:
+            ctx.report(self.counts)
+
+
+def wordcount(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    runtime: Runtime | None = None,
+    *,
+    encoding: str = "utf-8",
+    progress: Callable[[int], object] | None = None,
+) -> Counter[str]:
+    """How often each word, as `str.split` gives them, occurs in files, folders or globs.
+
+    Without a `runtime` it starts one of its own. `progress` is called with the words so far.
+    """
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    text = dataset("text", *paths, encoding=encoding)
+    counts: Counter[str] = Counter()
+    words = 0
+    with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
+        job = rt.submit(Count(progress is not None), instances=rt.cores, datasets={"text": text})
+        try:
+            for report in job:
+                if isinstance(report, Counter):
+                    counts.update(report)
+                elif progress:
+                    words += report
+                    progress(words)
+        except BaseException:
+            job.cancel()
+            raise
+    return counts
+
+
+def ranked(counts: Mapping[str, int], top: int | None = None) -> list[tuple[str, int]]:
+    """The `top` words with their counts: the commonest first, and equals in code point order."""
+    if top is not None:
+        return heapq.nsmallest(top, counts.items(), key=lambda item: (-item[1], item[0]))
+    # Two stable sorts on plain keys are quicker than one on pairs.
+    words = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
+    return [(word, counts[word]) for word in words]
