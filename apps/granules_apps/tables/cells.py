@@ -32,7 +32,8 @@ def split(path: str, lines: Iterable[str], separator: str, strict: bool = True) 
     line = 1
     try:
         for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
+            # A lone `""` is how a single column spells an empty cell.
+            if cells and (cells[0].strip() or "".join(cells).strip() or cells == [""]):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -26,6 +26,8 @@ class Layout(NamedTuple):
     """The fewest cells in a row. Only trailing separators make the rest."""
     indexed: bool
     """Whether the first column labels the rows, as pandas and R write them."""
+    start: int
+    """The line of the header or, without one, of the first row."""
     first: int
     """The line on which the data starts."""
     titles: list[int]
@@ -40,7 +42,7 @@ def find_layout(path: str, lines: Sequence[str], form: TableFormat) -> Layout:
     numeric = _numeric_columns(rows)
     if not numeric:
         raise DatasetError(f"{path}: has no rows of numbers")
-    top = next(n for n, (_, cells) in enumerate(rows) if _is_data(cells, numeric))
+    top = _top([cells for _, cells in rows], numeric)
     above, data = rows[:top], rows[top:]
     width = _width(data)
 
@@ -62,10 +64,11 @@ def find_layout(path: str, lines: Sequence[str], form: TableFormat) -> Layout:
     least = max(_filled(names), *(_filled(cells[:width]) for _, cells in data))
     indexed = any(names[1:]) and names[0] in INDEX_NAMES
     decimal = form.decimal or _decimal(path, data, numeric, separator)
-    titles = [line for line, _ in above if line < (header or data[0])[0]]
+    start = (header or data[0])[0]
+    titles = [line for line, _ in above if line < start]
     if titles and not header and not form.separator and form.header is None:
         _refuse_split_decimals(path, lines[data[0][0] - 1 :], data[0][0])
-    return Layout(separator, decimal, names, least, indexed, data[0][0], titles)
+    return Layout(separator, decimal, names, least, indexed, start, data[0][0], titles)
 
 
 def _separator(path: str, lines: Sequence[str]) -> str:
@@ -94,6 +97,18 @@ def _numeric_columns(rows: Sequence[Row]) -> list[int]:
         votes.update(column for column, cell in enumerate(cells) if is_numeric(cell))
     most = max(votes.values(), default=0)
     return sorted(column for column, count in votes.items() if 2 * count >= most)
+
+
+def _top(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> int:
+    """Where the data starts. Odd rows above a row of names are titles, numbers and all."""
+    first = next((n for n, cells in enumerate(rows) if _is_data(cells, numeric)), len(rows) - 1)
+    for n, cells in enumerate(rows):
+        values = [cells[column] if column < len(cells) else "" for column in numeric]
+        if all(map(is_numeric, values)):
+            break
+        if all(map(is_word, values)):
+            return next((m for m in range(n, len(rows)) if _is_data(rows[m], numeric)), first)
+    return first
 
 
 def _is_data(cells: Sequence[str], numeric: Sequence[int]) -> bool:
@@ -128,7 +143,8 @@ def _header(
     header = None
     for row in reversed(above):
         # Of two such rows together the second is bad data, or units, and must not pass unseen.
-        if fits(row[1]) and (header is None or row[0] == header[0] - 1):
+        together = header and row[0] == header[0] - 1 and not any(map(is_numeric, row[1]))
+        if fits(row[1]) and (header is None or together):
             header = row
         elif header:
             break

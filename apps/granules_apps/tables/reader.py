@@ -101,7 +101,7 @@ def read_table(
     if not used:
         raise DatasetError(f"{path}: has no column of numbers")
 
-    if skipped := sorted(layout.titles + [line for line in comments if line > layout.first]):
+    if skipped := sorted(layout.titles + [line for line in comments if line > layout.start]):
         note(f"{path}: skipped as a title or comment: {_some(f'line {n}' for n in skipped)}")
     if layout.indexed and not form.columns:
         note(f"{path}: left out column 1, which labels the rows")
@@ -123,7 +123,7 @@ def _blank_comments(lines: Iterable[str], comments: list[int]) -> Iterator[str]:
         if ("#" in line and _COMMENT.match(line)) or line.startswith("```"):
             comments.append(line_number)
             line = "\n"
-        yield line
+        yield "\n" if line.isspace() else line
 
 
 def _head(lines: Iterator[str]) -> list[str]:
