@@ -1,0 +1,301 @@
+"""The host's end of the transport, and the nodes behind it.
+
+One thread, the pump, receives every frame and keeps the time. Other threads send for themselves.
+One lock guards it all. The pump runs none of the user's code under that lock, and decodes no value.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import count
+from math import inf
+from time import monotonic
+from typing import Any, Final
+
+from granules.kernel.timers import Timers
+from granules.model.errors import GranulesError, NodeLost
+from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
+from granules.plugin.transport import Transport
+from granules.wire import frames
+from granules.wire.code import Pickler
+from granules.wire.codec import attach, decode, encode
+from granules.wire.failure import revive
+from granules.wire.frames import HOST, Frame, pack, unpack
+from granules.wire.plan import Settings
+
+BEAT: Final = 1.0
+START_TIMEOUT: Final = 120.0
+
+Handler = Callable[[int, Frame, Sequence[Any]], None]
+
+
+class Peer:
+    """One life of one node. A replacement has the same number and a new rank."""
+
+    def __init__(self, number: int, rank: int, handle: NodeHandle) -> None:
+        self.number, self.rank, self.handle = number, rank, handle
+        self.address: bytes | None = None
+        self.launched = monotonic()
+        self.silent_beats = 0
+        self.cpu_time: float | None = None
+
+    def __str__(self) -> str:
+        return f"node {self.number}" + (f" (pid {self.handle.pid})" if self.handle.pid else "")
+
+
+class Cluster:
+    def __init__(
+        self, launcher: Launcher, settings: Sequence[Settings], node_timeout: float
+    ) -> None:
+        self.launcher, self.settings, self.node_timeout = launcher, settings, node_timeout
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.changed = threading.Condition(self.lock)
+        self.transport: Transport = settings[0].transport(HOST)
+        self.timers = Timers()
+        self.peers: dict[int, Peer] = {}  # by rank
+        self.nodes: list[Peer | NodeLost | None] = [None] * len(settings)  # an error: did not start
+        self.asks: dict[int, tuple[int, Future[Any]]] = {}
+        self.chores: deque[Callable[[], object]] = deque()  # for the pump, without the lock
+        self.ranks, self.tickets = count(1), count()
+        self.beating = self.closed = False
+        self.handlers: dict[int, Handler] = {
+            frames.HELLO: self._on_hello,
+            frames.ANSWER: self._on_answer,
+            frames.SUSPECT: lambda rank, frame, _: self._lose(frame[1], "could not be reached"),
+        }
+        self.on_joined: list[Callable[[int], None]] = []
+        self.on_lost: list[Callable[[int, NodeLost], None]] = []
+        self.has_work: Callable[[], bool] = lambda: False
+        self.pump = threading.Thread(target=self._pump, name="granules-host", daemon=True)
+
+    def start(self) -> None:
+        self.pump.start()
+        with self.lock:
+            for number in range(len(self.nodes)):
+                self._launch(number)
+        self.ready()
+
+    def check(self) -> None:
+        """Raises unless the runtime can be used. It comes before the lock, which a fork copies."""
+        if os.getpid() != self.pid:
+            raise GranulesError(
+                "this Runtime belongs to the process that forked this one: make a Runtime here"
+            )
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise GranulesError("the Runtime is closed")
+
+    def ready(self) -> list[int]:
+        """Waits until every node is up, and returns their ranks."""
+        with self.lock:
+            self.check_open()
+            for number, node in enumerate(self.nodes):
+                if isinstance(node, NodeLost):
+                    self._launch(number)
+            while True:
+                self.check_open()
+                for node in self.nodes:
+                    if isinstance(node, NodeLost):
+                        raise NodeLost(*node.args)
+                up = [node.rank for node in self.nodes if isinstance(node, Peer) and node.address]
+                if len(up) == len(self.nodes):
+                    return up
+                self.changed.wait()
+
+    def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
+        if (peer := self.peers.get(rank)) and peer.address:
+            self.transport.send(rank, pack(frame), buffers)
+
+    def at(self, when: float, call: Callable[[], None], owner: object = None) -> None:
+        if when < self.timers.next and threading.current_thread() is not self.pump:
+            self.transport.wake()
+        self.timers.add(when, call, owner)
+
+    def later(self, chore: Callable[[], object]) -> None:
+        """Has the pump call `chore` without the lock. Any thread may ask, a finalizer too."""
+        self.chores.append(chore)
+        if threading.get_ident() != self.pump.ident:
+            self.transport.wake()
+
+    def expect(self, rank: int) -> tuple[int, Future[Any]]:
+        """A ticket for a question to a node, and the future of its encoded answer."""
+        self.check_open()
+        ticket, future = next(self.tickets), Future[Any]()
+        future.set_running_or_notify_cancel()
+        if rank in self.peers:
+            self.asks[ticket] = rank, future
+            self.keep_watch()
+        else:
+            future.set_exception(NodeLost("a node was lost a moment ago"))
+        return ticket, future
+
+    def ask(self, verb: str, questions: Sequence[tuple[int, tuple[Any, ...]]]) -> list[Any]:
+        """Asks each rank its question. It waits for all the answers, even if one is an error."""
+        futures = []
+        for rank, arguments in questions:
+            encoded, _, buffers = encode(arguments, lambda on_buffer: Pickler((), None, on_buffer))
+            with self.lock:
+                ticket, future = self.expect(rank)
+                self.send(rank, (frames.ASK, ticket, verb, encoded), buffers)
+            futures.append(future)
+        for future in futures:
+            future.exception()
+        return [decode(future.result()) for future in futures]
+
+    def keep_watch(self) -> None:
+        """Starts the heartbeat. It stops by itself when nothing depends on the nodes."""
+        if not self.beating:
+            self.beating = True
+            self.at(monotonic() + BEAT, self._beat)
+
+    def close(self) -> None:
+        with self.lock:
+            if self.closed:
+                return
+            for rank in self.peers:
+                self.send(rank, (frames.QUIT,))
+            peers = list(self.peers.values())
+            self._shut(GranulesError("the Runtime was closed"))
+            self.transport.wake()
+        if self.pump.ident and threading.current_thread() is not self.pump:
+            self.pump.join()
+        deadline = monotonic() + 1
+        for peer in peers:
+            peer.handle.end(max(deadline - monotonic(), 0) if peer.address else 0)
+
+    def _shut(self, error: GranulesError) -> None:
+        self.closed = True
+        self.peers.clear()
+        self.chores += [partial(future.set_exception, error) for _, future in self.asks.values()]
+        self.asks.clear()
+        self.changed.notify_all()
+
+    def _pump(self) -> None:
+        try:
+            while not self.closed:
+                wait = self.timers.next - monotonic()
+                if not self.chores:
+                    self.transport.wait(None if wait == inf else max(wait, 0))
+                with self.lock:
+                    self._receive()
+                    if not self.closed:
+                        self.timers.fire(monotonic())
+                self._do_chores()
+        except BaseException as error:  # a fault of the host or its transport: nobody may hang
+            with self.lock:
+                for peer in list(self.peers.values()):
+                    self.chores.append(partial(peer.handle.end, 0))
+                    for tell in self.on_lost:
+                        tell(peer.rank, NodeLost(f"the host lost touch with {peer}: {error!r}"))
+                self._shut(NodeLost(f"the host lost touch with its nodes: {error!r}"))
+            raise
+        finally:
+            self._do_chores()
+            with self.lock:
+                self.transport.close()
+
+    def _do_chores(self) -> None:
+        while self.chores:
+            self.chores.popleft()()
+
+    def _receive(self) -> None:
+        for rank, data, buffers in self.transport.poll():
+            if (peer := self.peers.get(rank)) is None:
+                continue
+            if data is None:
+                self._lose(rank, "closed its link")
+            else:
+                peer.silent_beats = 0
+                frame = unpack(data)
+                self.handlers[frame[0]](rank, frame, buffers)
+
+    def _launch(self, number: int) -> None:
+        rank = next(self.ranks)
+        settings = self.settings[number]._replace(rank=rank, host=self.transport.address)
+        names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+        chosen = any(name in os.environ for name in names)
+        environment = {} if chosen else dict.fromkeys(names, str(settings.cores))
+        path = [os.path.abspath(entry) for entry in sys.path]
+        try:
+            handle = self.launcher.launch(NodeOrder(number, path, environment, _dumps(settings)))
+        except Exception as error:
+            self.nodes[number] = NodeLost(f"node {number} could not be launched: {error}")
+            self.changed.notify_all()
+            return
+        peer = self.nodes[number] = self.peers[rank] = Peer(number, rank, handle)
+        self.at(monotonic() + 0.25, partial(self._watch_start, peer))
+
+    def _watch_start(self, peer: Peer) -> None:
+        if peer.address is None and peer.rank in self.peers:
+            if peer.handle.ended() or monotonic() > peer.launched + START_TIMEOUT:
+                self._lose(peer.rank, f"did not answer in {START_TIMEOUT:.0f} s")
+            else:
+                self.at(monotonic() + 0.1, partial(self._watch_start, peer))
+
+    def _on_hello(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+        self.peers[rank].address = frame[1]
+        address = pickle.loads(frame[1])
+        self.transport.connect(rank, address)
+        known = {r: pickle.loads(p.address) for r, p in self.peers.items() if p.address}
+        for other in known:
+            news = known if other == rank else {rank: address}
+            self.send(other, (frames.PEERS, pickle.dumps(news)))
+        for tell in self.on_joined:
+            tell(rank)
+        self.changed.notify_all()
+
+    def _on_answer(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, ticket, succeeded, result = frame
+        _, future = self.asks.pop(ticket)
+        if succeeded:
+            self.chores.append(partial(future.set_result, attach(result, buffers)))
+        else:
+            self.chores.append(lambda: future.set_exception(revive(result)))
+
+    def _beat(self) -> None:
+        """Pings the nodes. Silence is counted in beats, so a host that was paused blames no one."""
+        self.beating = False
+        for peer in [peer for peer in self.peers.values() if peer.address]:
+            if peer.silent_beats:  # it may be computing in C, where it cannot answer
+                before, peer.cpu_time = peer.cpu_time, peer.handle.cpu_time()
+                if peer.cpu_time is None or peer.cpu_time != before:
+                    peer.silent_beats = 1
+            if peer.handle.ended() or peer.silent_beats * BEAT >= self.node_timeout:
+                self._lose(peer.rank, f"was silent and idle for {self.node_timeout:g} s")
+            else:
+                peer.silent_beats += 1
+                self.send(peer.rank, (frames.PING,))
+        if self.asks or self.has_work():
+            self.keep_watch()
+
+    def _lose(self, rank: int, symptom: str) -> None:
+        if (peer := self.peers.pop(rank, None)) is None:
+            return
+        deadline = monotonic() + 0.2  # its links close a moment before it can be asked how it ended
+        while not peer.handle.ended() and monotonic() < deadline:
+            threading.Event().wait(0.001)
+        when = "" if peer.address else " while it was starting"
+        error = NodeLost(f"{peer} {peer.handle.ended() or symptom}{when}")
+        peer.handle.end(0)
+        for ticket in [ticket for ticket, (asked, _) in self.asks.items() if asked == rank]:
+            self.chores.append(partial(self.asks.pop(ticket)[1].set_exception, error))
+        for tell in self.on_lost:
+            tell(rank, error)
+        if peer.address:
+            self._launch(peer.number)
+        else:  # it would only fail again: the next submit tries once more
+            self.nodes[peer.number] = error
+        self.changed.notify_all()
+
+
+def _dumps(value: Any) -> bytes:
+    return Pickler().dumps(value)

@@ -1,0 +1,33 @@
+"""Map-reduce, as a graph of two stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from typing import Any
+
+from granules.model.errors import GraphError
+from granules.model.graph import Graph
+from granules.model.task import DatasetSpec, Items
+from granules.wire.recipes import Map, Reduce, by_index
+
+
+def map_reduce_graph(
+    mapper: Callable[[Any], Iterable[tuple[Any, Any]]],
+    reducer: Callable[[Any, Any], Any],
+    data: DatasetSpec | Iterable[Any] | None,
+    maps: int = 1,
+    reducers: int = 1,
+) -> Graph:
+    """Stages `"map"` and `"reduce"`. Each reducer reports a dict of its keys when the data ends.
+
+    `mapper(record)` yields `(key, value)` pairs. `reducer(a, b)` folds two values of one key, in no
+    fixed order, first on the map side. The dataset is named `"data"`.
+    """
+    if isinstance(data, str | bytes | PathLike):
+        raise GraphError(f"data is a dataset or an iterable: try dataset('text', {data!r})")
+    bound = data if isinstance(data, DatasetSpec | None) else Items(list(data))
+    graph = Graph()
+    first = graph.add(Map(mapper, reducer, reducers), maps, name="map", datasets={"data": bound})
+    graph.connect(first, graph.add(Reduce(reducer), reducers, name="reduce"), route=by_index)
+    return graph

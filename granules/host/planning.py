@@ -1,0 +1,199 @@
+"""From a graph to a plan: checks, placement, the sharing out of data, and deployment."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Final
+
+from granules.host.plugins import Plugins
+from granules.host.run import Run, Runs
+from granules.kernel.ending import cycles
+from granules.model.errors import DatasetError, GranulesError, GraphError, TaskError
+from granules.model.graph import Edge, Graph, Stage
+from granules.model.task import DatasetSpec, Items
+from granules.plugin.dataset import Partition
+from granules.wire import datasets
+from granules.wire.code import Bundle
+from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, StagePlan, Surroundings
+
+MOST_CHANNELS: Final = 2_000_000
+
+
+class Planner:
+    """Pickles a graph, which fixes its tasks as they are now, and can then deploy it."""
+
+    def __init__(
+        self, graph: Graph, plugins: Plugins, bundle: Bundle, named: Mapping[str, DatasetSpec]
+    ) -> None:
+        self.stages, self.edges, self.bundle = graph.stages, graph.edges, bundle
+        self.numbers = {stage: number for number, stage in enumerate(self.stages)}
+        self._check()
+        self.tasks = [self._dumps(s.task, f"the task of stage {s.name!r}") for s in self.stages]
+        self.routes = [
+            e.route if isinstance(e.route, str) else self._dumps(e.route, f"the route of {e!r}")
+            for e in self.edges
+        ]
+        self.makers: dict[tuple[Stage, str], bytes] = {}
+        self.held: dict[tuple[Stage, str], list[Partition]] = {}
+        for stage in self.stages:
+            for name, spec in stage.datasets.items():
+                self._bind(stage, name, spec or named.get(name), plugins)
+        try:
+            definitions = bundle.definitions()
+        except Exception as error:
+            raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
+        path = [os.path.abspath(entry) for entry in sys.path]
+        self.surroundings = Surroundings(path, _directory(), definitions)
+
+    def deploy(self, runs: Runs, ranks: list[int], seed: int) -> Run:
+        """Has every node load the job. It does not start it."""
+        cluster = runs.cluster
+
+        with cluster.lock:
+            load = sum((run.load for run in runs.by_id.values()), Counter[int]())
+            placed = [_place(stage, ranks, load) for stage in self.stages]
+            sizes = [stage.instances for stage in self.stages] + list(map(_channels, self.edges))
+            firsts = list(accumulate(sizes, initial=runs.reserve(sum(sizes))))
+        stages = [
+            StagePlan(s.name, task, where, s.schedule, s.gang, s.on_error, {}, first)
+            for s, task, where, first in zip(self.stages, self.tasks, placed, firsts, strict=False)
+        ]
+        edges = [
+            EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)
+            for e, route, first in zip(self.edges, self.routes, firsts[len(stages) :], strict=False)
+        ]
+        plan = JobPlan(firsts[0], seed, self.surroundings, stages, edges, self._cycles(self.edges))
+        try:
+            for (stage, name), maker in self.makers.items():
+                planned = stages[self.numbers[stage]]
+                partitions, failure = self.held.get((stage, name)), None
+                if partitions is None:
+                    question = (planned.ranks[0], (self.surroundings, maker, stage.instances))
+                    ((partitions, failure),) = cluster.ask("list", [question])
+                shares = share_out(partitions, stage.instances)
+                planned.datasets[name] = DatasetPlan(maker, shares, failure)
+        except TaskError as error:
+            raise error.__cause__ if isinstance(error.__cause__, DatasetError) else error from None
+        run = Run(runs, _part_for(None, plan), self.bundle, ranks)
+        with cluster.lock:
+            cluster.check_open()
+            runs.add(run)
+        try:
+            cluster.ask("deploy", [(rank, (_part_for(rank, plan),)) for rank in ranks])
+        except BaseException:
+            with cluster.lock:
+                run.finish()
+            raise
+        return run
+
+    def _check(self) -> None:
+        if not self.stages:
+            raise GraphError("the graph has no stage")
+        for cycle in self._cycles(edge for edge in self.edges if not edge.feedback):
+            names = ", ".join(repr(self.stages[number].name) for number in sorted(cycle))
+            raise GraphError(
+                f"the cycle through {names} could deadlock: connect one of its edges with "
+                "feedback=True"
+            )
+        if (channels := sum(map(_channels, self.edges))) > MOST_CHANNELS:
+            raise GraphError(
+                f"the edges join {channels:,} pairs of instances, and the limit is "
+                f"{MOST_CHANNELS:,}: use fewer instances, or route='same'"
+            )
+
+    def _ends(self, edge: Edge) -> tuple[int, int]:
+        return self.numbers[edge.source], self.numbers[edge.target]
+
+    def _cycles(self, edges: Iterable[Edge]) -> list[frozenset[int]]:
+        return cycles(map(self._ends, edges))
+
+    def _bind(
+        self, stage: Stage, name: str, spec: DatasetSpec | Items | None, plugins: Plugins
+    ) -> None:
+        what = f"dataset {name!r} of stage {stage.name!r}"
+        maker: Any = datasets.HeldItems
+        if spec is None:
+            raise GraphError(f"{what} is not bound: give it a dataset(...), or name it in a config")
+        if isinstance(spec, Items):
+            records, size = spec.records, stage.instances
+            cuts = [len(records) * index // size for index in range(size + 1)]
+            self.held[stage, name] = [
+                Partition(str(index), 1, self._dumps(list(records[start:end]), what))
+                for index, (start, end) in enumerate(pairwise(cuts))
+            ]
+        else:
+            cls = plugins.find("dataset", spec.kind)
+            maker = partial(datasets.build, spec.kind, cls, spec.args, spec.options)
+        self.makers[stage, name] = self._dumps(maker, what)
+
+    def _dumps(self, value: Any, what: str) -> bytes:
+        try:
+            return self.bundle.dumps(value)
+        except Exception as error:
+            raise GranulesError(
+                f"{what} cannot be pickled: {error}. Make what cannot travel in setup()"
+            ) from error
+
+
+def share_out(partitions: Sequence[Partition], instances: int) -> dict[int, Sequence[Partition]]:
+    """Runs of neighbours, of about equal weight: each goes where its middle falls."""
+    if len(partitions) <= instances:
+        return {index: [partition] for index, partition in enumerate(partitions)}
+    weights = [partition.weight for partition in partitions]
+    if not sum(weights):
+        weights = [1] * len(weights)
+    total = sum(weights)
+    shares: dict[int, list[Partition]] = {}
+    for partition, weight, end in zip(partitions, weights, accumulate(weights), strict=True):
+        index = min(int((end - weight / 2) * instances / total), instances - 1)
+        shares.setdefault(index, []).append(partition)
+    return dict(shares)
+
+
+def _place(stage: Stage, ranks: Sequence[int], load: Counter[int]) -> list[int]:
+    """The rank of each instance: evenly, neighbours together, small stages on the idlest nodes."""
+    if stage.placement is None:
+        idlest = sorted(ranks, key=load.__getitem__)[: stage.instances]
+        chosen = [rank for rank in ranks if rank in idlest]
+    elif max(stage.placement) < len(ranks):
+        chosen = [ranks[number] for number in stage.placement]
+    else:
+        raise GraphError(
+            f"stage {stage.name!r} is placed on node {max(stage.placement)}, "
+            f"but the nodes are 0 to {len(ranks) - 1}"
+        )
+    placed = [chosen[index * len(chosen) // stage.instances] for index in range(stage.instances)]
+    load.update(placed)
+    return placed
+
+
+def _channels(edge: Edge) -> int:
+    return edge.source.instances * (1 if edge.route == "same" else edge.target.instances)
+
+
+def _part_for(rank: int | None, plan: JobPlan) -> JobPlan:
+    """The plan without the tasks and data that belong to other nodes."""
+    stages = []
+    for stage in plan.stages:
+        bound = {
+            name: data._replace(
+                shares={i: share for i, share in data.shares.items() if stage.ranks[i] == rank}
+            )
+            for name, data in stage.datasets.items()
+        }
+        stages.append(
+            stage._replace(task=stage.task if rank in stage.ranks else b"", datasets=bound)
+        )
+    return plan._replace(stages=stages)
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None

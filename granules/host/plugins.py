@@ -1,0 +1,71 @@
+"""Finding plugins, and the classes that they name."""
+
+import pkgutil
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from granules.model.errors import GranulesError, unknown
+from granules.plugin import hooks
+
+
+@cache
+def _installed() -> list[Any]:
+    return sorted(entry_points(group="granules"), key=lambda point: (point.name, point.value))
+
+
+class Plugins:
+    """The installed plugins and those given. A broken one is set aside, with its error."""
+
+    def __init__(self, given: Iterable[object] = ()) -> None:
+        self.manager = pluggy.PluginManager("granules")
+        self.manager.add_hookspecs(hooks)
+        self.broken: dict[str, str] = {}
+        self._tables: dict[str, dict[str, tuple[str, Any]]] = {}
+        for point in _installed():  # one by one, as pluggy's own scan stops at the first error
+            try:
+                self.manager.register(point.load(), point.value)
+            except Exception as error:
+                self._set_aside(point.value, error)
+        for plugin in given:
+            if not self.manager.is_registered(plugin):
+                self.manager.register(plugin)
+
+    def table(self, what: str) -> dict[str, tuple[str, Any]]:
+        """Each transport, dataset or launcher by name, with the plugin that gives it."""
+        if what not in self._tables:
+            found = self._tables[what] = {}
+            for hook in getattr(self.manager.hook, f"granules_{what}s").get_hookimpls():
+                try:
+                    offered = dict(hook.function())
+                except Exception as error:
+                    self._set_aside(hook.plugin_name, error)
+                else:
+                    found.update({name: (hook.plugin_name, c) for name, c in offered.items()})
+        return self._tables[what]
+
+    def find(self, what: str, name: str) -> Any:
+        """The class of that name, or a string that says where it is."""
+        table = self.table(what)
+        if name not in table:
+            notes = "".join(f" (plugin {p} is broken: {why})" for p, why in self.broken.items())
+            raise GranulesError(unknown(what, name, table) + notes)
+        return table[name][1]
+
+    def load(self, what: str, name: str) -> Any:
+        found = self.find(what, name)
+        try:
+            return pkgutil.resolve_name(found) if isinstance(found, str) else found
+        except Exception as error:
+            raise GranulesError(f"the {what} {name!r} cannot be loaded: {error}") from error
+
+    def _set_aside(self, plugin: str, error: Exception) -> None:
+        import logging
+
+        self.broken[plugin] = f"{type(error).__name__}: {error}"
+        if self.manager.has_plugin(plugin):
+            self.manager.unregister(name=plugin)
+        logging.getLogger("granules").warning("plugin %s is broken: %s", plugin, error)

@@ -1,0 +1,130 @@
+"""What waits for one instance, and what may still come."""
+
+from typing import Any, TypeAlias
+
+from granules.kernel.flow import UNBOUNDED, Inlet
+
+Taken: TypeAlias = list[tuple[Inlet, int, list[Any]]]
+"""Messages by inlet, each run with the sequence number of its first."""
+
+
+class Mailbox:
+    """An instance's inlets, and counts of its datasets.
+
+    `fresh` says that something has arrived, ended or been taken since the last round began. Data
+    makes a task due only while that holds, so a task that leaves its data alone does not spin.
+    """
+
+    __slots__ = (
+        "active", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "owed", "stocked",
+        "unsettled", "whole",
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.inlets: list[Inlet] = []  # in sender order
+        self.active: dict[Inlet, None] = {}  # those with messages, longest waiting first
+        self.open = 0  # senders that have not ended
+        self.lacking = 0  # open senders with nothing waiting
+        self.stocked = 0  # datasets that may have records now
+        self.live = 0  # inputs from outside the graph that may have more later
+        self.fresh = True
+        self.whole = False  # whether a round takes one message from each sender
+        self.hand: Taken = []  # those messages, during such a round
+        self.owed: list[Inlet] = []  # to be given credit now
+        self.unsettled: list[Inlet] = []  # to be given credit when the work in hand is done
+        self.heavy: set[Inlet] = set()  # whose senders may be waiting for room
+
+    def add(self, inlet: Inlet) -> None:
+        self.inlets.append(inlet)
+        self.open += 1
+        self.lacking += 1
+
+    def put(self, inlet: Inlet, values: list[Any], size: int) -> bool:
+        """Queues a batch. False means that the inlet's backlog was already past its limit."""
+        batches = inlet.batches
+        if not batches:
+            self.active[inlet] = None
+            self.lacking -= 1
+        elif inlet.arrived - inlet.taken > inlet.limit:
+            return False
+        batches.append((values, size))
+        inlet.arrived += size
+        inlet.count += len(values)
+        self.fresh = True
+        if self.whole and inlet.arrived - inlet.returned >= 2 * inlet.threshold:
+            self.heavy.add(inlet)
+        return True
+
+    def end(self, inlet: Inlet) -> None:
+        inlet.ended = self.fresh = True
+        self.open -= 1
+        if not inlet.batches:
+            self.lacking -= 1
+
+    def set_whole(self, whole: bool) -> None:
+        self.whole = whole
+        self.heavy = set(self.active) if whole else set()
+
+    def take(self, edge: str | None, limit: int | None) -> Taken:
+        """Takes what waits on one edge or on all. With a limit, senders take turns."""
+        most = UNBOUNDED if limit is None else limit
+        if self.whole:
+            return self._take_from_hand(edge, most)
+        taken = []
+        for inlet in self.active:
+            if not most:
+                break
+            if edge is None or inlet.edge == edge:
+                first = inlet.sequence
+                values = inlet.take(most)
+                most -= len(values)
+                taken.append((inlet, first, values))
+        self._note(taken)
+        return taken
+
+    def deal(self) -> None:
+        """Moves one message from each sender into the hand of the round that starts."""
+        self.hand = [(i, i.sequence, i.take(1)) for i in self.inlets if i.batches]
+        self._note(self.hand)
+
+    def prepay(self) -> None:
+        """Frees the senders of a task that lacks a message: its sender may be waiting on them."""
+        for inlet in self.heavy:
+            if inlet.returned < inlet.arrived:
+                inlet.returned = inlet.arrived
+                self.owed.append(inlet)
+        self.heavy.clear()
+
+    def settle(self) -> None:
+        """The work in hand is done, so prompt inlets owe their credit."""
+        for inlet in self.unsettled:
+            if inlet.returned < inlet.taken:
+                inlet.returned = inlet.taken
+                self.owed.append(inlet)
+        self.unsettled.clear()
+
+    def _note(self, taken: Taken) -> None:
+        active = self.active
+        for inlet, _, values in taken:
+            self.fresh = True
+            del active[inlet]
+            if inlet.batches:
+                active[inlet] = None
+            elif not inlet.ended:
+                self.lacking += 1
+            if inlet.prompt and len(values) == 1:
+                self.unsettled.append(inlet)
+            elif inlet.taken - inlet.returned >= inlet.threshold:
+                inlet.returned = inlet.taken
+                self.owed.append(inlet)
+            elif inlet.prompt:
+                self.unsettled.append(inlet)
+
+    def _take_from_hand(self, edge: str | None, most: int) -> Taken:
+        taken: Taken = []
+        left: Taken = []
+        for run in self.hand:
+            wanted = len(taken) < most and (edge is None or run[0].edge == edge)
+            (taken if wanted else left).append(run)
+        self.hand = left
+        return taken

@@ -1,0 +1,242 @@
+"""The members of a gang that live on one node.
+
+They meet here, in memory, and the last to arrive enters the barrier for all. A round's end is a
+step of that barrier too, whose common value is the members' votes. So every node reaches the same
+verdict on the next round, and a member that returns while others wait in `sync` shows up as a
+disagreement. If the verdict is to wait, any node whose votes change opens the next ballot.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections.abc import Sequence
+from operator import itemgetter
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Final
+
+from granules.kernel.barrier import Note, barrier
+from granules.kernel.life import LACKS, READY, VERDICT, WAIT
+from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
+from granules.wire.frames import BULK, DISAGREED, HOST, STEP
+
+if TYPE_CHECKING:
+    from granules.node.deployment import Deployment
+    from granules.node.instance import Instance
+
+RETURNED: Final = "returned"
+_first = itemgetter(0)
+
+
+class Seat:
+    """What one member brings to a step, and what it takes away."""
+
+    __slots__ = ("call", "common", "crew", "got", "letters", "member", "outbox")
+
+    def __init__(self, crew: Crew, member: Instance) -> None:
+        self.crew, self.member = crew, member
+        self.call = RETURNED
+        self.common: list[tuple[int, Any]] | None = None
+        self.letters: Sequence[tuple[int, Any]] | None = None  # by receiver
+        self.outbox: list[tuple[int, Any]] = []  # letters for the next `sync`
+        self.got: list[tuple[int, Any]] = []  # by sender
+
+
+class Crew:
+    def __init__(self, job: Deployment, members: list[Instance]) -> None:
+        self.job, self.node, self.plan = job, job.node, members[0].plan
+        self.id = self.plan.first
+        self.ranks = sorted(set(self.plan.ranks))
+        party = {rank: number for number, rank in enumerate(self.ranks)}
+        self.party_of = [party[rank] for rank in self.plan.ranks]
+        self.barrier = barrier(party[self.node.rank], len(self.ranks), self._send)
+        self.seats = [Seat(self, member) for member in members]
+        self.seat_of = {seat.member.index: seat for seat in self.seats}
+        for seat in self.seats:
+            seat.member.seat = seat
+        self.arrived = 0
+        self.call = RETURNED
+        self.between = self.started = False  # between rounds; past the first ballot
+        self.cast = self.votes = 0  # this node's last votes, and the gang's
+        self.bulk: dict[tuple[int, int], Sequence[Any]] = {}
+        self.serial = 0
+        self.bulky = False
+        self.commons: list[tuple[int, Any]] = []  # of the last step, by member
+        self.folded: tuple[int, Any] | None = None  # a step, and its reduction
+        self.sent = self.received = 0
+
+    def meet(self, seat: Seat, call: str) -> None:
+        """Holds a member until all have made their call."""
+        member = seat.member
+        member.check_live()
+        if self.node.dirty:
+            self.node.flush()
+        seat.call = member.waits_for = call
+        worker = member.worker
+        worker.blocked = True
+        self.arrived += 1
+        if self.arrived == len(self.seats):
+            self._enter(call)
+        self.node.pool.wait(worker)
+        member.waits_for = None
+        if self.job.cancelled:
+            member.check_live()
+
+    def returned(self, seat: Seat) -> None:
+        """A member's setup or round has ended."""
+        seat.call = RETURNED
+        self.arrived += 1
+        if self.arrived == len(self.seats):
+            self._enter(RETURNED)
+
+    def stow(self, value: Encoded, to: int | None) -> Any:
+        """Sends a large value's buffers ahead, to one member or all. Returns its stand-in."""
+        self.serial += 1
+        key = (self.node.rank, self.serial)
+        for rank in self.ranks if to is None else [self.plan.ranks[to]]:
+            self.node.send(rank, (BULK, self.id, key), value[2])
+        self.bulky |= to is None
+        return ELSEWHERE, value[0], key
+
+    def receive(self, note: Note) -> None:
+        self.received += 1
+        if notes := self.barrier.receive(note):
+            self._leave(notes)
+        elif self.between:
+            self.review()
+
+    def review(self) -> None:
+        """Between rounds, opens or joins a ballot if there is a reason to."""
+        if self.between and not self.barrier.inside and not self.job.cancelled:
+            votes = self._count_votes()
+            if votes != self.cast or self.barrier.inbox:
+                self._vote(votes)
+                return
+            for seat in self.seats:
+                seat.member.rest(bool(self.votes & LACKS))
+            if self.job.probes:
+                self.job.answer_probes()
+
+    def standing(self) -> int:
+        """The gang's votes, or those of a gang that is due if they are not known."""
+        settled = self.between and not self.barrier.inside and self._count_votes() == self.cast
+        return self.votes if settled else READY
+
+    def _count_votes(self) -> int:
+        votes, now = 0, monotonic()
+        for seat in self.seats:
+            votes |= seat.member.life.votes(now)
+        return votes
+
+    def _vote(self, votes: int) -> None:
+        self.cast = votes
+        if notes := self.barrier.enter(RETURNED, votes, None):
+            self._leave(notes)
+
+    def _send(self, party: int, note: Note) -> None:
+        self.sent += 1
+        self.node.post(self.ranks[party], (STEP, self.id, note))
+
+    def _enter(self, call: str) -> None:
+        self.arrived, self.call = 0, call
+        common: list[tuple[int, Any]] | None = None
+        parcels: dict[int, list[tuple[int, int, Any]]] | None = None
+        for seat in self.seats:
+            if seat.call != call:
+                self._disagree()
+                return
+            if seat.common:
+                common = seat.common if common is None else common + seat.common
+                seat.common = None
+            if seat.letters:
+                parcels = parcels or {}
+                sender = seat.member.index
+                for to, value in seat.letters:
+                    parcels.setdefault(self.party_of[to], []).append((to, sender, value))
+                seat.letters = None
+        if call == RETURNED:
+            self.between = True
+            self._vote(self._count_votes())
+            return
+        if self.bulky:  # a parcel follows the buffers on their own link, where a relay might not
+            self.bulky = False
+            parcels = {party: (parcels or {}).get(party, []) for party in range(len(self.ranks))}
+        if notes := self.barrier.enter(call, common, parcels):
+            self._leave(notes)
+
+    def _leave(self, notes: list[Note]) -> None:
+        call = self.call
+        if call == RETURNED:
+            self._decide(notes)
+            return
+        commons: list[tuple[int, Any]] = []
+        delivered = False
+        for _, _, theirs, common, parcel in notes:
+            if theirs != call:
+                self._disagree()
+                return
+            if common:
+                commons += common
+            if parcel:
+                delivered = True
+                for to, sender, value in parcel:
+                    value = self._attach(value, False) if self.bulk else value
+                    self.seat_of[to].got.append((sender, value))
+        if commons:
+            if self.bulk:
+                commons = [(i, self._attach(value, len(self.seats) > 1)) for i, value in commons]
+            commons.sort(key=_first)
+        self.commons = commons
+        for seat in self.seats:
+            if delivered:
+                seat.got.sort(key=_first)  # stable, so each sender's stay in order
+            self.node.pool.resume(seat.member.worker)
+
+    def _attach(self, value: Any, others_read: bool) -> Any:
+        if type(value) is tuple and value[0] == ELSEWHERE:
+            return ATTACHED, value[1], self.bulk.pop(value[2]), others_read
+        return value
+
+    def _decide(self, notes: list[Note]) -> None:
+        votes = 0
+        for note in notes:
+            if note[2] != RETURNED:
+                self.between = False
+                self._disagree()
+                return
+            votes |= note[3]
+        self.votes, self.commons, self.folded = votes, [], None
+        if VERDICT[votes] != WAIT:
+            self.between = False
+            for seat in self.seats:
+                seat.member.orders = votes
+                seat.member.review()
+            return
+        if not self.started:  # all are set up, so their grids start together
+            self.started = True
+            for seat in self.seats:
+                seat.member.life.start(monotonic())
+        self.review()
+
+    def _disagree(self) -> None:
+        """Tells the host where the members stand. It fails the job once it knows both sides."""
+        sites = {seat.call: _site(seat) for seat in reversed(self.seats)}
+        self.node.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))
+
+
+def _site(seat: Seat) -> str:
+    member = seat.member
+    if seat.call == RETURNED:
+        body = inspect.unwrap(member.run)
+        code = getattr(body, "__code__", None)
+        where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+        return f"member {member.index} returned from {getattr(body, '__name__', body)}{where}"
+    # The member is blocked in its call, so its stack says where, at no cost to calls that agree.
+    assert member.worker.thread and member.worker.thread.ident
+    stack = list(traceback.walk_stack(sys._current_frames()[member.worker.thread.ident]))
+    frame, line = next(
+        (at for at in stack if at[0].f_globals.get("__package__") != __package__), stack[0]
+    )
+    where = f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
+    return f"member {member.index} called {seat.call} in {where}"

@@ -1,0 +1,197 @@
+"""One job on one node: its instances, from their wiring to their end."""
+
+from __future__ import annotations
+
+import pickle
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from granules.kernel.flow import UNBOUNDED, Inlet, Outlet
+from granules.kernel.state import TERMINATE
+from granules.node.crew import Crew
+from granules.node.feed import Feed
+from granules.node.instance import Instance
+from granules.node.interrupt import interrupt
+from granules.node.port import Port
+from granules.node.quiet import Cycle
+from granules.wire.failure import Failure
+from granules.wire.frames import COUNTS, DONE, ENDED, FAILED, HOST, REFUSED
+from granules.wire.plan import BACKLOG, CAPACITY, GRACE, EdgePlan, JobPlan
+
+if TYPE_CHECKING:
+    from granules.node.node import Node
+
+
+class Deployment:
+    """It is built without the node's lock, as that runs the user's code. All else holds it."""
+
+    def __init__(self, node: Node, plan: JobPlan, classes: list[type]) -> None:
+        self.node, self.plan, self.id, self.classes = node, plan, plan.id, classes
+        self.started = self.cancelled = self.reported = False
+        self.abandoned: list[str] = []
+        self.probes: set[int] = set()
+        self.inlets: dict[int, Inlet] = {}
+        self.outlets: dict[int, Outlet] = {}
+        self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge
+        for edge in plan.edges:
+            self.sources[edge.target][edge.name] = plan.stages[edge.source].name
+        self.stages = [self._build(number) for number in range(len(plan.stages))]
+        self.instances = [instance for stage in self.stages for instance in stage.values()]
+        self.alive = len(self.instances)
+        self.cycles = [Cycle(self, stages) for stages in plan.cycles]
+        for edge in plan.edges:
+            self._wire(edge)
+        self.crews = {
+            stage.first: Crew(self, list(members.values()))
+            for stage, members in zip(plan.stages, self.stages, strict=True)
+            if stage.gang and members
+        }
+
+    def start(self) -> None:
+        if not self.cancelled:
+            self.started = True
+            for instance in self.instances:
+                instance.start()
+
+    def stop(self) -> None:
+        for instance in self.instances:
+            instance.stop()
+
+    def fail(self, failure: Failure) -> None:
+        if not self.cancelled:
+            self.node.flush()
+            self.node.post(HOST, (FAILED, self.id, failure))
+            self.cancel()
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.node.flush()  # what was reported before still counts
+            self.cancelled = True
+            for instance in self.instances:
+                instance.cancel()
+            if self.alive:
+                self.node.pool.at(monotonic() + GRACE, self._abandon, self.id)
+
+    def release(self) -> None:
+        """Lets go of the user's objects now, as the rest must wait for the collector."""
+        for instance in self.instances:
+            if instance.life.state is TERMINATE:
+                instance.release()
+        for crew in self.crews.values():
+            crew.bulk.clear()
+        self.reported = True
+        self.plan.stages.clear()
+
+    def ended(self, instance: Instance) -> None:
+        """An instance has terminated: the end travels on, and its senders need not wait for it."""
+        node = self.node
+        node.flush()
+        if not self.cancelled:
+            for port in instance.ports.values():
+                for outlet in port.outlets:
+                    self.end_outlet(outlet)
+            for inlet in instance.life.box.inlets:
+                inlet.batches.clear()
+                if not inlet.ended:
+                    inlet.refused = True
+                    node.send(inlet.rank, (REFUSED, inlet.id))
+        instance.reports.outlets[0].end()
+        self.alive -= 1
+        if self.probes:
+            self.answer_probes()
+        if not self.alive:
+            self._report()
+
+    def end_outlet(self, outlet: Outlet) -> None:
+        if not outlet.ended:
+            outlet.port.changed(-outlet.full)
+            outlet.end()
+            self.node.send(outlet.rank, (ENDED, outlet.id))
+
+    def answer_probes(self) -> None:
+        for number in list(self.probes):
+            if (counts := self.cycles[number].counts()) is not None:
+                self.probes.discard(number)
+                self.node.post(HOST, (COUNTS, self.id, number, counts))
+
+    def counters(self) -> dict[str, Any]:
+        """Per instance its state and rounds, and per edge its messages."""
+        edges = []
+        for edge in self.plan.edges:
+            outlets = [
+                o for i in self.stages[edge.source].values() for o in i.ports[edge.name].outlets
+            ]
+            owners = self.stages[edge.target].values()
+            inlets = [i for o in owners for i in o.life.box.inlets if i.edge == edge.name]
+            refused = sum(outlet.dropped for outlet in outlets)
+            late = sum(i.count - i.sequence for i in inlets if i.owner.life.state is TERMINATE)
+            edges.append(
+                {
+                    "sent": sum(outlet.count for outlet in outlets) + refused,
+                    "received": sum(i.sequence - i.duplicates - i.unread for i in inlets),
+                    "duplicates": sum(inlet.duplicates for inlet in inlets),
+                    "dropped": refused + late + sum(inlet.unread for inlet in inlets),
+                }
+            )
+        instances = [
+            (i.number, i.index, self.node.number, i.life.state, i.life.round, i.failures)
+            for i in self.instances
+        ]
+        return {"edges": edges, "instances": instances}
+
+    def _abandon(self) -> None:
+        stuck = [i for i in self.instances if i.life.state is not TERMINATE]
+        running = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
+        for instance in running:
+            self.node.pool.abandon(instance.worker)
+            interrupt(instance)
+        # The others are only queued, perhaps behind these, and their teardown is still to run.
+        self.abandoned = [f"round {i.life.round} of {i}" for i in running]
+        self.node.pool.at(monotonic() + GRACE / 4, self._report, self.id)
+
+    def _report(self) -> None:
+        if not self.reported:
+            self.reported = True
+            self.node.post(HOST, (DONE, self.id, self.counters(), self.abandoned))
+
+    def _build(self, number: int) -> dict[int, Instance]:
+        stage = self.plan.stages[number]
+        indices = [index for index, rank in enumerate(stage.ranks) if rank == self.node.rank]
+        if not indices:
+            return {}
+        datasets = {name: pickle.loads(plan.maker)() for name, plan in stage.datasets.items()}
+        inputs = bool(datasets or self.sources[number])
+        instances = {}
+        for index in indices:
+            instance = Instance(self, number, index, pickle.loads(stage.task), inputs)
+            instances[index] = instance
+            self.outlets[stage.first + index] = instance.reports.outlets[0]
+            for name, plan in stage.datasets.items():
+                share = plan.shares.get(index, ())
+                instance.feeds[name] = Feed(instance, name, datasets[name], share, plan.failure)
+        return instances
+
+    def _wire(self, edge: EdgePlan) -> None:
+        senders, receivers = (self.plan.stages[n].ranks for n in (edge.source, edge.target))
+        same, size = edge.route == "same", len(receivers)
+        capacity = CAPACITY if edge.feedback else edge.capacity or CAPACITY
+        limit = edge.capacity or BACKLOG if edge.feedback else max(BACKLOG, 2 * capacity)
+        cycle = next((c for c in self.cycles if {edge.source, edge.target} <= c.stages), None)
+        for index, instance in self.stages[edge.source].items():
+            route = pickle.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
+            port = instance.ports[edge.name] = Port(instance, edge.name, route)
+            for receiver in [index] if same else range(size):
+                channel = edge.channel(index, receiver, size)
+                room = UNBOUNDED if edge.feedback else capacity
+                self.outlets[channel] = port.add(channel, receivers[receiver], room)
+            if cycle:
+                cycle.outlets += port.outlets
+                cycle.feedback += port.outlets if edge.feedback else []
+        prompt = edge.route == "spread" and size > 1
+        for index, instance in self.stages[edge.target].items():
+            for sender in [index] if same else range(len(senders)):
+                channel = edge.channel(sender, index, size)
+                inlet = Inlet(channel, senders[sender], edge.name, sender, capacity, limit, prompt)
+                inlet.owner, self.inlets[channel] = instance, inlet
+                instance.life.box.add(inlet)
+                (cycle.inlets if cycle else instance.outside).append(inlet)

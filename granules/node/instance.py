@@ -1,0 +1,284 @@
+"""One instance on its node: turns the kernel's verdicts into work for the pool.
+
+Methods are called with the node's lock held, and release it around the user's code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, VERDICT, WAIT, Life
+from granules.kernel.mailbox import Mailbox
+from granules.kernel.schedule import Schedule
+from granules.kernel.state import DORMANT, INITIALIZE, TERMINATE
+from granules.model.errors import Cancelled, GraphError
+from granules.model.task import Task
+from granules.node.context import Context
+from granules.node.port import Port
+from granules.wire.failure import describe
+from granules.wire.frames import HOST
+from granules.wire.plan import REPORT_WINDOW, StagePlan
+
+if TYPE_CHECKING:
+    from granules.kernel.flow import Inlet
+    from granules.node.crew import Seat
+    from granules.node.deployment import Deployment
+    from granules.node.feed import Feed
+    from granules.node.pool import Worker
+    from granules.plugin.dataset import Sink
+
+ONCE = Schedule(count=1)
+ON_DATA = Schedule(on_data=True)
+
+
+class Instance:
+    __slots__ = (
+        "alarm", "awaited", "ctx", "failures", "feeds", "index", "job", "life", "node", "number",
+        "orders", "outside", "plan", "ports", "reports", "run", "seat", "size", "stage", "task",
+        "votes", "waits_for", "was_set_up", "work", "worker", "written",
+    )  # fmt: skip
+
+    worker: Worker
+
+    def __init__(self, job: Deployment, number: int, index: int, task: Any, inputs: bool) -> None:
+        self.job, self.node, self.number, self.index = job, job.node, number, index
+        self.plan: StagePlan = job.plan.stages[number]
+        self.stage, self.size = self.plan.first, len(self.plan.ranks)
+        self.task = task
+        self.run: Callable[[Context], object] = task.run if isinstance(task, Task) else task
+        self.life = Life(self.plan.schedule or (ON_DATA if inputs else ONCE), Mailbox())
+        # With no other input, a data-driven task stays for the host, until the job is stopped.
+        self.awaited = not inputs
+        self.life.box.live += self.awaited
+        self.ports: dict[str, Port] = {}
+        self.reports = Port(self, "reports", "same")
+        self.reports.add(self.plan.first + index, HOST, REPORT_WINDOW)
+        self.feeds: dict[str, Feed] = {}
+        self.written: set[Sink] = set()
+        self.outside: list[Inlet] = []  # those from outside its cycle
+        self.seat: Seat | None = None
+        self.orders: int | None = None  # the gang's votes, once they call for a round or the end
+        self.work: Callable[[], None] | None = None  # set while it is queued or running
+        self.waits_for: Port | str | None = None
+        self.votes = OPEN  # those of the current round
+        self.alarm = inf
+        self.failures = 0
+        self.was_set_up = False
+        self.ctx = Context(self)
+
+    def __str__(self) -> str:
+        return f"{self.plan.name}[{self.index}]"
+
+    def start(self) -> None:
+        self.work = self._set_up
+        self.node.ready.append(self)
+
+    def review(self) -> None:
+        """Queues whatever is due. It is called after anything that may have made something so."""
+        life = self.life
+        if self.work is not None or life.state is not DORMANT:
+            return
+        if self.job.cancelled:
+            verdict = STOP
+        elif self.seat is None:
+            verdict = VERDICT[life.votes(monotonic())]
+        elif self.orders is None:
+            self.seat.crew.review()
+            return
+        else:
+            verdict = VERDICT[self.orders]
+        if verdict == RUN:
+            life.activate()
+            self.work = self._round
+            self.node.ready.append(self)
+        elif verdict == STOP:
+            self.work = self._close
+            self.node.ready.append(self)
+        else:
+            self.rest(life.box.lacking > 0)
+            if self.job.probes:
+                self.job.answer_probes()
+
+    def rest(self, lacks: bool) -> None:
+        """Nothing is due: makes sure that something will wake it when there is."""
+        life = self.life
+        if life.alarm != self.alarm:  # each is set once: a tick that finds it held just stays due
+            self.alarm = life.alarm
+            if self.alarm != inf:
+                self.node.pool.at(self.alarm, self.review, self.job.id)
+        if lacks and life.box.heavy:
+            life.box.prepay()
+            self.node.repay(life.box)
+
+    def stop(self) -> None:
+        for feed in self.feeds.values():
+            feed.end()
+        self.life.box.live -= self.awaited
+        self.awaited = False
+        self.life.stop()
+        self.review()
+
+    def cancel(self) -> None:
+        for port in (*self.ports.values(), self.reports):
+            for outlet in port.outlets:
+                outlet.close()
+        if self.waits_for is not None:
+            self.node.pool.resume(self.worker)
+        if self.life.state is INITIALIZE and self.work is None:
+            self._terminate()
+        self.review()
+
+    def release(self) -> None:
+        del self.task, self.run
+        self.plan = self.plan._replace(task=b"", datasets={})
+        self.feeds.clear()
+        for inlet in self.life.box.inlets:
+            inlet.batches.clear()
+
+    def check_live(self) -> None:
+        if self.job.cancelled:
+            raise Cancelled(f"the job of {self} was cancelled")
+        if self.life.state is TERMINATE:
+            raise GraphError(f"{self} has ended, and its ctx with it")
+
+    def wait_for(self, port: Port) -> None:
+        """Holds the round until an outlet of `port` has changed."""
+        self.waits_for = port
+        self.worker.blocked = True
+        self.node.pool.wait(self.worker)
+        self.waits_for = None
+        self.check_live()
+
+    def is_passive(self, timers_count: bool) -> bool:
+        """Whether nothing but a message from inside its cycle will make it emit."""
+        life = self.life
+        if life.state is TERMINATE:
+            return True
+        if self.work is not None or life.state is not DORMANT or life.box.live:
+            return False
+        if not all(inlet.ended for inlet in self.outside) or (timers_count and life.grid):
+            return False
+        votes = life.votes(monotonic()) if self.seat is None else self.seat.crew.standing()
+        return not votes & STAYS and VERDICT[votes & ~HELD] == WAIT
+
+    def _set_up(self) -> None:
+        if not self.job.cancelled:
+            self._call("setup", self._setup)
+        self.work = None
+        self.life.set_up()
+        self.ctx._open()
+        if self.seat is not None and not self.job.cancelled:
+            self.seat.crew.returned(self.seat)
+        else:
+            self.life.start(monotonic())
+            self.review()
+
+    def _setup(self) -> None:
+        if isinstance(self.task, Task):
+            self.task.setup(self.ctx)
+            self.was_set_up = True
+            self._flush_sinks()
+
+    def _round(self) -> None:
+        life, node = self.life, self.node
+        now = monotonic()
+        votes = life.votes(now) if self.orders is None else self.orders
+        self.orders = None
+        if self.job.cancelled or VERDICT[votes] != RUN:  # things changed while it was queued
+            life.withdraw()
+            self.work = None
+            self.review()
+            return
+        self.votes = votes
+        life.begin(votes, now)
+        box = life.box
+        if box.owed:
+            node.repay(box)
+        node.lock.release()
+        try:
+            self.run(self.ctx)
+            if self.written:
+                self._flush_sinks()
+        except BaseException as error:
+            self._failed(error, f"round {life.round}", life.round)
+        else:
+            node.lock.acquire()
+        if node.dirty:
+            node.flush()
+        if box.unsettled:
+            box.settle()
+            node.repay(box)
+        if box.whole or self.feeds:
+            self._tidy()
+        life.end(monotonic())
+        self.work = None
+        if self.seat is not None and not self.job.cancelled:
+            self.seat.crew.returned(self.seat)
+        else:
+            self.review()
+
+    def _tidy(self) -> None:
+        box = self.life.box
+        for inlet, _, values in box.hand:
+            inlet.unread += len(values)
+        box.hand = []
+        feeds = self.feeds.values()
+        for feed in feeds:
+            feed.after_round()
+        # A task with no schedule runs once if it has no inputs, which only its round can show.
+        if self.plan.schedule is None and self.life.next_schedule is None and not box.inlets:
+            unread = (f.sink is not None or (f.failure and not f.dataset.follow) for f in feeds)
+            if self.life.schedule is ON_DATA and all(unread):
+                self.life.finish()
+
+    def _flush_sinks(self) -> None:
+        while self.written:
+            self.written.pop().flush()
+
+    def _close(self) -> None:
+        self._call("teardown", self._teardown)
+        self.work = None
+        self._terminate()
+
+    def _teardown(self) -> None:
+        with ExitStack() as stack:
+            for feed in self.feeds.values():
+                stack.callback(feed.close)
+            if self.was_set_up:
+                self.task.teardown(self.ctx)
+
+    def _terminate(self) -> None:
+        self.life.terminate()
+        for feed in self.feeds.values():
+            feed.end()
+        self.job.ended(self)
+
+    def _call(self, what: str, call: Callable[[], None]) -> None:
+        self.node.lock.release()
+        try:
+            call()
+        except BaseException as error:
+            self._failed(error, what, None)
+        else:
+            self.node.lock.acquire()
+        self.node.flush()
+
+    def _failed(self, error: BaseException, what: str, round: int | None) -> None:
+        """Called without the lock, and returns with it."""
+        failure = None
+        if not self.job.cancelled:
+            self.failures += 1
+            if round is not None and self.plan.on_error == "continue":
+                import logging
+
+                logging.getLogger("granules").error("%s failed in %s", self, what, exc_info=error)
+            else:
+                place = f"{what} of {self}"
+                failure = describe(error, place, self.plan.name, self.index, round)
+        self.node.lock.acquire()
+        if failure is not None:
+            self.job.fail(failure)

@@ -1,0 +1,40 @@
+"""The life of a node, from its order to its exit."""
+
+import io
+import pickle
+import resource
+import sys
+from contextlib import suppress
+
+from granules.node.node import Node
+from granules.wire.frames import HELLO, HOST
+from granules.wire.plan import Settings
+
+
+def serve(order: bytes) -> None:
+    settings: Settings = pickle.loads(order)
+    if not settings.in_host:
+        _prepare_process()
+    transport = settings.transport(settings.rank)
+    node = Node(settings, transport)
+    with node.lock:
+        try:
+            transport.connect(HOST, settings.host)
+            node.post(HOST, (HELLO, pickle.dumps(transport.address)))
+            node.pool.stand_by()
+        finally:
+            node.pool.close()
+            node.silence()
+            transport.close()
+        idle = [worker.thread for worker in node.pool.workers if worker.item is None]
+    for thread in idle:
+        if thread is not None:
+            thread.join()
+
+
+def _prepare_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    with suppress(ValueError, OSError):  # a link takes a few descriptors
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,170 @@
+"""A node's switchboard: every frame that comes in or goes out passes here, under the lock."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from granules.kernel.flow import Inlet, Outlet
+from granules.kernel.mailbox import Mailbox
+from granules.kernel.state import TERMINATE
+from granules.model.errors import GranulesError
+from granules.node.control import Control
+from granules.node.crew import Crew
+from granules.node.deployment import Deployment
+from granules.node.pool import Pool
+from granules.plugin.transport import Arrival, Transport
+from granules.wire.codec import attach, copy
+from granules.wire.failure import describe
+from granules.wire.frames import BULK, CREDIT, DATA, ENDED, REFUSED, STEP, Frame, pack, unpack
+from granules.wire.plan import Settings
+
+
+class Node:
+    def __init__(self, settings: Settings, transport: Transport) -> None:
+        self.settings, self.transport = settings, transport
+        self._transmit: Callable[[int, bytes, Sequence[Any]], None] = transport.send
+        self.number, self.rank = settings.number, settings.rank
+        self.pool = Pool(
+            transport, self.dispatch, self.flush, settings.threads, settings.capped, settings.spin
+        )
+        self.lock, self.ready = self.pool.lock, self.pool.ready
+        self.dirty: deque[Outlet] = deque()  # outlets with messages that wait for their batch
+        self.jobs: dict[int, Deployment] = {}
+        self.inlets: dict[int, Inlet] = {}
+        self.outlets: dict[int, Outlet] = {}
+        self.crews: dict[int, Crew] = {}
+        self.control = Control(self)
+        self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
+            DATA: self._on_data,
+            CREDIT: self._on_credit,
+            ENDED: self._on_ended,
+            REFUSED: self._on_refused,
+            STEP: self._on_step,
+            BULK: self._on_bulk,
+            **self.control.handlers,
+        }
+
+    def add(self, job: Deployment) -> None:
+        self.jobs[job.id] = job
+        self.inlets.update(job.inlets)
+        self.outlets.update(job.outlets)
+        self.crews.update(job.crews)
+
+    def remove(self, job: Deployment) -> None:
+        """Forgets a job. Frames that are still on their way to it will find no one."""
+        del self.jobs[job.id]
+        for channel in job.inlets:
+            del self.inlets[channel]
+        for channel in job.outlets:
+            del self.outlets[channel]
+        for gang in job.crews:
+            del self.crews[gang]
+        self.pool.timers.forget(job.id)
+
+    def silence(self) -> None:
+        """The transport is closing, and an abandoned round may still end after that."""
+        self._transmit = lambda rank, frame, buffers: None
+
+    def post(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
+        """Sends a frame to another rank."""
+        self._transmit(rank, pack(frame), buffers)
+
+    def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
+        """Sends a frame to any rank. One for this node is handled at once."""
+        if rank == self.rank:
+            self.handlers[frame[0]](frame, buffers and [copy(buffer) for buffer in buffers])
+        else:
+            self._transmit(rank, pack(frame), buffers)
+
+    def dispatch(self, arrivals: Sequence[Arrival]) -> None:
+        for rank, data, buffers in arrivals:
+            if data is None:
+                self.control.lost(rank)
+            else:
+                frame = unpack(data)
+                self.handlers[frame[0]](frame, buffers)
+
+    def flush(self) -> bool:
+        """Sends all pending messages, and says whether there were any."""
+        dirty = self.dirty
+        if not dirty:
+            return False
+        while dirty:
+            self.flush_outlet(dirty.popleft())
+        return True
+
+    def flush_outlet(self, outlet: Outlet, buffers: Sequence[Any] = ()) -> None:
+        was_full = outlet.full
+        values, size = outlet.cut()
+        if values:
+            if outlet.full != was_full:
+                outlet.port.changed(outlet.full - was_full)
+            self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
+
+    def repay(self, box: Mailbox) -> None:
+        while box.owed:
+            inlet = box.owed.pop()
+            self.send(inlet.rank, (CREDIT, inlet.id, inlet.returned))
+
+    def _on_data(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, channel, values, size = frame
+        if (inlet := self.inlets.get(channel)) is None:
+            return
+        if inlet.refused:
+            inlet.count += len(values)
+            return
+        if buffers:
+            values[-1] = attach(values[-1], buffers)
+        instance = inlet.owner
+        if not instance.life.box.put(inlet, values, size):
+            self._overflow(inlet)
+        elif instance.work is None:
+            instance.review()
+
+    def _overflow(self, inlet: Inlet) -> None:
+        instance = inlet.owner
+        error = GranulesError(
+            f"more than {inlet.limit:,} bytes wait on edge {inlet.edge!r} from sender "
+            f"{inlet.sender}. Neither a feedback edge, nor an on_data='all' task that lacks a "
+            "message, can hold senders back: emit less, or raise the edge's capacity="
+        )
+        instance.job.fail(describe(error, str(instance), instance.plan.name, instance.index))
+
+    def _on_ended(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (inlet := self.inlets.get(frame[1])) is not None:
+            instance = inlet.owner
+            if instance.life.state is TERMINATE:
+                inlet.ended = True
+            else:
+                instance.life.box.end(inlet)
+                instance.review()
+
+    def _on_credit(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (outlet := self.outlets.get(frame[1])) is not None:
+            was_full = outlet.full
+            outlet.credit(frame[2])
+            if was_full and not outlet.full:
+                self._freed(outlet, -1, 0)
+
+    def _on_refused(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (outlet := self.outlets.get(frame[1])) is not None:
+            was_full = outlet.full
+            outlet.close()
+            self._freed(outlet, -was_full, 1)
+
+    def _freed(self, outlet: Outlet, filled: int, closed: int) -> None:
+        port = outlet.port
+        port.changed(filled, closed)
+        if port.instance.waits_for is port:
+            self.pool.resume(port.instance.worker)
+        port.instance.review()
+
+    def _on_step(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (crew := self.crews.get(frame[1])) is not None:
+            crew.receive(frame[2])
+
+    def _on_bulk(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        if (crew := self.crews.get(frame[1])) is not None:
+            crew.bulk[frame[2]] = buffers

@@ -1,0 +1,318 @@
+"""A node's threads: who runs rounds, and who listens for frames.
+
+Handing a message from a listening thread to a working one costs ten times the message, so there is
+no listening thread. A worker with nothing to do polls for a moment, then sleeps in the transport,
+and runs whatever it finds itself. Other idle workers park on a lock.
+
+That leaves nobody listening during a long round, so the thread that owns the pool stands by. While
+any round runs, it looks in every few milliseconds to poll, to flush what has been emitted, and to
+judge whether more rounds should run. It sleeps for good when the node does.
+
+One lock guards the whole node. Every method here is called with it held, and it is released only to
+run the user's code or to sleep. `running` counts the slots in use; a round gives up its slot while
+it waits in `emit` or `sync`, and queues for one again.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+from math import inf
+from time import monotonic, process_time
+from typing import Any, Final
+
+from granules.kernel.timers import Timers
+from granules.plugin.transport import Arrival, Transport
+
+SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
+YIELD_AFTER: Final = 20e-6  # by then the peer may be waiting for this very core
+TICK: Final = 0.001
+LONGEST_TICK: Final = 0.004
+WINDOW: Final = 0.004  # over which the use of the processor is judged
+LONG_ROUND: Final = 0.02
+MOST_SLOTS: Final = 256
+SPARE_WORKERS: Final = 32
+
+
+class Worker:
+    """A thread. It stands in the queue itself when its round is ready to go on."""
+
+    __slots__ = ("away", "began", "blocked", "gate", "go", "item", "parked", "thread")
+
+    def __init__(self) -> None:
+        self.gate = threading.Lock()
+        self.gate.acquire()
+        self.item: Any = None  # has `work()`, `worker` and `stage`
+        self.thread: threading.Thread | None = None
+        self.began = 0.0
+        self.go = self.parked = False
+        self.blocked = False  # its round waits for `resume`
+        self.away = False  # its round holds no slot
+
+
+class Pool:
+    def __init__(
+        self,
+        transport: Transport,
+        dispatch: Callable[[Sequence[Arrival]], None],
+        flush: Callable[[], bool],
+        threads: int,
+        capped: bool,
+        spin: bool,
+    ) -> None:
+        self.lock = threading.Lock()
+        self.transport, self.dispatch, self.flush = transport, dispatch, flush
+        self.timers = Timers()
+        self.ready: deque[Any] = deque()
+        self.threads = self.limit = threads
+        self.capped, self.spins = capped, spin
+        self.running = 0
+        self.closing = False
+        self.workers: set[Worker] = set()
+        self.idle: list[Worker] = []
+        self.sleeper: Worker | None = None  # the one in `transport.wait`
+        self.standby = Worker()
+        self.dozing = False
+        self.polled = False  # since the standby last looked
+        self.misses = self.skips = 0
+        self.window: tuple[float, float] | None = None
+
+    def at(self, when: float, call: Callable[[], None], owner: object) -> None:
+        if when < self.timers.next and self.sleeper is not None:
+            self.transport.wake()
+        self.timers.add(when, call, owner)
+
+    def fill(self, me: Worker | None = None) -> None:
+        """Starts what is queued, while there are slots. `me` is the caller, if it is resting."""
+        ready = self.ready
+        while ready and self.running < self.limit:
+            self._start(ready.popleft(), me)
+
+    def wait(self, me: Worker) -> None:
+        """Returns once `resume(me)` has been called, which may be while `me.blocked` was set."""
+        if me.blocked and self.running == 1 and not self.ready:
+            self._spin(me)
+        if me.blocked:
+            me.away = True
+            self.running -= 1
+            self._rest(me)
+        elif self.ready:
+            self.fill()
+
+    def resume(self, worker: Worker) -> None:
+        if worker.blocked:
+            worker.blocked = False
+            if worker.away:
+                self.ready.append(worker)
+
+    def abandon(self, worker: Worker) -> None:
+        """Frees the slot of a round that may never end."""
+        if not worker.away:
+            worker.away = True
+            self.running -= 1
+
+    def poll(self) -> None:
+        self.polled = True
+        if arrivals := self.transport.poll():
+            self.dispatch(arrivals)
+        if self.timers.next != inf:
+            self.timers.fire(monotonic())
+
+    def close(self) -> None:
+        self.closing = True
+        self.ready.clear()
+        for worker in (*self.idle, self.standby):
+            self._rouse(worker)
+        self.transport.wake()
+
+    def stand_by(self) -> None:
+        """Is the standby thread, until the pool closes."""
+        me, tick, quiet = self.standby, TICK, 0
+        while not self.closing:
+            self.dozing = quiet >= 2 and not self.running
+            if self.dozing:
+                self.limit = self.threads
+            timeout = inf if self.dozing else tick
+            unattended = self.dozing or (not self.polled and self.running < self.limit)
+            self.polled = False
+            if unattended and self.sleeper is None:
+                self._sleep(me, timeout)
+            else:
+                self._park(me, timeout)
+            me.go = self.dozing = False
+            if self.closing:
+                break
+            attended = self.polled
+            if not attended:
+                self.poll()
+                self.polled = False
+            needed = self.flush() or (bool(self.ready) and not attended)
+            self.fill()
+            if self.ready and not self.capped:
+                self._grow()
+            else:
+                self.window = None
+            quiet = 0 if self.running or attended else quiet + 1
+            tick = TICK if needed or not self.running else min(2 * tick, LONGEST_TICK)
+        while self.sleeper is not None:  # the transport is about to be closed
+            self._park(me, TICK)
+
+    def _grow(self) -> None:
+        now, used = monotonic(), process_time()
+        if self.window is None:
+            self.window = now, used
+        elif (span := now - self.window[0]) >= WINDOW:
+            if used - self.window[1] < 0.25 * span:  # the rounds wait rather than compute
+                self.limit = min(self.limit + max(1, self.limit // 2), MOST_SLOTS + self.threads)
+            elif used - self.window[1] > 0.75 * span:
+                self.limit = max(self.threads, self.limit * 3 // 4)
+            self.window = now, used
+            self.fill()
+        # Long computations do not get to starve other stages and jobs: one of those may overtake.
+        busy = [w for w in self.workers if w.item is not None and not w.away]
+        if sum(now - worker.began < LONG_ROUND for worker in busy) < self.threads:
+            stages = {worker.item.stage for worker in busy}
+            for entry in islice(self.ready, 10_000):
+                if (entry.item if type(entry) is Worker else entry).stage not in stages:
+                    self.ready.remove(entry)
+                    self._start(entry, None)
+                    break
+
+    def _start(self, entry: Any, me: Worker | None) -> None:
+        self.running += 1
+        if type(entry) is Worker:
+            worker = entry
+            worker.away = False
+        else:
+            if me is not None and me.item is None:
+                worker = me
+                self.idle.remove(me)
+            else:
+                worker = self.idle.pop() if self.idle else self._hire()
+            worker.item = entry
+        worker.began = monotonic()
+        self._rouse(worker)
+        if self.dozing:
+            self.dozing = False
+            self._rouse(self.standby)
+
+    def _hire(self) -> Worker:
+        worker = Worker()
+        worker.thread = threading.Thread(
+            target=self._serve, args=(worker,), name="granules-worker", daemon=True
+        )
+        worker.thread.start()
+        self.workers.add(worker)
+        return worker
+
+    def _rouse(self, worker: Worker) -> None:
+        worker.go = True
+        if worker.parked:
+            worker.parked = False
+            worker.gate.release()
+        elif worker is self.sleeper:
+            self.transport.wake()
+
+    def _serve(self, me: Worker) -> None:
+        with self.lock:
+            try:
+                me.go = False
+                while not self.closing:
+                    self._work(me)
+                    self.running -= 1
+                    if len(self.idle) >= SPARE_WORKERS + self.limit:
+                        self.fill()
+                        break
+                    self.idle.append(me)
+                    self._rest(me)
+            except BaseException:  # a fault of the node itself: better lost than hanging
+                traceback.print_exc()
+                self.close()
+            self.workers.discard(me)
+
+    def _work(self, me: Worker) -> None:
+        """Runs its item, and then others for as long as there are some."""
+        ready = self.ready
+        while not self.closing:
+            me.item.worker = me
+            me.item.work()
+            me.item = None
+            if me.away:
+                me.away = False
+                self.running += 1
+            if self.closing:
+                break
+            if ready or self.running > 1:  # spinning would keep the GIL from the others
+                self.poll()
+            else:
+                me.blocked = True
+                self._spin(me)
+                me.blocked = False
+            if not ready or self.running > self.limit or type(ready[0]) is Worker:
+                break
+            me.item = ready.popleft()
+            me.began = monotonic()
+            if ready and self.running < self.limit:
+                self.fill()
+
+    def _spin(self, me: Worker) -> None:
+        """Polls for a moment, until `me` is resumed or something is queued."""
+        if self.skips or not self.spins:
+            self.skips = max(self.skips - 1, 0)
+            self.poll()
+            return
+        self.polled = True
+        poll, ready, timers = self.transport.poll, self.ready, self.timers
+        now = start = monotonic()
+        while True:
+            if now >= timers.next:
+                timers.fire(now)
+            elif arrivals := poll():
+                self.dispatch(arrivals)
+            if ready or not me.blocked or self.closing:
+                self.misses = 0
+                return
+            now = monotonic()
+            if now - start > YIELD_AFTER:
+                if now - start > SPIN:
+                    break
+                os.sched_yield()
+        # Where waits are long, or the cores are busy, spinning only takes time from others.
+        self.misses = min(self.misses + 1, 6)
+        self.skips = 2**self.misses // 8
+
+    def _rest(self, me: Worker) -> None:
+        """Waits, without a slot, to be given one."""
+        self.fill(me)
+        while not me.go and not (self.closing and me.item is None):
+            if self.sleeper is None and not self.closing:
+                self._sleep(me, inf)
+                if not self.closing:
+                    self.poll()
+                    self.fill(me)
+            else:
+                self._park(me, inf)
+        me.go = False
+
+    def _sleep(self, me: Worker, timeout: float) -> None:
+        self.sleeper = me
+        timeout = min(timeout, self.timers.next - monotonic())
+        self.lock.release()
+        try:
+            self.transport.wait(None if timeout == inf else max(timeout, 0))
+        finally:
+            self.lock.acquire()
+            self.sleeper = None
+
+    def _park(self, me: Worker, timeout: float) -> None:
+        me.parked = True
+        self.lock.release()
+        opened = me.gate.acquire(timeout=-1 if timeout == inf else timeout)
+        self.lock.acquire()
+        if not opened and not me.parked:  # roused just as the time ran out
+            me.gate.acquire()
+        me.parked = False

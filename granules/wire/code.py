@@ -1,0 +1,154 @@
+"""Pickling for code that cannot be imported: classes of scripts, notebooks and closures.
+
+cloudpickle sends such a class by value, and fills it in again wherever it is loaded. That costs
+100 microseconds a message and, when an instance comes back, overwrites the host's own class with
+stale globals. So each such class gets a token here. A job sends its classes once, to every node,
+and after that the token stands for the class. A class is never filled in at home.
+"""
+
+import io
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable, Container, Mapping
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+import cloudpickle
+
+from granules.model.errors import GranulesError
+
+_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
+_tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+_foreign: WeakSet[type] = WeakSet()
+_blank: WeakSet[type] = WeakSet()
+
+defined: WeakSet[type] = WeakSet()
+"""On a node, the classes that came with a job, and that all ranks therefore know."""
+
+arrays: dict[bytes, Any] = {}
+"""On a node, the shared arrays, by token."""
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends `known` classes and `shared` arrays (tokens by `id`) as their tokens.
+
+    The arrays that it met are kept in `used`.
+    """
+
+    def __init__(
+        self,
+        known: Container[type] = (),
+        shared: Mapping[int, bytes] | None = None,
+        on_buffer: Callable[[pickle.PickleBuffer], object] | None = None,
+    ) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5, buffer_callback=on_buffer)
+        self.known, self.shared = known, shared or {}
+        self.used: list[Any] = []
+
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        return self.file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            if obj in self.known:
+                return _lookup, (_tokens[obj],)
+            reduced = super().reducer_override(obj)
+            if reduced is NotImplemented or len(reduced) < 6:
+                return reduced
+            token = _tokens.setdefault(obj, os.urandom(12))
+            _classes[token] = obj
+            return self.by_value(obj, token, reduced)
+        if type(obj) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
+        if (numpy := sys.modules.get("numpy")) and type(obj) is getattr(numpy, "ndarray", None):
+            if id(obj) in self.shared:
+                self.used.append(obj)
+                return _array, (self.shared[id(obj)],)
+            if not obj.flags.writeable:  # or else it would arrive read-only
+                return obj.copy(order="K").__reduce_ex__(5)
+        return super().reducer_override(obj)
+
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        make, args, state, _, _, fill = reduced
+        return _make, (token, make, args), (fill, state), None, None, _fill
+
+
+class _Collector(Pickler):
+    classes: set[type]
+
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        self.classes.add(cls)
+        return _lookup, (token,)
+
+
+class _Definer(Pickler):
+    classes: set[type]
+
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        self.classes.add(cls)
+        return (*super().by_value(cls, token, reduced)[:5], _define)
+
+
+class Bundle:
+    """The code of one job. It keeps the job's classes and shared arrays alive."""
+
+    def __init__(self, shared: Mapping[int, bytes]) -> None:
+        self.shared = shared
+        self.classes: set[type] = set()
+        self.arrays: list[Any] = []
+
+    def dumps(self, value: Any) -> bytes:
+        """A pickle that can be loaded wherever `definitions` has been."""
+        return self._dumps(_Collector, value)
+
+    def definitions(self) -> bytes:
+        """A pickle of all the classes met so far. Whoever loads it must keep the result."""
+        while True:  # a class may bring others with it, and the result must hold those too
+            classes = list(self.classes)
+            data = self._dumps(_Definer, classes)
+            if len(classes) == len(self.classes):
+                return data
+
+    def _dumps(self, kind: type[_Collector | _Definer], value: Any) -> bytes:
+        pickler = kind(shared=self.shared)
+        pickler.classes = self.classes
+        data = pickler.dumps(value)
+        self.arrays += pickler.used
+        return data
+
+
+def _lookup(token: bytes) -> type:
+    if (cls := _classes.get(token)) is None:
+        raise GranulesError("a value's class belongs to a job that has ended")
+    return cls
+
+
+def _array(token: bytes) -> Any:
+    return arrays[token]
+
+
+def _make(token: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    if (cls := _classes.get(token)) is None:
+        cls = make(*args)
+        _blank.add(cls)
+        _foreign.add(cls)
+        _tokens[cls], _classes[token] = token, cls
+    return cls
+
+
+def _fill(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls in _blank:
+        how[0](cls, how[1])
+        _blank.discard(cls)
+
+
+def _define(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls in _foreign:  # filled in for each job: the globals that it uses may have changed
+        how[0](cls, how[1])
+        _blank.discard(cls)
+    defined.add(cls)

@@ -1,0 +1,49 @@
+"""Building a dataset on a node, from what the host found for its kind."""
+
+import inspect
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from granules.model.errors import DatasetError, unknown
+from granules.plugin.dataset import Batch, Dataset, Partition, Reader
+
+
+def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
+    if isinstance(cls, str):
+        import pkgutil
+
+        cls = pkgutil.resolve_name(cls)
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        names = [p.name for p in signature.parameters.values() if p.kind != p.VAR_POSITIONAL]
+        wrong = [name for name in options if name not in names]
+        cause = unknown("option", wrong[0], names) if wrong else error
+        raise DatasetError(f"dataset({kind!r}): {cause}") from None
+    dataset: Dataset = cls(*args, **options)
+    return dataset
+
+
+class HeldItems(Dataset):
+    """Records that came with the job: each partition's detail is a pickle of its own."""
+
+    def partitions(self, instances: int) -> Sequence[Partition]:
+        return []
+
+    def open(self, partition: Partition, cursor: Any, notify: object) -> Reader:
+        return _ItemReader(pickle.loads(partition.detail), cursor or 0)
+
+
+class _ItemReader(Reader):
+    def __init__(self, records: Sequence[Any], at: int) -> None:
+        self.records, self.at = records, at
+
+    def read(self, limit: int | None) -> Batch:
+        records = self.records[self.at : self.at + (1024 if limit is None else limit)]
+        self.at += len(records)
+        return Batch(records, self.at, self.at < len(self.records))
+
+    def close(self) -> None:
+        self.records = ()

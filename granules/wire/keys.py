@@ -1,0 +1,75 @@
+"""Which instance a key goes to: the same for equal keys, in every process."""
+
+import sys
+from datetime import UTC, date, datetime, timedelta
+from enum import Enum
+from numbers import Number
+from typing import Any
+from zlib import crc32
+
+from granules.model.errors import GraphError
+
+_MASK = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def index_of(key: Any, size: int) -> int:
+    """The index, below `size`, that `key` belongs to."""
+    # Mixed, so that keys with a common stride do not all meet at one instance.
+    return (_digest(key) * _GOLDEN & _MASK) * size >> 64
+
+
+def _digest(key: Any) -> int:
+    # `hash` will not do: for strings it differs between processes, and for most objects it is an
+    # address. For numbers it is fixed by the language, and equal for equal values of any type.
+    if isinstance(key, str):
+        return crc32(key.encode("utf-8", "surrogatepass"))
+    if type(key) is int:
+        return hash(key)
+    if isinstance(key, tuple):
+        total = len(key)
+        for item in key:
+            total = (total * 1_000_003 + _digest(item)) & _MASK
+        return total
+    if isinstance(key, bytes):
+        return crc32(key)
+    if key is None:
+        return 0x4E6F6E65
+    if (numpy := sys.modules.get("numpy")) and isinstance(key, numpy.generic):
+        if key.dtype.kind not in "biufc":  # a datetime64 equals both a date and a datetime
+            raise _refusal(key)
+        key = key.item()
+    if isinstance(key, Number):
+        if key != key:
+            raise GraphError("NaN cannot be a key: it is not equal to itself")
+        return hash(key)
+    return _rare_digest(key)
+
+
+def _rare_digest(key: Any) -> int:
+    from pathlib import PurePosixPath
+    from uuid import UUID
+
+    if isinstance(key, Enum):
+        return _digest(key.name)
+    if isinstance(key, frozenset):
+        return sum(_digest(item) * _GOLDEN for item in key) & _MASK
+    if isinstance(key, datetime):
+        moment = key if key.utcoffset() is None else key.astimezone(UTC)
+        return hash((moment.toordinal(), moment.hour, moment.minute, moment.second))
+    if isinstance(key, date):
+        return key.toordinal()
+    if isinstance(key, timedelta):
+        return hash((key.days, key.seconds, key.microseconds))
+    if isinstance(key, UUID):
+        return hash(key.int)
+    if isinstance(key, PurePosixPath):
+        return _digest(str(key))
+    raise _refusal(key)
+
+
+def _refusal(key: Any) -> GraphError:
+    return GraphError(
+        f"a {type(key).__name__} cannot be a key, since equal ones might go to different "
+        "instances: use a string, bytes, a number or a tuple of those"
+    )

@@ -1,0 +1,89 @@
+"""A job as the host describes it to the nodes, and a node as the host orders it."""
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from granules.kernel.schedule import Schedule
+from granules.plugin.dataset import Partition
+from granules.wire.failure import Failure
+
+CAPACITY: Final = 4 << 20
+"""Bytes that may wait per sender and receiver, unless the edge says otherwise."""
+
+BACKLOG: Final = 1 << 30
+"""Bytes that may wait per sender and receiver where senders are not held back."""
+
+REPORT_WINDOW: Final = 16 << 20
+"""Bytes of one instance's reports that may be on their way to the host."""
+
+GRACE: Final = 2.0
+"""Seconds that a round has to end after a cancel."""
+
+
+class Settings(NamedTuple):
+    """How a node runs."""
+
+    number: int
+    rank: int
+    transport: Any
+    host: Any  # the host's address
+    cores: int  # its share of its machine
+    threads: int
+    capped: bool  # whether `threads` is a hard cap
+    spin: bool  # whether there is a core for each node
+    in_host: bool
+
+
+class Surroundings(NamedTuple):
+    """What the code of a job needs on a node before it can be loaded."""
+
+    path: list[str]
+    directory: str | None
+    definitions: bytes
+
+
+class DatasetPlan(NamedTuple):
+    """`maker` is a pickled function that builds it. `failure` is why it could not be listed."""
+
+    maker: bytes
+    shares: dict[int, Sequence[Partition]]  # by index, for the instances of one node
+    failure: Failure | None
+
+
+class StagePlan(NamedTuple):
+    name: str
+    task: bytes
+    ranks: Sequence[int]  # by index
+    schedule: Schedule | None
+    gang: bool
+    on_error: str
+    datasets: dict[str, DatasetPlan]
+    first: int  # the channel of instance 0's reports, which also names the gang
+
+
+class EdgePlan(NamedTuple):
+    name: str
+    source: int
+    target: int
+    route: str | bytes
+    feedback: bool
+    capacity: int | None
+    first: int
+
+    def channel(self, sender: int, receiver: int, receivers: int) -> int:
+        return self.first + (sender if self.route == "same" else sender * receivers + receiver)
+
+
+class JobPlan(NamedTuple):
+    id: int
+    seed: int
+    surroundings: Surroundings
+    stages: list[StagePlan]
+    edges: list[EdgePlan]
+    cycles: list[frozenset[int]]
+
+    def is_unfed(self, cycle: frozenset[int]) -> bool:
+        """Whether no edge or dataset leads into a cycle."""
+        return not any(self.stages[stage].datasets for stage in cycle) and not any(
+            edge.target in cycle and edge.source not in cycle for edge in self.edges
+        )

@@ -1,0 +1,120 @@
+"""The `process` launcher: a node is a new Python process on this machine.
+
+It is a plain subprocess, since `multiprocessing` would run the host's script again. It leads a
+group of its own, so that Ctrl-C reaches only the host, and its children can be ended with it.
+
+The host holds the only writing end of a pipe, the lifeline. When that closes, however the host
+ended, the system signals the node's whole group. No thread of the node has to notice, so this works
+while C code holds the GIL.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from granules.plugin import Launcher, NodeHandle, NodeOrder
+
+_BOOT = """\
+import fcntl, os, pickle, signal, sys
+line = int(sys.argv[1])
+os.set_inheritable(line, False)
+fcntl.fcntl(line, fcntl.F_SETOWN, -os.getpid())
+signal.signal(signal.SIGIO, signal.SIG_DFL)
+if hasattr(fcntl, "F_SETSIG"):
+    fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGKILL)
+fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC)
+sys.path[:], order = pickle.load(sys.stdin.buffer)
+pickle.loads(order).serve()
+"""
+
+_lifelines: set[int] = set()
+_launching = threading.RLock()
+
+
+def _let_go_in_child() -> None:
+    while _lifelines:
+        os.close(_lifelines.pop())
+    _launching.release()
+
+
+os.register_at_fork(
+    before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_let_go_in_child
+)
+
+
+class ProcessLauncher(Launcher):
+    def launch(self, order: NodeOrder) -> NodeHandle:
+        return _Process(order)
+
+
+class _Process(NodeHandle):
+    pid: int
+
+    def __init__(self, order: NodeOrder) -> None:
+        with _launching:
+            reader, self._lifeline = os.pipe()
+            _lifelines.add(self._lifeline)
+            try:
+                # -P: a file in the current directory must not stand in for a module of the boot.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, str(reader), "granules-node"],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[reader],
+                    env={**order.environment, **os.environ},
+                    start_new_session=True,
+                )
+            except BaseException:
+                self._let_go()
+                raise
+            finally:
+                os.close(reader)
+            self.pid = self._process.pid
+            assert self._process.stdin is not None
+            with suppress(BrokenPipeError), self._process.stdin as pipe:  # `ended` will tell
+                pickle.dump((order.path, pickle.dumps(order)), pipe)
+
+    def ended(self) -> str | None:
+        if self._process.returncode is None and (status := self._process.poll()) is not None:
+            self._kill_group()  # now, while the number cannot have been given to another
+        status = self._process.returncode
+        if status is None:
+            return None
+        if status >= 0:
+            return f"exited with status {status}"
+        with suppress(ValueError):
+            return f"was killed by {signal.Signals(-status).name}"
+        return f"was killed by signal {-status}"
+
+    def end(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        while self.ended() is None:
+            if time.monotonic() >= deadline:
+                self._kill_group()
+                self._process.wait()
+            else:
+                time.sleep(0.001)
+        self._let_go()
+
+    def cpu_time(self) -> float | None:
+        import psutil
+
+        try:
+            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+        except psutil.Error:
+            return 0.0
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _let_go(self) -> None:
+        with _launching:
+            lifeline, self._lifeline = self._lifeline, -1
+            if lifeline in _lifelines:
+                _lifelines.remove(lifeline)
+                os.close(lifeline)

@@ -1,0 +1,106 @@
+"""A ring of records in shared memory, with one writer and one reader.
+
+    word 0         the reader's position, counted over all laps
+    word 8         1 while the reader sleeps, and wants a byte on the link's socket
+    words 16..23   1 for each bulk slot that is in use
+    words 32..     records:   | length << 2 | kind |  bytes, padded to a word  | 0 |
+                                                                                 ^ the next header
+
+The writer stores a record's bytes and a zero after them, and its header last. The reader polls the
+one word where the next header will appear. Neither ever waits for the other, so either can be
+killed at any moment.
+
+x86 keeps stores in order, and other processors do not. Python has no fence, but releasing a lock
+and acquiring it again is one, and the lock need not be shared.
+"""
+
+import mmap
+import os
+import threading
+from typing import Final
+
+SIZE: Final = 1 << 20
+LONGEST: Final = SIZE // 8
+SLOTS: Final = 8
+
+READ: Final = 0
+ASLEEP: Final = 8
+SLOT: Final = 16
+
+FRAME: Final = 1
+HEAD: Final = 2
+PIECE: Final = 3
+_WRAP: Final = 4  # the header of an empty record of no kind: go on at the first word
+
+_FIRST: Final = 32
+_WORDS: Final = SIZE // 8
+ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
+
+
+class Ring:
+    """One side's view of the memory. `at` is the word of the next header."""
+
+    __slots__ = ("at", "lap", "lock", "memory", "stop", "words")
+
+    def __init__(self, fd: int) -> None:
+        self.memory = mmap.mmap(fd, SIZE)
+        self.words = memoryview(self.memory).cast("q")
+        self.lock = threading.Lock()
+        self.at, self.lap = _FIRST, 0
+        self.stop = _WORDS  # the writer knows of room up to here
+
+    def fence(self) -> None:
+        with self.lock:
+            pass
+        with self.lock:
+            pass
+
+    def write(self, kind: int, data: bytes | memoryview) -> bool:
+        """Adds a record of at most `LONGEST` bytes, if there is room."""
+        length = len(data)
+        at = self.at
+        end = at + (length + 15 >> 3)
+        if end >= self.stop:
+            if not self._find_room(end - at):
+                return False
+            at, end = self.at, self.at + end - at
+        start = at + 1 << 3
+        self.memory[start : start + length] = data
+        words = self.words
+        words[end] = 0
+        if not ORDERED:
+            self.fence()
+        words[at] = length << 2 | kind
+        self.at = end
+        return True
+
+    def _find_room(self, need: int) -> bool:
+        free_to = self.words[READ] + _WORDS - self.lap
+        self.fence()
+        if self.at + need >= _WORDS:
+            if _FIRST + need >= free_to - _WORDS:
+                return False
+            self.words[_FIRST] = 0
+            self.fence()
+            self.words[self.at] = _WRAP
+            self.at, self.lap, free_to = _FIRST, self.lap + _WORDS, free_to - _WORDS
+        self.stop = min(free_to, _WORDS)
+        return self.at + need < self.stop
+
+    def read(self) -> tuple[int, bytes]:
+        """The kind and bytes of the next record, once its header is there. Kind 0 is no record."""
+        at, words = self.at, self.words
+        header = words[at]
+        if not ORDERED:
+            self.fence()
+        if header == _WRAP:
+            self.at, self.lap = _FIRST, self.lap + _WORDS
+            return 0, b""
+        length = header >> 2
+        start = at + 1 << 3
+        data = self.memory[start : start + length]
+        if not ORDERED:
+            self.fence()
+        self.at = at = at + (length + 15 >> 3)
+        words[READ] = self.lap + at
+        return header & 3, data
