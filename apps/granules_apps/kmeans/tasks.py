@@ -26,14 +26,21 @@ class Review(NamedTuple):
     """Which centroids have no points, and should be moved."""
 
 
+class Stray(NamedTuple):
+    """The point of a cluster that lies farthest from its centroid."""
+
+    distance: float
+    cluster: int
+    point: Floats
+
+
 class Findings(NamedTuple):
     """One instance's answer to a `Review`."""
 
     inertia: float
     sizes: Rows
     labels: Rows | None
-    strays: list[tuple[float, Floats]]
-    """The points that lie farthest from their centroids, each after its squared distance."""
+    strays: list[Stray]
 
 
 class Clustering(NamedTuple):
@@ -71,11 +78,11 @@ class Assign(Task):
     def review(self, request: Review) -> Findings:
         labels, distances = self.points.nearest(request.centroids)
         strays = []
-        for row in _largest(distances, len(request.empty)):
+        for row in _farthest(labels, distances) if len(request.empty) else ():
             point, centroid = self.points.rows[row], request.centroids[labels[row]]
             # The mean of equal points may differ from them by rounding. They are no strays.
             if not np.allclose(point - self.origin, centroid - self.origin, rtol=1e-12, atol=0):
-                strays.append((float(distances[row]), point.astype(np.float64)))
+                strays.append(Stray(distances[row], int(labels[row]), point.astype(np.float64)))
         sizes = np.bincount(labels, minlength=len(request.centroids))
         return Findings(float(distances.sum()), sizes, labels if self.labels else None, strays)
 
@@ -116,10 +123,13 @@ class Update(Task):
 
     def conclude(self, ctx: Context, parts: list[Findings]) -> None:
         """Moves empty clusters to the worst served points and goes on, or reports the result."""
-        strays = sorted((stray for part in parts for stray in part.strays), key=lambda s: -s[0])
+        found = [stray for part in parts for stray in part.strays]
+        strays: dict[int, Floats] = {}  # one from each cluster, or they would all be neighbours
+        for stray in sorted(found, key=lambda stray: (-stray.distance, stray.cluster)):
+            strays.setdefault(stray.cluster, stray.point)
         self.converged = self.converged and not strays
         if not self.done:
-            for cluster, (_, point) in zip(self.empty, strays, strict=False):
+            for cluster, point in zip(self.empty, strays.values(), strict=False):
                 self.centroids[cluster] = point
             ctx.emit(self.centroids)
             return
@@ -137,10 +147,9 @@ class Update(Task):
         return self.converged or self.iterations >= self.max_iter
 
 
-def _largest(values: Floats, count: int) -> Rows:
-    """Where the `count` largest values are. Of equals the first wins, however shares are cut."""
-    count = min(count, len(values))
-    if not count:
-        return np.empty(0, np.intp)
-    places = np.flatnonzero(values >= np.partition(values, -count)[-count])
-    return places[np.argsort(-values[places], kind="stable")[:count]]
+def _farthest(labels: Rows, distances: Floats) -> Rows:
+    """The row of each cluster's farthest point. Of equals the first, however shares are cut."""
+    greatest = np.zeros(int(labels.max(initial=0)) + 1)
+    np.maximum.at(greatest, labels, distances)
+    rows = np.flatnonzero(distances == greatest[labels])
+    return rows[np.unique(labels[rows], return_index=True)[1]]

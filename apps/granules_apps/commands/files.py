@@ -1,0 +1,40 @@
+"""Output files that appear whole or not at all."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+import click
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[TextIO]:
+    """A file that takes the place of `path` if the block succeeds.
+
+    `click.open_file(atomic=True)` will not do: it puts the file in place after a failure too.
+    """
+    if path in ("-", "/dev/stdout"):
+        yield sys.stdout
+        return
+    target = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(target), f".granules-{os.urandom(6).hex()}")
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe is written, not replaced
+            with open(path, "w", encoding="utf-8") as file:
+                yield file
+            return
+        with open(temporary, "x", encoding="utf-8") as file:
+            yield file
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise click.ClickException(f"{path}: cannot be written: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)

@@ -1,0 +1,118 @@
+"""`granules kmeans`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import click
+
+from granules_apps.commands.files import replacing
+from granules_apps.commands.options import runtime_options, table_options
+from granules_apps.commands.terminal import note, output, progress
+
+if TYPE_CHECKING:
+    from granules import Runtime
+    from granules_apps.kmeans import Clustering
+    from granules_apps.tables import TableFormat
+
+POSITIVE = click.IntRange(min=1)
+
+
+@click.command("kmeans")
+@click.argument("file", required=False)
+@click.option("-k", type=POSITIVE, metavar="K", required=True, help="The number of clusters.")
+@click.option("--random", type=POSITIVE, metavar="N", help="Make N points instead of a FILE.")
+@click.option("--init", metavar="FILE", help="Start from these K centroids.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", show_default=True)
+@click.option("--starts", type=POSITIVE, metavar="N", help="k-means++ starts.  [default: 3 to 50]")
+@click.option("--max-iter", type=POSITIVE, default=300, metavar="N", show_default=True)
+@click.option("--labels", metavar="OUT", help="Write each point's cluster to OUT, one a line.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as an object.")
+@table_options
+@runtime_options
+def command(
+    file: str | None,
+    k: int,
+    random: int | None,
+    init: str | None,
+    seed: int,
+    starts: int | None,
+    max_iter: int,
+    labels: str | None,
+    as_json: bool,
+    form: TableFormat,
+    start: Callable[[], Runtime],
+) -> None:
+    """Group the points in FILE into K clusters.
+
+    FILE has a point in each row: .npy, CSV or columns split by white space, with or without a
+    header. Columns that hold no numbers are left out.
+    """
+    if (file is None) == (random is None):
+        raise click.UsageError("give either a FILE or --random N")
+    for given in file, init:
+        if given and labels and _same_file(given, labels):
+            raise click.ClickException(f"{labels}: --labels would overwrite the input")
+
+    with ExitStack() as stack:
+        # Opened first, so that a path that cannot be written fails before the work is done.
+        labels_file = None if labels is None else stack.enter_context(replacing(labels))
+        with start() as runtime, progress("Clustering", "iterations") as show:
+            from granules_apps.kmeans import RandomPoints, kmeans  # numpy is slow to import
+
+            result = kmeans(
+                RandomPoints(random, blobs=min(k, random), seed=seed) if random else str(file),
+                k,
+                runtime,
+                init=init,
+                seed=seed,
+                starts=starts,
+                max_iter=max_iter,
+                labels=labels is not None,
+                form=form,
+                note=note,
+                progress=show,
+            )
+        if labels_file is not None and result.labels is not None:
+            lines = [f"{label}\n" for label in range(k)]
+            labels_file.write("".join(map(lines.__getitem__, result.labels.tolist())))
+
+    if not result.converged:
+        note(f"k-means did not converge in {max_iter} iterations: raise --max-iter to go on")
+    elif empty := int((result.sizes == 0).sum()):
+        note(f"only {k - empty} of the {k} clusters have points: there are no more distinct points")
+    output([_as_json(result)] if as_json else _as_text(result))
+
+
+def _same_file(a: str, b: str) -> bool:
+    return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+
+
+def _as_json(result: Clustering) -> str:
+    return json.dumps(
+        {
+            "centroids": result.centroids.tolist(),
+            "inertia": result.inertia,
+            "iterations": result.iterations,
+            "converged": result.converged,
+            "sizes": result.sizes.tolist(),
+        }
+    )
+
+
+def _as_text(result: Clustering) -> Iterator[str]:
+    # Six digits, and more where the spread is small beside the values, as it is for timestamps.
+    spread = (result.inertia / result.sizes.sum()) ** 0.5
+    ratio = abs(result.centroids).max() / spread if spread else 1e15
+    digits = min(15, 4 + len(f"{ratio:.0f}"))
+    table = [["cluster", "size", "centroid", *[""] * (result.centroids.shape[1] - 1)]]
+    for number, (size, centroid) in enumerate(zip(result.sizes, result.centroids, strict=True)):
+        table.append([str(number), str(size), *(f"{value:.{digits}g}" for value in centroid)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "  ".join(map(str.rjust, row, widths)).rstrip()
+    yield f"inertia {result.inertia:.10g}, iterations {result.iterations}"

@@ -1,0 +1,91 @@
+"""The options that subcommands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import granules
+from granules_apps.tables import TableFormat
+
+if TYPE_CHECKING:
+    from granules import Runtime
+
+
+def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --nodes and --transport. The command gets `start`, which returns their `Runtime`."""
+
+    @click.option(
+        "--nodes",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="How many nodes to start.  [default: one for each usable core]",
+    )
+    @click.option(
+        "--transport", metavar="NAME", help="shm, inproc or a plugin's name.  [default: shm]"
+    )
+    @functools.wraps(command)
+    def with_runtime(nodes: int | None, transport: str | None, **arguments: Any) -> None:
+        command(start=functools.partial(_start, nodes=nodes, transport=transport), **arguments)
+
+    return with_runtime
+
+
+def _start(**options: Any) -> Runtime:
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return granules.Runtime(**given)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+
+
+def _text_encoding(ctx: click.Context, option: click.Parameter, name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise click.BadParameter(f"{name!r} is no text encoding: try cp1252 or utf-16") from None
+    return name
+
+
+encoding_option = click.option(
+    "--encoding",
+    default="utf-8",
+    show_default=True,
+    metavar="NAME",
+    callback=_text_encoding,
+    help="The encoding of text files.",
+)
+
+
+def table_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say how to read a table. The command gets `form`, a `TableFormat`."""
+
+    @click.option(
+        "--columns",
+        metavar="A,B,...",
+        help="The columns to use, by name or by number from 1.  [default: all with numbers]",
+    )
+    @click.option("--header/--no-header", default=None, help="Whether the first row holds names.")
+    @click.option("--separator", metavar="CHAR", help="What parts the cells; or tab, or space.")
+    @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
+    @encoding_option
+    @functools.wraps(command)
+    def with_form(
+        columns: str | None,
+        header: bool | None,
+        separator: str | None,
+        decimal: str | None,
+        encoding: str,
+        **arguments: Any,
+    ) -> None:
+        names = () if columns is None else [name.strip() for name in columns.split(",")]
+        try:
+            form = TableFormat(names, header, separator, decimal, encoding)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error
+        command(form=form, **arguments)
+
+    return with_form

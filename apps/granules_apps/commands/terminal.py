@@ -1,0 +1,44 @@
+"""Results go to standard output. Notes and progress go to standard error."""
+
+import io
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """`text`, with the characters that would steer a terminal spelled as escapes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def output(lines: Iterable[str]) -> None:
+    """Prints a result."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.flush()
+
+
+def note(text: str) -> None:
+    """Tells the user something that is no part of the result."""
+    print(printable(text), file=sys.stderr)
+
+
+@contextmanager
+def progress(title: str, unit: str) -> Iterator[Callable[[int], None] | None]:
+    """Shows a line of progress, and gives a function that sets its count. Off a terminal, None."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        line = display.add_task(title, total=None)
+        yield lambda count: display.update(line, description=f"{title}: {count:,} {unit}")
