@@ -1,0 +1,1 @@
+"""Granules beside its peers. Run `python -m benchmarks --help`."""

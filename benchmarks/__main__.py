@@ -1,0 +1,50 @@
+"""The benchmark command."""
+
+import json
+import platform
+from pathlib import Path
+
+import click
+
+from benchmarks.harness import measure
+from benchmarks.isolation import isolate
+from benchmarks.workloads import workloads
+
+NAMES = [workload.name for workload in workloads(quick=True)]
+
+
+def show(figure, unit):
+    if unit != "s":
+        return f"{figure:.3g} {unit}"
+    scale, name = next((s, n) for s, n in [(1, "s"), (1e-3, "ms"), (0, "µs")] if figure >= s)
+    return f"{figure / (scale or 1e-6):.3g} {name}"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--quick", is_flag=True, help="Smaller sizes, and fewer runs.")
+@click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.  [default: 5]")
+@click.option("--json", "path", type=click.Path(path_type=Path), help="Write every figure here.")
+def main(names, quick, repeats, path):
+    """Runs the named workloads, or all. A ratio is Granules' figure over the peer's."""
+    isolate()
+    found = {}
+    for workload in workloads(quick):
+        if names and workload.name not in names:
+            continue
+        outcome = found[workload.name] = measure(workload, repeats or (2 if quick else 5))
+        click.echo(workload.title)
+        for row in outcome["contenders"]:
+            median, low, high = (show(x, workload.unit) for x in (row["median"], *row["spread"]))
+            line = f"  {row['label']:<26}{median:>14}  {f'({low} to {high})':<26}"
+            if "ratio" in row:
+                line += f"  ratio {row['ratio']:.3g}"
+            if row["most"] is not None:
+                line += f"  at most {row['most']:.3g}: {'met' if row['met'] else 'MISSED'}"
+            click.echo(line.rstrip())
+    if path:
+        machine = {"python": platform.python_version(), "machine": platform.machine()}
+        path.write_text(json.dumps({**machine, "quick": quick, "workloads": found}, indent=1))
+
+
+main()

@@ -1,0 +1,38 @@
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_wheel_holds_four_packages_and_runs_outside_the_checkout(tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        folders = {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name}
+    assert folders == {"granules", "granules_apps", "granules_plugins", "granules_transports"}
+
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run(python, "-m", "pip", "install", "--no-index", "--no-deps", wheel, env=clean)
+    # The dependencies are borrowed, and come after the wheel's packages on the path.
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    (tmp_path / "words.txt").write_text("to be or not to be")
+    where = run(python, "-c", "import granules; print(granules.__file__)", cwd=tmp_path, env=clean)
+    assert Path(where.strip()).is_relative_to(packages)
+    command = python.with_name("granules"), "wordcount", "words.txt", "--json"
+    counts = json.loads(run(*command, cwd=tmp_path, env=clean))
+    assert counts == {"to": 2, "be": 2, "or": 1, "not": 1}
