@@ -12,12 +12,14 @@ class Partition(NamedTuple):
     """A part of a dataset that one instance reads.
 
     `name` is unique in the dataset. `weight` is its cost in any unit, such as bytes, and `detail`
-    is whatever `open` needs. All three are pickled.
+    is whatever `open` needs. `version` changes when the records of a partition that is not followed
+    do, so that a checkpoint of other data is refused. All are pickled.
     """
 
     name: str
     weight: float = 1
     detail: Any = None
+    version: Any = None
 
 
 class Batch(NamedTuple):
@@ -36,6 +38,9 @@ class Batch(NamedTuple):
 class Reader(ABC):
     """An open partition. One thread uses it at a time."""
 
+    skipped: int = 0
+    """The malformed records that it has left out, as it was asked to."""
+
     @abstractmethod
     def read(self, limit: int | None) -> Batch:
         """At most `limit` records, or with None a batch of a handy size. It never waits."""
@@ -47,6 +52,9 @@ class Reader(ABC):
 
 class Sink(ABC):
     """One instance's output. One thread uses it at a time."""
+
+    done: int = 0
+    """For a named writer, the records that all its earlier sinks flushed. See `Dataset.sink`."""
 
     @abstractmethod
     def write(self, records: Any) -> None:
@@ -91,6 +99,11 @@ class Dataset(ABC):
         """The records of several batches as one batch. Of no batches, an empty one."""
         return list(chain.from_iterable(batches))
 
-    def sink(self, index: int, instances: int) -> Sink:
-        """The output of one instance, opened at its first `ctx.write`."""
+    def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
+        """The output of one instance, opened at its first `ctx.write`.
+
+        A job with checkpoints names the `writer`, the same after every recovery, and does not write
+        again the first `Sink.done` records. So each is written once if a flush is durable, and
+        stores its records and that count together or not at all.
+        """
         raise DatasetError(f"a {type(self).__name__} cannot be written")
