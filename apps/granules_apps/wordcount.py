@@ -15,22 +15,33 @@ from granules import Task, dataset
 if TYPE_CHECKING:
     from granules import Context, Runtime
 
+OTHER_SPACES = (
+    "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009"
+    "\u200a\u2028\u2029\u202f\u205f\u3000"
+)
+"""Where `str.split` splits and `bytes.split` does not."""
+
 
 class Count(Task):
     """Counts a batch of lines in each round, and reports its counts in the last."""
 
     def __init__(self, report_progress: bool = False) -> None:
         self.report_progress = report_progress
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[bytes] = Counter()
 
     def run(self, ctx: Context) -> None:
-        # One split and one update for a whole batch keep the loop over words in C.
-        words = " ".join(ctx.read("text")).split()
+        text = " ".join(ctx.read("text"))
+        for space in OTHER_SPACES:
+            if space in text:
+                text = text.replace(space, " ")
+        # One split and one update for a whole batch keep the loop over words in C. On bytes they
+        # were measured at 10 to 20% less time than on a string.
+        words = text.encode(errors="surrogatepass").split()
         self.counts.update(words)
         if self.report_progress:
             ctx.report(len(words))
         if ctx.inputs_ended:
-            ctx.report(self.counts)
+            ctx.report({word.decode(errors="surrogatepass"): n for word, n in self.counts.items()})
 
 
 def wordcount(
@@ -53,7 +64,7 @@ def wordcount(
         job = rt.submit(Count(progress is not None), instances=rt.cores, datasets={"text": text})
         try:
             for report in job:
-                if isinstance(report, Counter):
+                if isinstance(report, dict):
                     counts.update(report)
                 elif progress:
                     words += report

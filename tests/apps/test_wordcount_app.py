@@ -13,7 +13,8 @@ TEXTS = Path(__file__).parents[2] / "../shared/data/text"
 @pytest.mark.parametrize("transport", ["shm", "inproc"])
 def test_words_are_those_of_str_split(tmp_path, transport):
     rng = random.Random(0)
-    pieces = ["a", "B", "é", "語", "x.", " ", " ", "\n", "\r\n", "\t", "\x0c", "\xa0", "\u2028"]
+    pieces = ["a", "B", "é", "語", "x.", " ", " ", "\n", "\r\n", "\u200b"]
+    pieces += filter(str.isspace, map(chr, range(0x10000)))
     texts = ["".join(rng.choices(pieces, k=size)) for size in (400_000, 0, 9)]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.txt").write_bytes(text.encode())
