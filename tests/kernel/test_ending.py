@@ -1,0 +1,310 @@
+"""Whole graphs on a simulated network, driven as a node drives them."""
+
+from functools import partial
+from itertools import product
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from granules.kernel.ending import Census, cycles
+from granules.kernel.flow import UNBOUNDED, Inlet, Outlet
+from granules.kernel.life import HELD, RUN, STAYS, STOP, VERDICT, WAIT, Life
+from granules.kernel.mailbox import Mailbox
+from granules.kernel.schedule import Schedule
+from granules.kernel.state import DORMANT, TERMINATE
+
+SIZE = 16  # of every message
+
+
+class EndedEarly(AssertionError):
+    pass
+
+
+class Deadlock(AssertionError):
+    pass
+
+
+class Channel:
+    def __init__(self, net, sender, receiver, capacity, feedback):
+        self.net, self.sender, self.receiver = net, sender, receiver
+        self.capacity, self.feedback = capacity, feedback
+        self.outlet = Outlet(0, receiver.node, UNBOUNDED if feedback else capacity)
+        self.inlet = Inlet(0, sender.node, "edge", 0, capacity, UNBOUNDED, False)
+        self.inlet.owner = self
+        self.sent = self.taken = 0
+        sender.outputs.append(self)
+        receiver.inputs.append(self)
+        receiver.life.box.add(self.inlet)
+
+    def forward(self, call, *args):
+        self.net.send(self.sender.node, self.receiver.node, partial(call, self.inlet, *args))
+
+    def flush(self):
+        values, size = self.outlet.cut()
+        if values:
+            self.forward(self.receiver.life.box.put, values, size)
+
+    def end(self):
+        if not self.outlet.ended:
+            self.flush()
+            self.outlet.end()
+            self.forward(self.receiver.life.box.end)
+
+
+class Actor:
+    """A message holds its number and the hops it has left. A source makes three in each round."""
+
+    def __init__(self, world, stage, node, schedule):
+        self.world, self.stage, self.node = world, stage, node
+        self.life = Life(schedule, Mailbox())
+        self.inputs, self.outputs = [], []
+        self.round = self.blocked = None
+        self.last_rounds = 0
+
+    def votes(self):
+        self.life.held = sum(channel.outlet.full for channel in self.outputs)
+        return self.life.votes(0)
+
+    def move(self):
+        """What it can do next, if anything."""
+        life = self.life
+        if self.round is not None:
+            return None if self.blocked and self.blocked.outlet.full else self.resume
+        if life.state is TERMINATE:
+            return None
+        verdict = VERDICT[self.votes()]
+        if verdict == WAIT and life.box.lacking and life.box.heavy and self.world.prepays:
+            life.box.prepay()
+            self.repay()
+        return {RUN: self.begin, STOP: self.terminate, WAIT: None}[verdict]
+
+    def begin(self):
+        votes = self.votes()
+        self.life.activate()
+        self.life.begin(votes, 0)
+        self.last_rounds += self.life.last
+        self.round = self.run()
+
+    def resume(self):
+        self.blocked = next(self.round, None)
+
+    def run(self):
+        random, life = self.world.net.random, self.life
+        hops = [] if self.inputs else [self.world.hops] * 3
+        limit = None if life.box.whole else random.choice([None, 1, 2])
+        for inlet, _, values in life.box.take(None, limit):
+            for number, left in values:
+                assert number == inlet.owner.taken, "lost, doubled or out of order"
+                inlet.owner.taken += 1
+                hops += [left - 1] * bool(left)
+        self.repay()
+        yield
+        for left in hops if self.outputs else ():
+            for channel in random.choices(self.outputs, k=random.choice(self.world.fan)):
+                outlet = channel.outlet
+                if outlet.emitted >= outlet.mark:
+                    self.flush()
+                    yield channel
+                outlet.emitted += SIZE
+                outlet.pending.append((channel.sent, left))
+                channel.sent += 1
+        self.flush()
+        yield
+        life.end(0)
+        self.round = None
+
+    def flush(self):
+        for channel in self.outputs:
+            channel.flush()
+
+    def repay(self):
+        while self.life.box.owed:
+            inlet = self.life.box.owed.pop()
+            credit = partial(inlet.owner.outlet.credit, inlet.returned)
+            self.world.net.send(self.node, inlet.rank, credit)
+
+    def terminate(self):
+        self.life.terminate()
+        for channel in self.outputs:
+            channel.end()
+
+    def is_passive(self, cycle):
+        if self.life.state is not DORMANT:
+            return self.life.state is TERMINATE
+        if any(not c.inlet.ended for c in self.inputs if c.sender.stage not in cycle):
+            return False
+        votes = self.votes()
+        return not votes & STAYS and VERDICT[votes & ~HELD] == WAIT
+
+
+class Watch:
+    """The host's census of one cycle."""
+
+    def __init__(self, world, cycle, waves):
+        self.net, self.cycle = world.net, cycle
+        self.members = [actor for actor in world.actors if actor.stage in cycle]
+        self.channels = [c for a in self.members for c in a.outputs if c.receiver.stage in cycle]
+        self.census = Census({actor.node for actor in self.members}, waves)
+        self.asked = set()
+        self.probe()
+
+    def probe(self):
+        for node in self.census.nodes:
+            self.net.send("host", node, partial(self.asked.add, node))
+
+    def counts(self, nodes):
+        if not all(a.is_passive(self.cycle) for a in self.members if a.node in nodes):
+            return None
+        outlets = [c.outlet for c in self.channels if c.sender.node in nodes]
+        inlets = [c.inlet for c in self.channels if c.receiver.node in nodes]
+        return sum(o.count + o.ended for o in outlets), sum(i.count + i.ended for i in inlets)
+
+    def answer_probes(self):
+        for node in sorted(self.asked):
+            if counts := self.counts({node}):
+                self.asked.remove(node)
+                self.net.send(node, "host", partial(self.hear, node, counts))
+
+    def hear(self, node, counts):
+        if not self.census.answer(node, counts):
+            return
+        if not self.census.quiet:
+            self.probe()
+            return
+        truth = self.counts(self.census.nodes)
+        if truth is None or truth[0] != truth[1]:
+            raise EndedEarly
+        for channel in self.channels:
+            if channel.feedback:
+                self.net.send("host", channel.sender.node, channel.end)
+
+
+class World:
+    """`stages` holds each one's nodes and `on_data`, and `edges` their capacity and feedback."""
+
+    def __init__(self, net, stages, edges, hops=5, fan=(0, 1, 1, 2), waves=2, prepays=True):
+        self.net, self.hops, self.fan, self.prepays = net, hops, fan, prepays
+        self.actors = []
+        for stage, (nodes, on_data) in enumerate(stages):
+            fed = any(target == stage for _, target, _, _ in edges)
+            schedule = Schedule(on_data=on_data) if fed else Schedule(count=2)
+            self.actors += [Actor(self, stage, node, schedule) for node in nodes]
+        self.channels = [
+            Channel(net, sender, receiver, capacity, feedback)
+            for source, target, capacity, feedback in edges
+            for sender, receiver in product(self.actors, repeat=2)
+            if (sender.stage, receiver.stage) == (source, target)
+        ]
+        self.watches = [Watch(self, cycle, waves) for cycle in cycles(e[:2] for e in edges)]
+        for actor in self.actors:
+            actor.life.set_up()
+            actor.life.start(0)
+
+    def run(self):
+        for _ in range(100_000):
+            moves = {actor: move for actor in self.actors if (move := actor.move())}
+            for watch in self.watches:
+                watch.answer_probes()
+            if not self.net.step(moves):
+                break
+            for channel in self.channels:
+                if not channel.feedback and not channel.receiver.life.box.whole:
+                    assert channel.outlet.emitted - channel.inlet.taken < channel.capacity + SIZE
+        if any(actor.life.state is not TERMINATE for actor in self.actors):
+            raise Deadlock
+        for channel in self.channels:
+            assert channel.taken == channel.sent - channel.outlet.dropped
+        assert all(actor.last_rounds == bool(actor.inputs) for actor in self.actors)
+        return self
+
+
+@st.composite
+def graphs(draw, on_data):
+    """Stage 0 is a source, and an edge that does not lead forward is feedback."""
+    size = draw(st.integers(2, 6))
+    nodes = st.lists(st.integers(0, 2), min_size=1, max_size=2)
+    stages = [(draw(nodes), draw(on_data)) for _ in range(size)]
+    pairs = [(draw(st.integers(0, stage - 1)), stage) for stage in range(1, size)]
+    inner = st.integers(1, size - 1)
+    pairs += draw(st.lists(st.tuples(inner, inner), min_size=1, max_size=5))
+    capacities = st.sampled_from([1, SIZE, 3 * SIZE])
+    return stages, [(a, b, draw(capacities), b <= a) for a, b in pairs]
+
+
+seeds = st.integers(0, 2**32)
+
+
+@settings(max_examples=200)
+@given(graphs(st.just(True)), seeds)
+def test_any_graph_ends_with_every_message_taken(network, graph, seed):
+    world = World(network(Random(seed)), *graph).run()
+    assert not any(channel.outlet.dropped for channel in world.channels)
+
+
+@settings(max_examples=200)
+@given(graphs(st.sampled_from([True, "all"])), seeds)
+def test_tasks_that_wait_for_all_never_deadlock_a_graph(network, graph, seed):
+    world = World(network(Random(seed)), *graph).run()
+    assert not any(channel.outlet.dropped for channel in world.channels if not channel.feedback)
+
+
+def loop(feedback):
+    stages = [([0], True), ([0, 1], True), ([1, 2], True)]
+    return stages, [(0, 1, 1, False), (1, 2, 1, False), (2, 1, 1, feedback)]
+
+
+def test_one_wave_ends_a_cycle_early_where_two_do_not(network):
+    early = []
+    for seed in range(200):
+        try:
+            World(network(Random(seed)), *loop(True), hops=8, waves=1).run()
+        except EndedEarly:
+            early.append(seed)
+    assert early
+    for seed in early:
+        World(network(Random(seed)), *loop(True), hops=8, waves=2).run()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loop_with_every_edge_bounded_deadlocks(network, seed):
+    World(network(Random(seed)), *loop(True), hops=4, fan=[3]).run()
+    with pytest.raises(Deadlock):
+        World(network(Random(seed)), *loop(False), hops=4, fan=[3]).run()
+
+
+def test_a_task_that_lacks_a_message_deadlocks_unless_it_frees_its_other_senders(network):
+    stages = [([0], True), ([1], True), ([2], "all")]
+    edges = [(0, 1, 1, False), (0, 2, 1, False), (1, 2, 1, False)]
+    World(network(Random(0)), stages, edges, hops=0, fan=[4]).run()
+    with pytest.raises(Deadlock):
+        World(network(Random(0)), stages, edges, hops=0, fan=[4], prepays=False).run()
+
+
+@given(st.sets(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=14))
+def test_cycles_are_the_sets_of_stages_that_reach_each_other(edges):
+    paths = set(edges)
+    for via, a, b in product(range(7), repeat=3):
+        if (a, via) in paths and (via, b) in paths:
+            paths.add((a, b))
+    mutual = {frozenset(b for b in range(7) if {(a, b), (b, a)} <= paths) for a in range(7)}
+    assert sorted(map(sorted, cycles(edges))) == sorted(sorted(c) for c in mutual if c)
+
+
+@pytest.mark.parametrize(
+    ("waves", "quiet"),
+    [
+        ([[(1, 0), (0, 1)]] * 2, True),
+        ([[(1, 0), (0, 1)]], False),
+        ([[(1, 0), (0, 0)]] * 3, False),
+        ([[(0, 0), None]] * 3, False),
+        ([[(1, 0), (0, 1)], [(1, 1), (1, 1)]], False),
+        ([[(0, 0), (0, 0)], [(0, 0), None], [(0, 0), (0, 0)]], False),
+    ],
+)
+def test_quiet_takes_two_equal_balanced_waves_in_a_row(waves, quiet):
+    census = Census([0, 1])
+    for wave in waves:
+        assert [census.answer(node, counts) for node, counts in enumerate(wave)] == [False, True]
+    assert census.quiet == quiet
