@@ -1,0 +1,64 @@
+"""What the suites share. pytest does not rewrite a library's asserts, so each check says why."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Generic, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+
+def require(holds: object, complaint: str) -> None:
+    __tracebackhide__ = True
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def skip(reason: str) -> NoReturn:
+    import pytest
+
+    pytest.skip(reason)
+
+
+def held() -> set[str]:
+    """The threads and descriptors of this process."""
+    gc.collect()
+    found = {f"thread {thread.name}" for thread in threading.enumerate()}
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # the listing's own
+            found.add(f"descriptor {name} (inode {os.fstat(int(name)).st_ino})")
+    return found
+
+
+def require_freed(before: set[str], patience: float) -> None:
+    __tracebackhide__ = True
+    deadline = monotonic() + patience
+    while left := held() - before:
+        require(monotonic() < deadline, f"close left these behind: {sorted(left)}")
+        sleep(0.01)
+
+
+class Background(Generic[T]):
+    """A call on a thread of its own, so that one which never returns fails its test."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._error: BaseException | None = None
+        self.thread = threading.Thread(target=self._run, args=(call,), daemon=True)
+        self.thread.start()
+
+    def result(self, patience: float, complaint: str) -> T:
+        __tracebackhide__ = True
+        self.thread.join(patience)
+        require(not self.thread.is_alive(), f"{complaint} (waited {patience:g} s)")
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._value = call()
+        except BaseException as error:
+            self._error = error

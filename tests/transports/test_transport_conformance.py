@@ -1,0 +1,11 @@
+from granules.testing import TransportSuite
+from granules_transports.inproc import InprocTransport
+from granules_transports.shm import ShmTransport
+
+
+class TestInproc(TransportSuite):
+    transport = InprocTransport
+
+
+class TestShm(TransportSuite):
+    transport = ShmTransport
