@@ -12,8 +12,10 @@ import inspect
 import sys
 import traceback
 from collections.abc import Sequence
+from itertools import dropwhile
 from operator import itemgetter
 from time import monotonic
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Final
 
 from granules.kernel.barrier import Note, barrier
@@ -100,6 +102,8 @@ class Crew:
         return ELSEWHERE, value[0], key
 
     def receive(self, note: Note) -> None:
+        if self.job.cancelled:  # the members have left, and their threads may serve another job
+            return
         self.received += 1
         if notes := self.barrier.receive(note):
             self._leave(notes)
@@ -225,6 +229,10 @@ class Crew:
         self.node.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))
 
 
+def _is_engine(at: tuple[FrameType, int]) -> bool:
+    return at[0].f_globals.get("__package__") == __package__
+
+
 def _site(seat: Seat) -> str:
     member = seat.member
     if seat.call == RETURNED:
@@ -234,9 +242,8 @@ def _site(seat: Seat) -> str:
         return f"member {member.index} returned from {getattr(body, '__name__', body)}{where}"
     # The member is blocked in its call, so its stack says where, at no cost to calls that agree.
     assert member.worker.thread and member.worker.thread.ident
-    stack = list(traceback.walk_stack(sys._current_frames()[member.worker.thread.ident]))
-    frame, line = next(
-        (at for at in stack if at[0].f_globals.get("__package__") != __package__), stack[0]
-    )
+    stack = traceback.walk_stack(sys._current_frames()[member.worker.thread.ident])
+    above_transport = dropwhile(lambda at: not _is_engine(at), stack)
+    frame, line = next(dropwhile(_is_engine, above_transport))
     where = f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
     return f"member {member.index} called {seat.call} in {where}"
