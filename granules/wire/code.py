@@ -28,6 +28,9 @@ _blank: WeakSet[type] = WeakSet()
 defined: WeakSet[type] = WeakSet()
 """On a node, the classes that came with a job, and that all ranks therefore know."""
 
+beside_host = False
+"""Whether a node is a thread of the host, whose script may since have redefined a class."""
+
 arrays: dict[bytes, Any] = {}
 """On a node, the shared arrays, by token."""
 
@@ -148,7 +151,10 @@ def _fill(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
 
 
 def _define(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
+    global beside_host
     if cls in _foreign:  # filled in for each job: the globals that it uses may have changed
         how[0](cls, how[1])
         _blank.discard(cls)
+    else:
+        beside_host = True
     defined.add(cls)

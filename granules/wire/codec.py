@@ -97,6 +97,8 @@ def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded
     if pickler is None:
         try:
             data = pickle.dumps(value, 5, buffer_callback=found.append)
+            if code.beside_host and b"__main__" in data:  # the name may come to mean another class
+                data = None
         except Exception:  # a class that cannot be imported, or what the next try will explain
             data = None
     if data is None or (found and any(buffer.raw().readonly for buffer in found)):
