@@ -202,6 +202,8 @@ class ShmTransport(Transport):
                 self._greet(sock)
 
     def _greet(self, sock: socket.socket) -> None:
+        if sock not in self._strangers:  # `_lose` has greeted it since its event was collected
+            return
         try:
             data, fds, _, _ = socket.recv_fds(sock, _GREETING.size, 1)
         except BlockingIOError:
