@@ -117,6 +117,12 @@ def test_an_unusable_array_is_refused_with_the_file_and_the_cause(tmp_path, arra
         kmeans(tmp_path / "bad.npy", 2)
 
 
+def test_the_format_settles_a_start_that_is_ambiguous(rt, tmp_path):
+    (tmp_path / "init.csv").write_text("0,1\n50.5,90.5\n")
+    result = kmeans(blobs(), 2, rt, init=tmp_path / "init.csv", form=TableFormat(header=False))
+    assert result.sizes.tolist() == [100, 200]
+
+
 def test_a_start_of_the_wrong_shape_is_refused():
     with pytest.raises(DatasetError, match="needs 3 rows of 2"):
         kmeans(blobs(), 3, init=[[0, 0], [1, 1]])

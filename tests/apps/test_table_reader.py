@@ -45,6 +45,8 @@ SPELLINGS = {
     "comments": "# x y\n1.5 -2\n# 9 9\n3.25 4\n1234.5 6\n",
     "trailing separators": "x,y,\n1.5,-2,\n3.25,4,\n1234.5,6,\n",
     "trailing separators on some rows": "x,y\n1.5,-2,\n3.25,4\n1234.5,6,\n",
+    "total row": "n,x,y\na,1.5,-2\nb,3.25,4\nc,1234.5,6\nTotal,1239.25,8\n",
+    "last row that is only called total": "n,x,y\na,1.5,-2\nb,3.25,4\nTotal,1234.5,6\n",
     "pandas index": ",x,y\n0,1.5,-2\n1,3.25,4\n7,1234.5,6\n",
     "pandas index and default names": ",0,1\n0,1.5,-2\n1,3.25,4\n2,1234.5,6\n",
     "R row names": '"x" "y"\n"1" 1.5 -2\n"2" 3.25 4\n"3" 1234.5 6\n',

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
+import attrs
 import numpy as np
 
 import granules
@@ -59,8 +60,11 @@ def kmeans(
     if init is None:
         start = choose_start(source.rows, k, origin, np.random.default_rng(seed), starts)
     else:
-        own_form = TableFormat(encoding=form.encoding)
-        start = _given_start(open_points(init, "init", own_form, note), k, source)
+        try:
+            given = open_points(init, "init", TableFormat(), note)
+        except DatasetError:  # `form` describes the points, and applies here only if it must
+            given = open_points(init, "init", attrs.evolve(form, columns=()), note)
+        start = _given_start(given, k, source)
 
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
         graph = Graph()

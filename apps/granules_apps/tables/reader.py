@@ -20,6 +20,7 @@ BATCH_ROWS = 512
 
 # Not a spreadsheet's `#N/A`, a colour, or the `#` that heads a column of row numbers.
 _COMMENT = re.compile(r'\s*"?#(?![,;|\t"]\S|N/A|DIV/0!|[A-Z]+[!?]|[0-9a-fA-F]{6}\b)')
+_TOTAL = re.compile(r"(grand )?(total[es]?|sum|summe|gesamt|mean|average)\b", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -85,7 +86,8 @@ def read_table(
             places = form.chosen(path, layout.names) or range(layout.indexed, len(layout.names))
             columns = [Column(place, layout.names[place], layout.decimal) for place in places]
             rows = split(path, chain(head, lines), layout.separator)
-            _fill(path, columns, dropwhile(lambda row: row[0] < layout.first, rows), layout)
+            rows = dropwhile(lambda row: row[0] < layout.first, rows)
+            last = _fill(path, columns, rows, layout)
     except OSError as error:
         raise DatasetError(f"{path}: {(error.strerror or str(error)).lower()}") from None
     except UnicodeError as error:
@@ -112,6 +114,7 @@ def read_table(
     table = np.empty((used[0].numbers, len(used)))
     for place, column in enumerate(used):
         table[:, place] = np.concatenate(column.parts)
+    table = _without_total(path, table, last, note)
     return Table(table, tuple(column.name for column in used) if any(layout.names) else ())
 
 
@@ -136,7 +139,8 @@ def _head(lines: Iterator[str]) -> list[str]:
     return head + list(islice(lines, HEAD_LINES))
 
 
-def _fill(path: str, columns: Sequence[Column], rows: Iterator[Row], layout: Layout) -> None:
+def _fill(path: str, columns: Sequence[Column], rows: Iterator[Row], layout: Layout) -> Row:
+    """Gives each column its cells, and returns the last row."""
     width = len(layout.names)
     while batch := list(islice(rows, BATCH_ROWS)):
         lines, table = zip(*batch, strict=True)
@@ -146,6 +150,21 @@ def _fill(path: str, columns: Sequence[Column], rows: Iterator[Row], layout: Lay
         by_column = list(zip(*table, strict=True))
         for column in columns:
             column.add(lines, by_column[column.place])
+    return lines[-1], table[-1]
+
+
+def _without_total(
+    path: str, table: NDArray[np.float64], last: Row, note: Callable[[str], object]
+) -> NDArray[np.float64]:
+    """Drops a last row that is labelled as the total, and is one."""
+    line, cells = last
+    if len(table) < 2 or not any(_TOTAL.match(cell.strip()) for cell in cells):
+        return table
+    if np.allclose(table[-1], table[:-1].sum(axis=0), rtol=1e-3):
+        note(f"{path}: left out line {line}, which is the total of the rest")
+        return table[:-1]
+    note(f"{path}: line {line} was read as a point; remove it if it is a summary")
+    return table
 
 
 def _fit(path: str, line: int, cells: list[str], layout: Layout) -> None:
