@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.flow import UNBOUNDED, Inlet, Outlet
-from granules.kernel.state import TERMINATE
+from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
 from granules.node.crew import Crew
 from granules.node.feed import Feed
 from granules.node.instance import Instance
@@ -141,12 +141,13 @@ class Deployment:
 
     def _abandon(self) -> None:
         stuck = [i for i in self.instances if i.life.state is not TERMINATE]
-        running = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
+        begun = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
+        running = [i for i in begun if i.waits_for is None]
         for instance in running:
             self.node.pool.abandon(instance.worker)
             interrupt(instance)
         # The others are only queued, perhaps behind these, and their teardown is still to run.
-        self.abandoned = [f"round {i.life.round} of {i}" for i in running]
+        self.abandoned = [f"{_doing(i)} of {i}" for i in running]
         self.node.pool.at(monotonic() + GRACE / 4, self._report, self.id)
 
     def _report(self) -> None:
@@ -195,3 +196,10 @@ class Deployment:
                 inlet.owner, self.inlets[channel] = instance, inlet
                 instance.life.box.add(inlet)
                 (cycle.inlets if cycle else instance.outside).append(inlet)
+
+
+def _doing(instance: Instance) -> str:
+    life = instance.life
+    if life.state is ACTIVATED:
+        return f"round {life.round}"
+    return "setup" if life.state is INITIALIZE else "teardown"
