@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
-from granules.node.reduce import OPS, combine
+from granules.node.reduce import ALONE, OPS, combine
 from granules.wire.codec import decode, encode
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class Collectives:
             return decode(folded[1])
         fold = OPS[op]
         total = decode(commons[0][1])
+        if len(commons) == 1 and op in ALONE:
+            return combine(ALONE[op], total, total)
         for _, theirs in commons[1:]:
             total = combine(fold, total, decode(theirs))
         if crowded and not (encoded := encode(total))[2]:

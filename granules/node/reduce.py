@@ -18,6 +18,10 @@ def _sum(a: Any, b: Any) -> Any:
     return a + b
 
 
+def _sum_alone(a: Any, _: Any) -> Any:
+    return a.astype(int) if getattr(a, "dtype", None) == "?" else a
+
+
 def _min(a: Any, b: Any) -> Any:
     if _is_numpy(a, b):
         return sys.modules["numpy"].minimum(a, b)
@@ -46,6 +50,9 @@ OPS: dict[str, Callable[[Any, Any], Any]] = {
     "any": _any,
     "all": _all,
 }
+
+ALONE: dict[str, Callable[[Any, Any], Any]] = {"sum": _sum_alone, "any": _any, "all": _all}
+"""For a gang of one, on its value twice: these give the type that a larger gang would get."""
 
 
 def combine(op: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
