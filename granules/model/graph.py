@@ -113,6 +113,7 @@ class Graph:
             name = _unused(getattr(task, "__name__", type(task).__name__), self._stages)
         elif not isinstance(name, str) or name in self._stages:
             raise GraphError(f"a stage's name must be a string of its own, not {name!r}")
+        name = str.__str__(name)  # frames carry only built-in types, which a StrEnum is not
         if schedule is None:
             schedule = getattr(task, "schedule", None)
         if not isinstance(schedule, Schedule | None):
