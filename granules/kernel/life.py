@@ -117,7 +117,8 @@ class Life:
         self.passing = 0
         self.last = not votes & (OPEN | STAYS)
         box = self.box
-        box.fresh = False
+        if votes & DATA or not (box.active or box.stocked):  # else it came after the gang's ballot
+            box.fresh = False
         if box.whole and not votes & LACKS:
             box.deal()
         # Members' clocks differ a little: a tick that is nearly due is the one the gang runs for.

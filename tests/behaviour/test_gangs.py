@@ -121,6 +121,24 @@ def test_when_one_member_is_due_all_run_and_all_end_together(rt):
     assert [ended for *_, ended in first] == [False] * (len(first) - 1) + [True]
 
 
+def test_data_that_arrives_as_a_gangs_tick_starts_still_brings_a_round(rt):
+    def source(ctx):
+        for n in ctx.receive() if ctx.round else [0]:
+            ctx.emit(n + 1) if n < 200 else ctx.finish()
+
+    def member(ctx):
+        for n in ctx.receive() if ctx.trigger.data else []:
+            ctx.report(n)
+            ctx.emit(n)
+
+    graph = Graph()
+    a = graph.add(source, schedule=Schedule(on_data=True, at_start=True))
+    b = graph.add(member, 4, gang=True, schedule=Schedule(on_data=True, every=0.00001))
+    graph.connect(a, b)
+    graph.connect(b, a, feedback=True)
+    assert sorted(rt.submit(graph).result(60)) == list(range(1, 201))
+
+
 def test_all_holds_only_when_it_holds_for_every_member(rt):
     graph = Graph()
     source = graph.add(lambda ctx: ctx.emit(ctx.round), 3, schedule=Schedule(count=20))
