@@ -19,7 +19,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Final
 
 from granules.kernel.barrier import Note, barrier
-from granules.kernel.life import LACKS, READY, VERDICT, WAIT
+from granules.kernel.life import LACKS, VERDICT, WAIT
 from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
 from granules.wire.frames import BULK, DISAGREED, HOST, STEP
 
@@ -122,10 +122,9 @@ class Crew:
             if self.job.probes:
                 self.job.answer_probes()
 
-    def standing(self) -> int:
-        """The gang's votes, or those of a gang that is due if they are not known."""
-        settled = self.between and not self.barrier.inside and self._count_votes() == self.cast
-        return self.votes if settled else READY
+    def is_settled(self) -> bool:
+        """Whether the gang is between rounds, and `votes` still holds as far as this node knows."""
+        return self.between and not self.barrier.inside and self._count_votes() == self.cast
 
     def _count_votes(self) -> int:
         votes, now = 0, monotonic()

@@ -11,7 +11,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, VERDICT, WAIT, Life
+from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, TIMER, VERDICT, WAIT, Life
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import DORMANT, INITIALIZE, TERMINATE
@@ -154,16 +154,22 @@ class Instance:
         self.check_live()
 
     def is_passive(self, timers_count: bool) -> bool:
-        """Whether nothing but a message from inside its cycle will make it emit."""
+        """Whether nothing but a message from inside its cycle will make it emit.
+
+        Ticks apart, unless `timers_count`. A task whose rounds outlast its period is never dormant,
+        so a round that only a tick brought is passive too, until something arrives or is taken.
+        """
         life = self.life
         if life.state is TERMINATE:
             return True
-        if self.work is not None or life.state is not DORMANT or life.box.live:
+        crew = self.seat and self.seat.crew
+        resting = self.work is None and life.state is DORMANT and (not crew or crew.is_settled())
+        if life.box.live or not (resting or (life.grid and not life.box.fresh)):
             return False
         if not all(inlet.ended for inlet in self.outside) or (timers_count and life.grid):
             return False
-        votes = life.votes(monotonic()) if self.seat is None else self.seat.crew.standing()
-        return not votes & STAYS and VERDICT[votes & ~HELD] == WAIT
+        votes = life.votes(monotonic()) | (crew.votes if crew else 0 if resting else self.votes)
+        return not votes & STAYS and VERDICT[votes & ~(HELD | TIMER)] == WAIT
 
     def _set_up(self) -> None:
         if not self.job.cancelled:
@@ -195,6 +201,8 @@ class Instance:
             return
         self.votes = votes
         life.begin(votes, now)
+        if votes & TIMER and self.job.probes:
+            self.job.answer_probes()
         box = life.box
         if box.owed:
             node.repay(box)

@@ -80,6 +80,23 @@ def test_neither_a_slow_round_nor_a_slow_source_ends_a_cycle_early(rt):
     assert sorted(rt.submit(graph).result()) == [0, 0, 1, 1]
 
 
+@pytest.mark.parametrize("gang", [False, True])
+def test_a_cycle_ends_even_if_its_rounds_outlast_their_period(rt, gang):
+    def slow(ctx):
+        time.sleep(0.005)
+        for n in ctx.receive():
+            time.sleep(0.02)
+            ctx.report(n)
+            if n:
+                ctx.emit(n - 1)
+
+    graph = Graph()
+    loop = graph.add(slow, 4, gang=gang, schedule=Schedule(on_data=True, every=0.001))
+    graph.connect(graph.add(lambda ctx: ctx.emit(9)), loop)
+    graph.connect(loop, loop, feedback=True)
+    assert sorted(rt.submit(graph).result(30)) == list(range(10))
+
+
 def test_two_cycles_in_a_row_end_one_after_the_other(rt):
     def count_down(ctx):
         for n in ctx.receive():
