@@ -7,7 +7,10 @@ from granules.plugin import hookimpl
 def granules_datasets() -> dict[str, str]:
     return {
         "csv": "granules_plugins.datasets.csv:CsvDataset",
+        "files": "granules_plugins.datasets.files:FilesDataset",
+        "jsonl": "granules_plugins.datasets.jsonl:JsonlDataset",
         "npy": "granules_plugins.datasets.npy:NpyDataset",
+        "sqlite": "granules_plugins.datasets.sqlite:SqliteDataset",
         "text": "granules_plugins.datasets.text:TextDataset",
     }
 

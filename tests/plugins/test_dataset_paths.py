@@ -71,7 +71,7 @@ def test_what_is_no_path_is_refused(kind, paths):
         (TextDataset, "encodng", "did you mean 'encoding'"),
         (CsvDataset, "sep", "did you mean 'delimiter'"),
         (CsvDataset, "skiprows", "did you mean 'skip'"),
-        (NpyDataset, "allow_pickle", "it takes none"),
+        (NpyDataset, "allow_pickle", "it takes 'follow'"),
     ],
 )
 def test_an_unknown_option_suggests_the_right_one(kind, option, advice):

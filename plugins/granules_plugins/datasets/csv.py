@@ -1,22 +1,22 @@
 """The `csv` dataset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Dataset, Partition, Reader
-from granules_plugins.datasets.csv_layout import Layout, Options, survey
-from granules_plugins.datasets.csv_rows import ParseError, Rows, row_starts
-from granules_plugins.datasets.options import refuse_unknown, text_encoding
-from granules_plugins.datasets.paths import PathArgument, Paths
+from granules.plugin import Partition, Sink
+from granules_plugins.datasets.csv_layout import Options, survey
+from granules_plugins.datasets.csv_rows import Dialect, ParseError, Rows, row_starts
+from granules_plugins.datasets.lines import LineDataset
+from granules_plugins.datasets.options import refuse_unknown
+from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.spans import Span, SpanReader, split, targets
-from granules_plugins.datasets.textfile import TextFile
+from granules_plugins.datasets.textfile import UNDECODED, Excerpt
 
-_OPTIONS = ["columns", "delimiter", "encoding", "header", "on_malformed", "skip"]
+_OPTIONS = ["columns", "delimiter", "encoding", "follow", "header", "on_malformed", "skip"]
 
 
-class CsvDataset(Dataset):
+class CsvDataset(LineDataset):
     """Delimited files. A record is a dict of strings, keyed by its file's header."""
 
     def __init__(
@@ -28,6 +28,7 @@ class CsvDataset(Dataset):
         header: bool | None = None,
         encoding: str = "utf-8",
         on_malformed: str = "fail",
+        follow: bool = False,
         **unknown: object,
     ) -> None:
         refuse_unknown("csv", unknown, _OPTIONS)
@@ -43,47 +44,54 @@ class CsvDataset(Dataset):
             raise DatasetError(f"header must be True or False, not {header!r}")
         if header is False and columns is None:
             raise DatasetError("header=False needs columns=[...], to name the columns")
-        if on_malformed not in ("fail", "skip"):
-            raise DatasetError(f"on_malformed must be 'fail' or 'skip', not {on_malformed!r}")
-        self._paths = Paths("csv", paths)
-        self._encoding = text_encoding(encoding)
+        super().__init__("csv", paths, encoding, on_malformed, follow)
         self._options = Options(delimiter, skip, _names(columns), header)
-        self._lenient = on_malformed == "skip"
+        self.telling_lines = 1 if columns else 2
 
-    def partitions(self, instances: int) -> list[Partition]:
+    def spans(self, instances: int) -> list[Partition]:
         partitions: list[Partition] = []
-        for file, offsets in targets(self._paths.files(), instances):
-            text = TextFile(file.path, self._encoding)
+        for file, offsets in targets(self.paths.files(), instances):
+            text = self.text(file.path)
             layout, start = survey(text, self._options)
-            whole = Span(text, start, None, layout)
+            whole = Span(text, start, None, layout.plain())
             partitions += split(whole, file, offsets, partial(row_starts, whole, layout.dialect))
         return partitions
 
-    def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
-        return RowReader(partition.detail, cursor, self._lenient)
+    def first_span(self, top: Excerpt) -> Span | None:
+        layout, start = survey(top, self._options)
+        below = top.data[start:]
+        if not layout.names or not (self._options.columns or below.strip(b",;| \t\r\n")):
+            return None  # until a row is below it, a header may yet prove to be a title
+        return Span(top, start, None, layout.plain())
+
+    def reader(self, span: Span, cursor: int | None) -> SpanReader:
+        return RowReader(span, cursor)
+
+    def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
+        from granules_plugins.datasets.csv_sink import CsvSink
+
+        return CsvSink(self.output(index), writer, self._options)
 
 
 class RowReader(SpanReader):
-    """If `lenient`, it counts ragged rows in `skipped`, and logs the count when it is closed."""
-
-    def __init__(self, span: Span, cursor: int | None, lenient: bool) -> None:
+    def __init__(self, span: Span, cursor: int | None) -> None:
         super().__init__(span, cursor)
-        layout: Layout = span.layout
-        self.skipped = 0
-        self._names = layout.names
-        self._rows = Rows(span.file, layout.dialect, self.cursor, span.end)
-        self._lenient = lenient
-        self._first_skipped = ""
+        self._file = span.file
+        self._names: tuple[str, ...] = span.layout["names"]
+        dialect = Dialect(span.layout["delimiter"], span.layout["padded"])
+        self._rows = Rows(span.file, dialect, self.cursor, span.end)
 
     def step(self, limit: int) -> list[dict[str, str]]:
-        rows, names, width = self._rows, self._names, len(self._names)
+        rows, names, width, file = self._rows, self._names, len(self._names), self._file
         reader = rows.reader
         records: list[dict[str, str]] = []
         lines = reader.line_num
         stop = 0
         try:
             for row in reader:
-                if (len(row) == width > 0 and row[0].strip()) or self._is_record(row, lines):
+                if file.damaged and UNDECODED.search("".join(row)):
+                    self._refuse(lines, f"not {file.encoding} text")
+                elif (len(row) == width > 0 and row[0].strip()) or self._is_record(row, lines):
                     records.append(dict(zip(names, row)))  # noqa: B905 (a keyword slows the call)
                 lines = reader.line_num
                 stop = stop or rows.fed
@@ -93,7 +101,10 @@ class RowReader(SpanReader):
             else:
                 self.more = False
         except ParseError as error:
-            raise rows.explain(error, lines) from None
+            if not rows.unfinished(error):
+                raise rows.explain(error, lines) from None
+            self.cursor, self.more = rows.place_after(lines), False
+            return records
         self.cursor = rows.place
         return records
 
@@ -104,26 +115,18 @@ class RowReader(SpanReader):
             return False
         if len(row) >= width and not "".join(row[width:]).strip():
             return True
-        if not self.skipped:
-            cells = f"{len(row)} cell{'s' * (len(row) != 1)}"
-            error = self._rows.file.error(
-                self._rows.line_number(lines), f"the row has {cells} instead of {width}"
-            )
-            if not self._lenient:
-                raise DatasetError(f"{error}; mend it, or pass on_malformed='skip'")
-            self._first_skipped = str(error)
-        self.skipped += 1
+        self._refuse(
+            lines, f"the row has {len(row)} cell{'s' * (len(row) != 1)} instead of {width}"
+        )
         return False
+
+    def _refuse(self, lines: int, cause: str) -> None:
+        file = self._file
+        self.malformed(lambda: file.error(self._rows.line_number(lines), cause), file.lenient)
 
     def close(self) -> None:
         self._rows.close()
-        if self._first_skipped:
-            import logging  # here, since few nodes need it and it slows their start
-
-            logging.getLogger("granules.datasets").warning(
-                "skipped %d malformed row(s), the first at %s", self.skipped, self._first_skipped
-            )
-            self._first_skipped = ""
+        super().close()
 
 
 def _names(columns: Sequence[str] | None) -> tuple[str, ...] | None:

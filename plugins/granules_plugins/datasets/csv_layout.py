@@ -7,10 +7,10 @@ settles it.
 import re
 from collections import Counter
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from granules_plugins.datasets.csv_rows import Dialect, ParseError, Rows
-from granules_plugins.datasets.textfile import TextFile
+from granules_plugins.datasets.textfile import UNDECODED, TextFile
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
@@ -33,6 +33,9 @@ class Layout(NamedTuple):
     names: tuple[str, ...]
     dialect: Dialect
 
+    def plain(self) -> dict[str, Any]:
+        return {"names": self.names, **self.dialect._asdict()}
+
 
 class _Row(NamedTuple):
     cells: list[str]  # stripped, and without empty ones at the end
@@ -51,6 +54,12 @@ def survey(file: TextFile, options: Options) -> tuple[Layout, int]:
             "the text has NUL characters; pass encoding= with the file's encoding, "
             "such as 'utf-16-le'",
         )
+    if file.growing and not (options.delimiter or declared or options.columns):
+        wide = [any(candidate in line for candidate in DELIMITERS) for line in lines]
+        if (
+            wide[-1:] == [True] and sum(wide) == 1 and len(lines) < 4
+        ):  # a header, perhaps below a title
+            return Layout((), Dialect(",")), start
     delimiter = options.delimiter or declared or _delimiter(file, start, lines)
     dialect = Dialect(delimiter, _padded(lines, delimiter))
     rows = _sample_rows(file, dialect, start)
@@ -68,7 +77,7 @@ def survey(file: TextFile, options: Options) -> tuple[Layout, int]:
 
 def _skip(file: TextFile, count: int) -> tuple[int, str | None]:
     """The place after `count` lines or Excel's `sep=;` line, and the delimiter that it declares."""
-    declared, left = None, count
+    declared, left, end = None, count, 0
     with closing(file.blocks()) as blocks:
         for block in blocks:
             lines = block.lines()
@@ -76,7 +85,9 @@ def _skip(file: TextFile, count: int) -> tuple[int, str | None]:
                 declared, left = found[1], max(left, 1)
             if left <= len(lines):
                 return block.offset_after(left), declared
-            left -= len(lines)
+            left, end = left - len(lines), block.end
+    if count and file.growing:
+        return end, declared
     if count:
         raise file.error(count - left or 1, f"the file ends here, before skip={count} lines")
     return 0, None
@@ -92,6 +103,8 @@ def _sample_lines(file: TextFile, start: int) -> list[str]:
             size, whole = size + len(block.text), block.last
             if size > SAMPLE_CHARACTERS:
                 break
+    if file.growing and (cells := _QUOTED.findall("\n".join(lines))) and cells[-1].count('"') % 2:
+        whole = False  # the last row is still being written
     lines = [line for line in _QUOTED.sub('"', "\n".join(lines)).split("\n") if line.strip()]
     return (lines if whole else lines[:-1] or lines)[:SAMPLE_ROWS]
 
@@ -142,7 +155,8 @@ def _sample_rows(file: TextFile, dialect: Dialect, start: int) -> list[_Row]:
                     break
                 lines, gap = rows.reader.line_num, not cells
         except ParseError as error:
-            raise rows.explain(error, lines) from None
+            if not rows.unfinished(error):
+                raise rows.explain(error, lines) from None
     return sample
 
 
@@ -196,6 +210,12 @@ def _heads_numbers(row: _Row, below: list[_Row]) -> bool:
 
 
 def _check_names(file: TextFile, header: _Row) -> None:
+    if UNDECODED.search("".join(header.cells)):
+        raise file.error(
+            header.line,
+            f"the header is not {file.encoding} text; pass encoding= with the file's encoding, "
+            "such as 'cp1252' or 'utf-16'",
+        )
     for name, count in Counter(header.cells).items():
         if count > 1:
             cause = f"are named {name[:40]!r}" if name else "have no name"

@@ -88,6 +88,14 @@ class Rows:
         """The number in the file of the line that follows the first `lines` parsed here."""
         return self.file.line_number(self._start) + lines
 
+    def unfinished(self, error: Exception) -> bool:
+        """Whether a `ParseError` only means that the rest of a quoted cell is yet to be written."""
+        return self.file.growing and "end of data" in str(error)
+
+    def place_after(self, lines: int) -> int:
+        """The place after the first `lines` of an excerpt, which is one block."""
+        return self._block.offset_after(lines) if self._block else self._start
+
     def explain(self, error: Exception, lines: int) -> DatasetError:
         """The message for a `ParseError` in the row that follows the first `lines`."""
         line = self.line_number(lines)

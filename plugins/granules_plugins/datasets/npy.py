@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
-from granules.plugin import Batch, Dataset, Partition, Reader
-from granules_plugins.datasets.options import refuse_unknown
+from granules.plugin import Batch, Dataset, Partition, Reader, Sink
+from granules_plugins.datasets.options import flag, refuse_unknown
 from granules_plugins.datasets.paths import PathArgument, Paths, compressed, naming, opened
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
@@ -34,13 +34,19 @@ class _Rows(NamedTuple):
 class NpyDataset(Dataset):
     """Arrays saved by `numpy.save`. A record is a row, and a batch is an array of rows."""
 
-    def __init__(self, *paths: PathArgument, **unknown: object) -> None:
-        refuse_unknown("npy", unknown, [])
+    def __init__(self, *paths: PathArgument, follow: bool = False, **unknown: object) -> None:
+        refuse_unknown("npy", unknown, ["follow"])
         self._paths = Paths("npy", paths)
+        self.follow = flag("follow", follow)
 
     def partitions(self, instances: int) -> list[Partition]:
+        if self.follow:
+            from granules_plugins.datasets.listing import shares
+
+            return shares(self._paths, instances)
         files: list[_Rows] = []
-        for path, _ in self._paths.files():
+        versions = {file.path: file.version for file in self._paths.files()}
+        for path in versions:
             array = _open(path)
             files.append(_Rows(path, 0, len(array), _form(array)))
             if files[-1].form != files[0].form:
@@ -57,17 +63,32 @@ class NpyDataset(Dataset):
             rows = () if compressed(file.path) else (n * total // pieces - before for n in numbers)
             cuts = [row for row in rows if 0 < row < file.stop]
             for start, stop in pairwise([0, *cuts, file.stop]):
-                detail = file._replace(start=start, stop=stop)
-                partitions.append(Partition(f"{file.path}:{start}", stop - start, detail))
+                detail = file._replace(start=start, stop=stop)._asdict()
+                name = f"{file.path}:{start}"
+                partitions.append(Partition(name, stop - start, detail, versions[file.path]))
             before += file.stop
         return partitions
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
-        return ArrayReader(_private(partition.detail), cursor or 0)
+        if self.follow:
+            from granules_plugins.datasets.npy_follow import ArrayFollower
+
+            return ArrayFollower(self._paths, partition.detail, cursor, notify)
+        return ArrayReader(_private(_Rows(**partition.detail)), cursor or 0)
+
+    def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
+        from granules_plugins.datasets.npy_sink import NpySink
+
+        return NpySink(self._paths.output(index), writer)
 
     def join(self, batches: Sequence[Any]) -> Any:
         if not batches:
-            array = _open(self._paths.files()[0].path)
+            try:
+                array = _open(self._paths.files()[0].path)
+            except DatasetError:
+                if not self.follow:
+                    raise
+                return np.empty(0)  # no file has shown its rows yet
             return np.empty((0, *array.shape[1:]), array.dtype)
         filled = [batch for batch in batches if len(batch)] or batches[:1]
         return filled[0] if len(filled) == 1 else np.concatenate(filled, dtype=filled[0].dtype)

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from difflib import get_close_matches
 
 from granules import DatasetError
@@ -10,6 +11,9 @@ from granules import DatasetError
 _ELSEWHERE = {
     "charset": "encoding",
     "fieldnames": "columns",
+    "params": "parameters",
+    "sql": "query",
+    "tail": "follow",
     "names": "columns",
     "on_bad_lines": "on_malformed",
     "sep": "delimiter",
@@ -28,6 +32,32 @@ def refuse_unknown(kind: str, given: Mapping[str, object], known: Sequence[str])
         else:
             advice = f"it takes {', '.join(map(repr, known)) or 'none'}"
         raise DatasetError(f"the {kind} dataset has no option {name!r}: {advice}")
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise DatasetError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise DatasetError(f"{name} must be a number of seconds, not {value!r}")
+    return value
+
+
+def skips(on_malformed: object) -> bool:
+    if on_malformed not in ("fail", "skip"):
+        raise DatasetError(f"on_malformed must be 'fail' or 'skip', not {on_malformed!r}")
+    return on_malformed == "skip"
+
+
+def warn(message: str) -> None:
+    import logging  # here, since few nodes need it and it slows their start
+
+    logging.getLogger("granules.datasets").warning("%s", message)
 
 
 def text_encoding(name: str) -> str:

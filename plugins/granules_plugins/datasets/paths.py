@@ -22,6 +22,11 @@ _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 class File(NamedTuple):
     path: str
     size: int
+    modified: int
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.size, self.modified
 
 
 class Paths:
@@ -41,11 +46,47 @@ class Paths:
                 found.setdefault(file.path, file)
         return list(found.values())
 
+    def patterns(self) -> tuple[tuple[str, str | None], ...]:
+        """Each name as an absolute path and, if it is a glob, as an absolute pattern."""
+        found = []
+        for name in self._names:
+            path = str(Path(self._root, name))
+            pattern = str(Path(glob.escape(self._root), name)) if _is_glob(name, path) else None
+            found.append((path, pattern))
+        return tuple(found)
+
+    def output(self, index: int) -> str:
+        """The file that an instance writes. Its folder is made if need be."""
+        if len(self._names) > 1:
+            raise DatasetError(f"a dataset that is written takes one path, not {len(self._names)}")
+        name = self._names[0].replace("{index}", str(index))
+        path = str(Path(self._root, name))
+        if os.path.isdir(path) or name.endswith("/") or (_is_glob(name, path) and "*" in name):
+            raise DatasetError(
+                f"{path}: a folder or a glob cannot be written; name a file, "
+                "with {index} in it for one per instance"
+            )
+        if path.startswith(_DESCRIPTORS) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise DatasetError(f"{path}: a pipe or a device cannot be written; name a file")
+        with naming(os.path.dirname(path)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.path.realpath(path)
+
+    def check_followable(self) -> None:
+        """What is followed may be yet to come, but the folder that will hold it must be there."""
+        for path, pattern in self.patterns():
+            if path.startswith(_DESCRIPTORS) or (
+                os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+            ):
+                raise _not_a_file(path)
+            if not os.path.isdir(folder := fixed_folder(path, pattern)):
+                raise DatasetError(f"{folder}: no such folder")
+
     def _expand(self, name: str) -> list[File]:
         path = str(Path(self._root, name))
         if path.startswith(_DESCRIPTORS):
             raise _not_a_file(path)
-        if os.path.lexists(path) or not set(name) & set("*?["):
+        if not _is_glob(name, path):
             if files := list(_walk(path, named=True)):
                 return files
             raise DatasetError(f"{path}: the folder has no files, or only hidden ones")
@@ -54,6 +95,18 @@ class Paths:
         if files := [file for match in paths for file in _walk(str(match))]:
             return files
         raise DatasetError(f"{path}: no file matches this pattern")
+
+
+def fixed_folder(path: str, pattern: str | None) -> str:
+    """The deepest folder above a path that no wildcard stands for."""
+    folder = os.path.dirname(path)
+    while pattern and _is_glob(folder, folder):
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def _is_glob(name: str, path: str) -> bool:
+    return bool(set(name) & set("*?[")) and not os.path.lexists(path)
 
 
 def compressed(path: str) -> bool:
@@ -111,7 +164,7 @@ def _walk(path: str, named: bool = False, above: tuple[object, ...] = ()) -> Ite
         status = os.stat(path)
         identity = status.st_dev, status.st_ino
         if stat.S_ISREG(status.st_mode):
-            yield File(path, status.st_size)
+            yield File(path, status.st_size, status.st_mtime_ns)
         elif not stat.S_ISDIR(status.st_mode):
             if named:
                 raise _not_a_file(path)

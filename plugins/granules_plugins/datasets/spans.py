@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from granules import DatasetError
 from granules.plugin import Batch, Partition, Reader
+from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.paths import File, compressed
 from granules_plugins.datasets.textfile import TextFile
 
@@ -20,12 +21,16 @@ Cutter: TypeAlias = Callable[[Sequence[int]], Iterable[int]]
 
 
 class Span(NamedTuple):
-    """The detail of a partition: whole records from `start` to `end`, or to the end of the file."""
+    """Whole records from `start` to `end`, or to the end of the file."""
 
     file: TextFile
     start: int
     end: int | None
     layout: Any = None
+
+    def detail(self) -> dict[str, Any]:
+        """Checkpoints keep this, so it holds built-in types only."""
+        return {"path": self.file.path, "start": self.start, "end": self.end, "layout": self.layout}
 
 
 def targets(files: Sequence[File], instances: int) -> Iterator[tuple[File, list[int]]]:
@@ -46,12 +51,12 @@ def split(whole: Span, file: File, offsets: Sequence[int], cutter: Cutter) -> It
     """The partitions of one file."""
     offsets = [offset for offset in offsets if offset > whole.start]
     if not offsets or not whole.file.splittable:
-        yield Partition(file.path, _weight(file), whole)
+        yield Partition(file.path, _weight(file), whole.detail(), file.version)
         return
     cuts = [cut for cut in cutter(offsets) if cut < file.size]
     for start, end in pairwise([whole.start, *cuts, file.size]):
         span = whole._replace(start=start, end=end if end < file.size else None)
-        yield Partition(f"{file.path}:{start}", end - start, span)
+        yield Partition(f"{file.path}:{start}", end - start, span.detail(), file.version)
 
 
 def line_starts(file: TextFile, offsets: Sequence[int]) -> Iterator[int]:
@@ -68,11 +73,24 @@ class SpanReader(Reader):
     def __init__(self, span: Span, cursor: int | None) -> None:
         self.cursor = span.start if cursor is None else cursor
         self.more = True
+        self.first_skipped = ""
         self._failure: DatasetError | None = None
 
     @abstractmethod
     def step(self, limit: int) -> list[Any]:
         """Up to `limit` records, from about one block. It moves `cursor`, and may clear `more`."""
+
+    def malformed(self, error: Callable[[], DatasetError], lenient: bool) -> None:
+        """Counts a bad record, or raises. Only the first is explained, as that counts lines."""
+        if not lenient:
+            raise DatasetError(f"{error()}; mend it, or pass on_malformed='skip'") from None
+        self.first_skipped = self.first_skipped or str(error())
+        self.skipped += 1
+
+    def close(self) -> None:
+        if self.skipped and self.first_skipped:
+            warn_of_skipped(self.skipped, self.first_skipped)
+            self.first_skipped = ""
 
     def read(self, limit: int | None) -> Batch:
         if self._failure:  # or a task that goes on after an error would see a clean end
@@ -89,6 +107,10 @@ class SpanReader(Reader):
             self._failure = error
             raise
         return Batch(records, self.cursor, self.more)
+
+
+def warn_of_skipped(count: int, first: str) -> None:
+    warn(f"skipped {count} malformed row(s), the first at {first}")
 
 
 def _weight(file: File) -> int:

@@ -14,7 +14,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
 
 from granules import DatasetError
 from granules_plugins.datasets.paths import compressed, opened
@@ -25,6 +24,7 @@ LONGEST_LINE = 512 << 20
 # Encodings that keep no state, and in which the bytes of CR and LF mean nothing else.
 _BYTEWISE = re.compile(r"utf-8|ascii|iso8859-\d+|cp125\d|cp(437|850|866|932|949|950)|koi8-.|mac-.*")
 _OTHER_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # where str.splitlines would also split
+UNDECODED = re.compile("[\udc80-\udcff]")
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
@@ -59,11 +59,19 @@ class Block:
         return list(accumulate(map(len, self._data.splitlines(True)), initial=self.start))
 
 
-class TextFile(NamedTuple):
-    """A file and its encoding. It holds nothing open, and travels in a partition."""
+class TextFile:
+    """A file and its encoding. It holds nothing open.
 
-    path: str
-    encoding: str
+    If `lenient`, bytes that do not decode become characters that `UNDECODED` finds.
+    """
+
+    growing = False
+    """Whether more may be written after its last line."""
+
+    def __init__(self, path: str, encoding: str, lenient: bool = False) -> None:
+        self.path, self.encoding, self.lenient = path, encoding, lenient
+        self.damaged = False
+        """Whether such bytes have been met."""
 
     @property
     def splittable(self) -> bool:
@@ -71,7 +79,7 @@ class TextFile(NamedTuple):
 
     @property
     def _recoded(self) -> bool:
-        return not _BYTEWISE.fullmatch(self.encoding)
+        return not bytewise(self.encoding)
 
     def blocks(self, start: int = 0, end: int | None = None) -> Generator[Block, None, None]:
         """The text between two places, or with no `end` up to the end of the file."""
@@ -143,7 +151,9 @@ class TextFile(NamedTuple):
         try:
             text = data.decode("utf-8" if self._recoded else self.encoding)
         except UnicodeDecodeError as error:
-            raise self._undecodable(self.line_number(start + error.start), error) from None
+            if not self.lenient or self._recoded:
+                raise self._undecodable(self.line_number(start + error.start), error) from None
+            text, self.damaged = data.decode(self.encoding, "surrogateescape"), True
         return text if start else text.removeprefix("\ufeff")
 
     def _recode(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -185,6 +195,37 @@ class TextFile(NamedTuple):
         return self.error(
             self.line_number(offset),
             f"the line is longer than the limit of {LONGEST_LINE >> 20} MiB; is this a text file?",
+        )
+
+
+class Excerpt(TextFile):
+    """Whole lines of a growing file, held in memory, where no truncation can reach them."""
+
+    growing = True
+
+    def __init__(self, file: TextFile, start: int, data: bytes) -> None:
+        super().__init__(file.path, file.encoding, file.lenient)
+        self.start, self.end, self.data = start, start + len(data), data
+
+    def blocks(self, start: int = 0, end: int | None = None) -> Generator[Block, None, None]:
+        if data := self.data[start - self.start :]:
+            yield Block(start, data, self._decode(data, start), last=True)
+
+    def line_number(self, offset: int) -> int:
+        try:
+            return super().line_number(offset)
+        except DatasetError:  # the file is gone: count from the excerpt's start
+            return len((self.data[: offset - self.start] + b".").splitlines())
+
+
+def bytewise(encoding: str) -> bool:
+    return bool(_BYTEWISE.fullmatch(encoding))
+
+
+def need_bytewise(encoding: str, done: str) -> None:
+    if not bytewise(encoding):
+        raise DatasetError(
+            f"a file in {encoding} cannot be {done}; use UTF-8, ISO 8859 or a Windows code page"
         )
 
 

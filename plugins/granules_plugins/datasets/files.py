@@ -1,0 +1,65 @@
+"""The `files` dataset."""
+
+import os
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from granules.plugin import Batch, Dataset, Partition, Reader
+from granules_plugins.datasets.options import flag, refuse_unknown, seconds
+from granules_plugins.datasets.paths import PathArgument, Paths
+
+PIECES_PER_INSTANCE = 64
+HANDY = 16  # a file is much work, and nothing else happens to an instance during its round
+OVERHEAD = 4096  # the weight of opening a file, in bytes
+
+
+class FilesDataset(Dataset):
+    """A record is the absolute `Path` of a file."""
+
+    def __init__(
+        self, *paths: PathArgument, follow: bool = False, settle: float = 1.0, **unknown: object
+    ) -> None:
+        refuse_unknown("files", unknown, ["follow", "settle"])
+        self._paths = Paths("files", paths)
+        self.follow = flag("follow", follow)
+        self._settle = seconds("settle", settle)
+
+    def partitions(self, instances: int) -> list[Partition]:
+        if self.follow:
+            from granules_plugins.datasets.listing import shares
+
+            return shares(self._paths, instances)
+        files = self._paths.files()
+        pieces = instances * PIECES_PER_INSTANCE
+        partitions = []
+        for _, numbered in groupby(enumerate(files), lambda pair: pair[0] * pieces // len(files)):
+            run = [file for _, file in numbered]
+            weight = sum(file.size + OVERHEAD for file in run)
+            detail = {"paths": [file.path for file in run]}
+            version = [(os.path.basename(file.path), *file.version) for file in run]
+            partitions.append(Partition(run[0].path, weight, detail, version))
+        return partitions
+
+    def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
+        if self.follow:
+            from granules_plugins.datasets.arrivals import Arrivals
+
+            return Arrivals(self._paths, partition.detail, self._settle, cursor, notify)
+        return PathReader(partition.detail["paths"], cursor or 0)
+
+
+class PathReader(Reader):
+    """Its cursor is the number of the partition's files that have been given."""
+
+    def __init__(self, paths: list[str], cursor: int) -> None:
+        self._paths, self._cursor = paths, cursor
+
+    def read(self, limit: int | None) -> Batch:
+        paths = self._paths[self._cursor :][: HANDY if limit is None else limit]
+        self._cursor += len(paths)
+        return Batch(list(map(Path, paths)), self._cursor, self._cursor < len(self._paths))
+
+    def close(self) -> None:
+        self._paths = []

@@ -1,0 +1,131 @@
+"""Appending to a file that several processes share, once only if the writer has a name.
+
+Every append holds the file's `flock`, which the system frees if its holder dies. A named writer
+first puts its new count and the bytes to come in a journal beside the file. That is the moment of
+commit: whoever next takes the lock finishes an append that was cut short. Finishing, unlike cutting
+back, takes nothing away from a reader that follows the file.
+
+The journal is a line of JSON, and then the bytes of an append that is under way.
+"""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from granules import DatasetError
+from granules_plugins.datasets.paths import naming
+
+
+class Output:
+    """A file to append to. It is open only while locked, so it may be rotated between appends."""
+
+    def __init__(self, path: str, writer: str | None) -> None:
+        self.path, self._writer = path, writer
+        folder, name = os.path.split(path)
+        self._journal = os.path.join(folder, f".{name}.granules")
+        self._counts: dict[str, int] = {}
+        self.done = 0
+        """The records that the writer has committed."""
+        if writer is not None and os.path.exists(self._journal):
+            with self.locked():
+                self.done = self._counts.get(writer, 0)
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        with naming(self.path):
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            try:
+                _lock(descriptor)
+                self._recover(descriptor)
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def append(self, descriptor: int, data: bytes, records: int, header: bytes = b"") -> None:
+        """Adds `data` at the end, and then puts `header` over the start."""
+        start = os.fstat(descriptor).st_size
+        if self._writer is None:
+            try:
+                _write(descriptor, data)
+            except OSError:  # a full disk must not leave half a record
+                os.ftruncate(descriptor, start)
+                raise
+            _overwrite(descriptor, header)
+            return
+        if self._counts.get(self._writer, 0) != self.done:
+            raise DatasetError(f"{self.path}: another process is writing as {self._writer!r}")
+        self._counts[self._writer] = self.done + records
+        self._save(descriptor, {"start": start, "header": header.hex()}, data)
+        self.done += records
+        self._finish(descriptor, data, header)
+
+    def _finish(self, descriptor: int, data: bytes, header: bytes) -> None:
+        _write(descriptor, data)
+        _overwrite(descriptor, header)
+        os.fsync(descriptor)
+        self._save(descriptor, None, b"")
+
+    def _recover(self, descriptor: int) -> None:
+        try:
+            with open(self._journal, "rb") as file:
+                state, data = json.loads(file.readline()), file.read()
+            self._counts, append = state["done"], state["append"]
+        except FileNotFoundError:
+            self._counts = {}
+            return
+        except (ValueError, KeyError, TypeError):
+            raise DatasetError(f"{self._journal}: the journal is damaged") from None
+        if append is None:
+            return
+        there = os.pread(descriptor, len(data), append["start"])
+        if os.fstat(descriptor).st_size < append["start"] or not data.startswith(there):
+            raise DatasetError(
+                f"{self.path}: a write was cut short at byte {append['start']}, and the file has "
+                f"been changed since; the records of that write are in {self._journal}"
+            )
+        self._finish(descriptor, data[len(there) :], bytes.fromhex(append["header"]))
+
+    def _save(self, descriptor: int, append: dict[str, Any] | None, data: bytes) -> None:
+        state = json.dumps({"format": 1, "done": self._counts, "append": append})
+        mode = os.fstat(descriptor).st_mode & 0o666  # it holds records, so it is as private
+        new = self._journal + "-new"
+        with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.writelines([state.encode(), b"\n", data])
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(new, self._journal)
+        if append is not None:  # if the other rename is lost, recovery finds the append whole
+            folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def _lock(descriptor: int) -> None:
+    """Waits in short sleeps, between which a cancel can interrupt."""
+    pause = 0.0002
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(pause)
+            pause = min(pause * 2, 0.005)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        left = left[os.write(descriptor, left) :]
+
+
+def _overwrite(descriptor: int, header: bytes) -> None:
+    if header:
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags & ~os.O_APPEND)  # or Linux appends it
+        os.pwrite(descriptor, header, 0)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
