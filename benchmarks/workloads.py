@@ -16,6 +16,10 @@ def stdlib(label, function, most=None, **more):
     return Contender(label, "stdlib", function, most=most, **more)
 
 
+def data(function, label="Granules", most=None, **options):
+    return Contender(label, "datasets", function, options, most=most)
+
+
 def workloads(quick):
     def scaled(n):
         return n // 4 if quick else n
@@ -91,6 +95,32 @@ def workloads(quick):
             [ours("idle")],
             unit="cores",
             most=0.01,
+            repeats=1,
+        ),
+        Workload(
+            "sqlite-read",
+            f"Reading {scaled(1_000_000):,} SQLite rows into a task",
+            {"count": scaled(1_000_000)},
+            [data("rows_into_task"), data("rows_in_loop", "sqlite3 loop", 1.5)],
+        ),
+        *(
+            Workload(
+                f"follow-{kind}",
+                f"From {event} to the round that sees it, p99",
+                {"kind": kind, "n": scaled(800)},
+                [data("latency")],
+                most=0.05,
+                repeats=1,
+            )
+            for kind, event in [("sqlite", "a commit"), ("text", "an append")]
+        ),
+        Workload(
+            "follow-idle",
+            "An idle node that follows a table, a log and a folder with 16 instances",
+            {"instances": 16, "seconds": scaled(12)},
+            [data("idle")],
+            unit="cores",
+            most=0.02,
             repeats=1,
         ),
         Workload(
