@@ -10,6 +10,7 @@ from granules.model.errors import (
     GranulesError,
     GraphError,
     NodeLost,
+    NoSubscriber,
     TaskError,
 )
 from granules.model.graph import Edge, Graph, Stage
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
+    from granules.host.streams import Stream
     from granules.node.context import Context
 
 __version__ = "0.1.0"
@@ -34,10 +36,12 @@ __all__ = [
     "GraphError",
     "Job",
     "Message",
+    "NoSubscriber",
     "NodeLost",
     "Runtime",
     "Schedule",
     "Stage",
+    "Stream",
     "Task",
     "TaskError",
     "Trigger",
@@ -51,6 +55,7 @@ _LATE = {
     "Context": "granules.node.context",
     "Job": "granules.host.job",
     "Runtime": "granules.host.runtime",
+    "Stream": "granules.host.streams",
     "map_reduce_graph": "granules.host.mapreduce",
 }
 

@@ -20,13 +20,13 @@ from time import monotonic
 from typing import Any, Final
 
 from granules.kernel.timers import Timers
-from granules.model.errors import GranulesError, NodeLost
+from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
 from granules.plugin.transport import Transport
 from granules.wire import frames
 from granules.wire.code import Pickler
-from granules.wire.codec import attach, decode, encode
-from granules.wire.failure import revive
+from granules.wire.codec import attach, copy, decode, encode
+from granules.wire.failure import Failure, revive
 from granules.wire.frames import HOST, Frame, pack, unpack
 from granules.wire.plan import Settings
 
@@ -34,6 +34,8 @@ BEAT: Final = 1.0
 START_TIMEOUT: Final = 120.0
 
 Handler = Callable[[int, Frame, Sequence[Any]], None]
+Callback = Callable[[Any, GranulesError | Failure | None], None]
+"""Takes an encoded answer, or else why there is none. It is called with the lock held."""
 
 
 class Peer:
@@ -43,7 +45,7 @@ class Peer:
         self.number, self.rank, self.handle = number, rank, handle
         self.address: bytes | None = None
         self.launched = monotonic()
-        self.silent_beats = 0
+        self.silent_beats = self.heard = self.thanked = 0
         self.cpu_time: float | None = None
 
     def __str__(self) -> str:
@@ -62,13 +64,15 @@ class Cluster:
         self.timers = Timers()
         self.peers: dict[int, Peer] = {}  # by rank
         self.nodes: list[Peer | NodeLost | None] = [None] * len(settings)  # an error: did not start
-        self.asks: dict[int, tuple[int, Future[Any]]] = {}
+        self.asks: dict[int, tuple[int, Callback]] = {}
+        self.waiters: set[Callable[[], None]] = set()  # each is told once that the nodes changed
         self.chores: deque[Callable[[], object]] = deque()  # for the pump, without the lock
         self.ranks, self.tickets = count(1), count()
         self.beating = self.closed = False
         self.handlers: dict[int, Handler] = {
             frames.HELLO: self._on_hello,
             frames.ANSWER: self._on_answer,
+            frames.RETURNED: lambda rank, frame, _: self.answer(frame[1], NotImplemented, None),
             frames.SUSPECT: lambda rank, frame, _: self._lose(frame[1], "could not be reached"),
         }
         self.on_joined: list[Callable[[int], None]] = []
@@ -77,11 +81,10 @@ class Cluster:
         self.pump = threading.Thread(target=self._pump, name="granules-host", daemon=True)
 
     def start(self) -> None:
+        """Has the nodes launched, without waiting for that."""
+        for number in range(len(self.nodes)):
+            self.timers.add(-inf, partial(self._launch, number))
         self.pump.start()
-        with self.lock:
-            for number in range(len(self.nodes)):
-                self._launch(number)
-        self.ready()
 
     def check(self) -> None:
         """Raises unless the runtime can be used. It comes before the lock, which a fork copies."""
@@ -90,12 +93,21 @@ class Cluster:
                 "this Runtime belongs to the process that forked this one: make a Runtime here"
             )
 
+    def check_may_wait(self) -> None:
+        self.check()
+        if threading.get_ident() == self.pump.ident:
+            raise GranulesError(
+                "a future's callback or a log handler cannot wait for the Runtime, whose own "
+                "thread runs it: hand the work to another thread"
+            )
+
     def check_open(self) -> None:
         if self.closed:
             raise GranulesError("the Runtime is closed")
 
     def ready(self) -> list[int]:
         """Waits until every node is up, and returns their ranks."""
+        self.check_may_wait()
         with self.lock:
             self.check_open()
             for number, node in enumerate(self.nodes):
@@ -126,30 +138,44 @@ class Cluster:
         if threading.get_ident() != self.pump.ident:
             self.transport.wake()
 
-    def expect(self, rank: int) -> tuple[int, Future[Any]]:
-        """A ticket for a question to a node, and the future of its encoded answer."""
+    def expect(self, rank: int, callback: Callback, ticket: int) -> None:
+        """Has `callback` called once: with the answer to `ticket`, or when none can come."""
+        self.asks[ticket] = rank, callback
+        if rank in self.peers:
+            self.keep_watch()
+        else:
+            self.answer(ticket, None, NodeLost("a node was lost a moment ago"))
+
+    def answer(self, ticket: int, result: Any, error: GranulesError | Failure | None) -> None:
+        if asked := self.asks.pop(ticket, None):
+            asked[1](result, error)
+
+    def question(self, rank: int, then: Callable[[int], object] = id) -> tuple[int, Future[Any]]:
+        """A ticket for a question to a node, and the future of its answer."""
         self.check_open()
         ticket, future = next(self.tickets), Future[Any]()
         future.set_running_or_notify_cancel()
-        if rank in self.peers:
-            self.asks[ticket] = rank, future
-            self.keep_watch()
-        else:
-            future.set_exception(NodeLost("a node was lost a moment ago"))
+
+        def callback(result: Any, error: GranulesError | Failure | None) -> None:
+            then(ticket)
+            self.later(partial(settle, future, result, error))
+
+        self.expect(rank, callback, ticket)
         return ticket, future
 
     def ask(self, verb: str, questions: Sequence[tuple[int, tuple[Any, ...]]]) -> list[Any]:
         """Asks each rank its question. It waits for all the answers, even if one is an error."""
+        self.check_may_wait()
         futures = []
         for rank, arguments in questions:
             encoded, _, buffers = encode(arguments, lambda on_buffer: Pickler((), None, on_buffer))
             with self.lock:
-                ticket, future = self.expect(rank)
+                ticket, future = self.question(rank)
                 self.send(rank, (frames.ASK, ticket, verb, encoded), buffers)
             futures.append(future)
         for future in futures:
             future.exception()
-        return [decode(future.result()) for future in futures]
+        return [future.result() for future in futures]
 
     def keep_watch(self) -> None:
         """Starts the heartbeat. It stops by itself when nothing depends on the nodes."""
@@ -175,9 +201,15 @@ class Cluster:
     def _shut(self, error: GranulesError) -> None:
         self.closed = True
         self.peers.clear()
-        self.chores += [partial(future.set_exception, error) for _, future in self.asks.values()]
-        self.asks.clear()
+        for ticket in list(self.asks):
+            self.answer(ticket, None, error)
+        self._nodes_changed()
+
+    def _nodes_changed(self) -> None:
         self.changed.notify_all()
+        waiters, self.waiters = self.waiters, set()
+        for tell in waiters:
+            tell()
 
     def _pump(self) -> None:
         try:
@@ -229,7 +261,7 @@ class Cluster:
             handle = self.launcher.launch(NodeOrder(number, path, environment, _dumps(settings)))
         except Exception as error:
             self.nodes[number] = NodeLost(f"node {number} could not be launched: {error}")
-            self.changed.notify_all()
+            self._nodes_changed()
             return
         peer = self.nodes[number] = self.peers[rank] = Peer(number, rank, handle)
         self.at(monotonic() + 0.25, partial(self._watch_start, peer))
@@ -251,15 +283,14 @@ class Cluster:
             self.send(other, (frames.PEERS, pickle.dumps(news)))
         for tell in self.on_joined:
             tell(rank)
-        self.changed.notify_all()
+        self._nodes_changed()
 
     def _on_answer(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
         _, ticket, succeeded, result = frame
-        _, future = self.asks.pop(ticket)
         if succeeded:
-            self.chores.append(partial(future.set_result, attach(result, buffers)))
+            self.answer(ticket, attach(result, own(buffers)), None)
         else:
-            self.chores.append(lambda: future.set_exception(revive(result)))
+            self.answer(ticket, None, result)
 
     def _beat(self) -> None:
         """Pings the nodes. Silence is counted in beats, so a host that was paused blames no one."""
@@ -287,14 +318,37 @@ class Cluster:
         error = NodeLost(f"{peer} {peer.handle.ended() or symptom}{when}")
         peer.handle.end(0)
         for ticket in [ticket for ticket, (asked, _) in self.asks.items() if asked == rank]:
-            self.chores.append(partial(self.asks.pop(ticket)[1].set_exception, error))
+            self.answer(ticket, None, NodeLost(*error.args))
         for tell in self.on_lost:
             tell(rank, error)
         if peer.address:
             self._launch(peer.number)
         else:  # it would only fail again: the next submit tries once more
             self.nodes[peer.number] = error
-        self.changed.notify_all()
+        self._nodes_changed()
+
+
+def own(buffers: Sequence[Any]) -> list[bytearray]:
+    """Copies what a transport has lent: that could change under a fork of the application."""
+    return [buffer if type(buffer) is bytearray else copy(buffer) for buffer in buffers]
+
+
+def settle(
+    future: Future[Any],
+    result: Any,
+    error: GranulesError | Failure | None,
+    convert: Callable[[TaskError], BaseException] = lambda error: error,
+) -> None:
+    """Gives a future its answer. That runs the user's code, so the lock must not be held."""
+    if error is not None:
+        future.set_exception(error if isinstance(error, GranulesError) else convert(revive(error)))
+        return
+    try:
+        value = decode(result)
+    except Exception as cause:
+        future.set_exception(cause)
+    else:
+        future.set_result(value)
 
 
 def _dumps(value: Any) -> bytes:

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from granules.host.run import Run
+from granules.host.sharing import Shares
+from granules.host.waiting import until
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
-from granules.model.graph import Graph, Stage
-from granules.wire.codec import decode
+from granules.model.graph import Graph, Stage, whole_number
+from granules.wire.codec import ATTACHED, decode
 from granules.wire.failure import revive
+from granules.wire.frames import CALL, WAKE
+from granules.wire.keys import index_of
 
 if TYPE_CHECKING:
     from granules.host.stats import JobStats
+
+_NOT_YET, _END = object(), object()
 
 
 class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
 
-    def __init__(self, run: Run, graph: Graph) -> None:
+    def __init__(
+        self, run: Run, graph: Graph, shares: Shares, metadata: Mapping[str, Any] | None
+    ) -> None:
+        self.id = os.urandom(8).hex()
+        self.metadata = dict(metadata or {})
+        self._shares, self._stages = shares, graph.stages
         self._run, self._cluster, self.graph = run, run.cluster, graph
         self._reading = threading.RLock()
         self._batch: deque[Any] = deque()  # encoded
@@ -56,21 +69,35 @@ class Job:
         """Whether the job has ended, in any way."""
         return self._run.finished
 
+    @property
+    def partial(self) -> bool:
+        """Whether it was stopped, so that its results may cover only a part of its input."""
+        return self._run.stopped
+
     def __iter__(self) -> Iterator[Any]:
         """Each value once, as it comes. After the last, raises the job's error if it has one."""
-        self._cluster.check()
-        run = self._run
-        while True:
-            with self._reading:
-                found = bool(self._batch) or self._refill()
-                encoded = self._batch.popleft() if found else None
-            if found:
+        self._cluster.check_may_wait()
+        while (encoded := self._next()) is not _END:
+            if encoded is _NOT_YET:
+                self._wait(self._has_news, inf)
+            else:
                 yield decode(encoded)
+        self._run.audience.wait()
+        self._raise()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        import asyncio
+
+        self._cluster.check()
+        while (encoded := self._next()) is not _END:
+            if encoded is _NOT_YET:
+                await until(self._has_news, self._run.news, self._run.listeners)
                 continue
-            with run.news:
-                run.news.wait_for(lambda: run.finished or run.reports)
-                if not run.reports and not self._batch:
-                    break
+            large = type(encoded) is tuple and encoded[0] == ATTACHED
+            yield await asyncio.to_thread(decode, encoded) if large else decode(encoded)
+            if not self._batch:
+                await asyncio.sleep(0)  # a busy job must not keep the loop to itself
+        await asyncio.to_thread(self._run.audience.wait)
         self._raise()
 
     def result(self, timeout: float | timedelta | None = None) -> list[Any]:
@@ -79,15 +106,69 @@ class Job:
         After `timeout` it raises `TimeoutError`, and the job goes on.
         """
         self._cluster.check()
+        if not self.done():
+            self._cluster.check_may_wait()
         limit = inf if timeout is None else seconds(timeout)
-        if not self._run.wait(limit):
+        if not self._wait(self.done, limit):
             raise TimeoutError(f"the job is still running after {limit:g} s")
+        self._run.audience.wait()
         self._raise()
         with self._reading:
             while self._batch or self._refill():
-                self._values += map(decode, self._batch)
+                self._values += [decode(encoded) for encoded in self._batch]
                 self._batch.clear()
             return list(self._values)
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return self._result().__await__()
+
+    def call(
+        self,
+        stage: Stage | str,
+        method: str,
+        /,
+        *args: Any,
+        key: Any = None,
+        index: int | None = None,
+        **kwargs: Any,
+    ) -> Future[Any]:
+        """Runs a method of one instance between its rounds: the one at `index`, or that has `key`.
+
+        An exception in it fails the future with `TaskError`, and the job goes on.
+        """
+        cluster, run = self._cluster, self._run
+        cluster.check()
+        number, index = self._find(stage, key, index)
+        stage = self._stages[number]
+        if index is None and stage.instances > 1:
+            raise GraphError(f"{stage!r} has several instances: pass key= or index=")
+        if not isinstance(method, str):
+            raise GraphError(f"a method is given by its name, not as {method!r}")
+        arguments = [args, kwargs] if kwargs else args
+        (encoded, _, buffers), used = self._shares.capture(arguments, run.bundle.classes)
+        with cluster.lock:
+            if run.finished:
+                raise GranulesError(f"the job has ended ({self.state}), so it takes no calls")
+            rank = run.plan.stages[number].ranks[index or 0]
+            ticket, future = cluster.question(rank, lambda ticket: run.calls.pop(ticket, None))
+            if ticket in cluster.asks:
+                run.calls[ticket] = used
+            cluster.send(rank, (CALL, ticket, run.id, number, index or 0, method, encoded), buffers)
+        return future
+
+    def wake(
+        self, stage: Stage | str | None = None, *, key: Any = None, index: int | None = None
+    ) -> None:
+        """Brings one more round: to every instance of a stage, or to the one named."""
+        self._cluster.check()
+        run = self._run
+        number, index = self._find(self.stage if stage is None else stage, key, index)
+        with self._cluster.lock:
+            ranks = run.plan.stages[number].ranks
+            if index is None and self._stages[number].gang:  # one due member makes all run, once
+                index = 0
+            for rank in set(ranks) if index is None else [ranks[index]]:
+                self._cluster.send(rank, (WAKE, run.id, number, index))
 
     def stop(self) -> None:
         """Ends the sources and timers, and lets the rest drain. It does not wait for that."""
@@ -114,6 +195,39 @@ class Job:
             live = {rank: found for rank, found in zip(ranks, answers, strict=True) if found}
         with self._cluster.lock:
             return gather(run.plan, (live | run.counters).values(), run.finished)
+
+    async def _result(self) -> list[Any]:
+        import asyncio
+
+        self._cluster.check()
+        await until(self.done, self._run.news, self._run.listeners)
+        return await asyncio.to_thread(self.result)
+
+    def _find(self, stage: Stage | str, key: Any, index: int | None) -> tuple[int, int | None]:
+        stage = self.graph.stage(stage)
+        if key is not None and index is not None:
+            raise GraphError("pass key= or index=, and not both")
+        if key is not None:
+            index = index_of(key, stage.instances)
+        elif index is not None:
+            index = whole_number("index", index, 0, stage.instances - 1)
+        return self._stages.index(stage), index
+
+    def _has_news(self) -> bool:
+        return self._run.finished or bool(self._run.reports) or bool(self._batch)
+
+    def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
+        with self._run.news:
+            return self._run.news.wait_for(condition, min(timeout, threading.TIMEOUT_MAX / 2))
+
+    def _next(self) -> Any:
+        with self._reading:
+            if self._batch:
+                return self._batch.popleft()
+            finished = self._run.finished
+            if self._refill():
+                return self._batch.popleft()
+        return _END if finished else _NOT_YET
 
     def _refill(self) -> bool:
         run = self._run

@@ -12,6 +12,14 @@ from granules.model.task import DatasetSpec, Items
 from granules.wire.recipes import Map, Reduce, by_index
 
 
+class Result(dict[Any, Any]):
+    """Values by key. `partial` says that `stop_after` ended the job, perhaps before its data."""
+
+    def __init__(self, values: Any = (), partial: bool = False) -> None:
+        super().__init__(values)
+        self.partial = partial
+
+
 def map_reduce_graph(
     mapper: Callable[[Any], Iterable[tuple[Any, Any]]],
     reducer: Callable[[Any, Any], Any],

@@ -7,19 +7,22 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from typing import Any, Final
 
-from granules.host.plugins import Plugins
+from granules.host.chatter import levels
+from granules.host.observing import Audience, check_states
 from granules.host.run import Run, Runs
 from granules.kernel.ending import cycles
-from granules.model.errors import DatasetError, GranulesError, GraphError, TaskError
+from granules.model.errors import DatasetError, GranulesError, GraphError, TaskError, unknown
 from granules.model.graph import Edge, Graph, Stage
-from granules.model.task import DatasetSpec, Items
+from granules.model.task import DatasetSpec, Items, Task
 from granules.plugin.dataset import Partition
+from granules.plugin.registry import Plugins
 from granules.wire import datasets
 from granules.wire.code import Bundle
 from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, StagePlan, Surroundings
+from granules.wire.streams import StreamPlan
 
 MOST_CHANNELS: Final = 2_000_000
 
@@ -28,8 +31,17 @@ class Planner:
     """Pickles a graph, which fixes its tasks as they are now, and can then deploy it."""
 
     def __init__(
-        self, graph: Graph, plugins: Plugins, bundle: Bundle, named: Mapping[str, DatasetSpec]
+        self,
+        graph: Graph,
+        plugins: Plugins,
+        bundle: Bundle,
+        named: Mapping[str, DatasetSpec],
+        audience: Audience,
     ) -> None:
+        self.audience = audience
+        self.asked = [
+            check_states(s.task.observed if isinstance(s.task, Task) else ()) for s in graph.stages
+        ]
         self.stages, self.edges, self.bundle = graph.stages, graph.edges, bundle
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}
         self._check()
@@ -39,16 +51,16 @@ class Planner:
             for e in self.edges
         ]
         self.makers: dict[tuple[Stage, str], bytes] = {}
+        self.streams: dict[tuple[Stage, str], tuple[StreamPlan, bool]] = {}
         self.held: dict[tuple[Stage, str], list[Partition]] = {}
         for stage in self.stages:
             for name, spec in stage.datasets.items():
-                self._bind(stage, name, spec or named.get(name), plugins)
+                self._bind(stage, name, spec or _named(stage, name, named), plugins)
         try:
             definitions = bundle.definitions()
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
-        path = [os.path.abspath(entry) for entry in sys.path]
-        self.surroundings = Surroundings(path, _directory(), definitions)
+        self.surroundings = surroundings(definitions)
 
     def deploy(self, runs: Runs, ranks: list[int], seed: int) -> Run:
         """Has every node load the job. It does not start it."""
@@ -59,10 +71,11 @@ class Planner:
             placed = [_place(stage, ranks, load) for stage in self.stages]
             sizes = [stage.instances for stage in self.stages] + list(map(_channels, self.edges))
             firsts = list(accumulate(sizes, initial=runs.reserve(sum(sizes))))
-        stages = [
-            StagePlan(s.name, task, where, s.schedule, s.gang, s.on_error, {}, first)
-            for s, task, where, first in zip(self.stages, self.tasks, placed, firsts, strict=False)
-        ]
+            subscriptions = count(runs.reserve(len(self.streams)))
+        stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
+        for (stage, name), (stream, subscribes) in self.streams.items():
+            id = next(subscriptions) if subscribes else None
+            stages[self.numbers[stage]].streams[name] = stream._replace(id=id)
         edges = [
             EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)
             for e, route, first in zip(self.edges, self.routes, firsts[len(stages) :], strict=False)
@@ -80,6 +93,7 @@ class Planner:
         except TaskError as error:
             raise error.__cause__ if isinstance(error.__cause__, DatasetError) else error from None
         run = Run(runs, _part_for(None, plan), self.bundle, ranks)
+        run.audience, run.asked = self.audience, self.asked
         with cluster.lock:
             cluster.check_open()
             runs.add(run)
@@ -90,6 +104,21 @@ class Planner:
                 run.finish()
             raise
         return run
+
+    def _stage(self, number: int, ranks: list[int], first: int) -> StagePlan:
+        stage, audience = self.stages[number], self.audience
+        return StagePlan(
+            name=stage.name,
+            task=self.tasks[number],
+            ranks=ranks,
+            schedule=stage.schedule,
+            gang=stage.gang,
+            on_error=stage.on_error,
+            datasets={},
+            streams={},
+            observed=audience.transitions | self.asked[number] if audience.listeners else None,
+            first=first,
+        )
 
     def _check(self) -> None:
         if not self.stages:
@@ -112,13 +141,9 @@ class Planner:
     def _cycles(self, edges: Iterable[Edge]) -> list[frozenset[int]]:
         return cycles(map(self._ends, edges))
 
-    def _bind(
-        self, stage: Stage, name: str, spec: DatasetSpec | Items | None, plugins: Plugins
-    ) -> None:
+    def _bind(self, stage: Stage, name: str, spec: DatasetSpec | Items, plugins: Plugins) -> None:
         what = f"dataset {name!r} of stage {stage.name!r}"
         maker: Any = datasets.HeldItems
-        if spec is None:
-            raise GraphError(f"{what} is not bound: give it a dataset(...), or name it in a config")
         if isinstance(spec, Items):
             records, size = spec.records, stage.instances
             cuts = [len(records) * index // size for index in range(size + 1)]
@@ -126,6 +151,12 @@ class Planner:
                 Partition(str(index), 1, self._dumps(list(records[start:end]), what))
                 for index, (start, end) in enumerate(pairwise(cuts))
             ]
+        elif spec.kind == "stream":
+            datasets.check_arguments("stream", datasets.stream_options, spec.args, spec.options)
+            topic, topics, key, subscribes = datasets.stream_options(*spec.args, **spec.options)
+            stream = StreamPlan(topic, topics, key and self._dumps(key, what), None)
+            self.streams[stage, name] = stream, subscribes
+            return
         else:
             cls = plugins.find("dataset", spec.kind)
             maker = partial(datasets.build, spec.kind, cls, spec.args, spec.options)
@@ -192,8 +223,18 @@ def _part_for(rank: int | None, plan: JobPlan) -> JobPlan:
     return plan._replace(stages=stages)
 
 
-def _directory() -> str | None:
+def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> DatasetSpec:
+    if name not in named:
+        raise GraphError(
+            f"a dataset of stage {stage.name!r} is not bound, and no config supplies it: "
+            + unknown("dataset", name, named)
+        )
+    return named[name]
+
+
+def surroundings(definitions: bytes) -> Surroundings:
     try:
-        return os.getcwd()
+        directory = os.getcwd()
     except OSError:
-        return None
+        directory = None
+    return Surroundings([os.path.abspath(p) for p in sys.path], directory, levels(), definitions)

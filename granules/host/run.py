@@ -5,6 +5,7 @@ Everything here is called with the cluster's lock held.
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,16 +13,20 @@ from functools import partial
 from time import monotonic
 from typing import Any, Final
 
-from granules.host.cluster import Cluster
+from granules.host import chatter
+from granules.host.cluster import Cluster, own
+from granules.host.observing import Audience
 from granules.host.reports import Reports
+from granules.host.streams import Broker
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.wire import frames
 from granules.wire.code import Bundle
-from granules.wire.codec import attach, copy
+from granules.wire.codec import attach
 from granules.wire.failure import Failure
 from granules.wire.frames import Frame
 from granules.wire.plan import GRACE, REPORT_WINDOW, JobPlan
+from granules.wire.streams import Subscription
 
 FIRST_PAUSE: Final = 0.0002
 LONGEST_PAUSE: Final = 0.05
@@ -36,7 +41,16 @@ class Run:
         self.working = set(self.load)
         self.pending = set(self.working)
         self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
-        self.listeners: list[Callable[[], None]] = []
+        self.listeners: set[Callable[[], None]] = set()
+        self.audience = Audience(())
+        self.asked: list[frozenset[str]] = []  # by stage, the transitions that its task wants told
+        self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
+        self.subscriptions = [
+            Subscription(stream.id, plan.id, stream.topic, stage.ranks, stream.topics)
+            for stage in plan.stages
+            for stream in stage.streams.values()
+            if stream.id is not None
+        ]
         self.reports = Reports()
         self.arrived: dict[int, int] = {}
         self.owed: dict[int, int] = {}
@@ -54,18 +68,24 @@ class Run:
         self.sites: dict[str, dict[str, str]] = {}
 
     def start(self) -> None:
+        if self.error is not None:
+            return
+        self.runs.broker.subscribe(self.subscriptions)
         self._tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
 
-    def stop(self) -> None:
-        if self.stopped or self.finished:
+    def stop(self, loops: bool = False) -> None:
+        """With `loops`, what goes round a cycle is cut short too."""
+        if self.finished:
             return
         self.stopped = True
         self._tell(frames.STOP)
-        # A loop that no edge feeds is a source too, and would never drain.
+        self._unsubscribe(seal=True)
         for number, cycle in enumerate(self.plan.cycles):
-            if not any(e.target in cycle and e.source not in cycle for e in self.plan.edges):
+            # A loop that no edge or stream feeds is a source too, and would never drain.
+            fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
+            if loops or not (fed or any(self.plan.stages[stage].streams for stage in cycle)):
                 self._tell(frames.CLOSE, number)
 
     def fail(self, error: GranulesError | Failure) -> None:
@@ -73,18 +93,19 @@ class Run:
         if self.error is None and not self.finished:
             self.error = error
             self._tell(frames.CANCEL)
+            self._unsubscribe(seal=False)
             self.cluster.at(monotonic() + GRACE * 1.5, self._give_up, self.id)
 
     def lost(self, rank: int, error: NodeLost) -> None:
         if rank in self.working:
+            self.audience.tell("node lost", str(error))
             self.fail(NodeLost(*error.args))
             self.on_done(rank, None, [])
 
     def on_report(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
         _, channel, values, size = frame
-        if buffers:  # a lent buffer could change under a forked child of the application
-            own = [buffer if type(buffer) is bytearray else copy(buffer) for buffer in buffers]
-            values[-1] = attach(values[-1], own)
+        if buffers:
+            values[-1] = attach(values[-1], own(buffers))
         try:
             with self.news:
                 self.reports.put(values, size)
@@ -121,6 +142,10 @@ class Run:
                 )
             )
 
+    def on_event(self, kind: str, when: float, stage: int, index: int, detail: Any) -> None:
+        asked = kind in self.asked[stage]
+        self.audience.tell(kind, detail, self.plan.stages[stage].name, index, when, asked)
+
     def on_failed(self, rank: int, failure: Failure) -> None:
         self.fail(failure)
 
@@ -144,8 +169,12 @@ class Run:
                 self.cluster.send(rank, (frames.FORGET, self.id))
             self.cluster.timers.forget(self.id)
             self.runs.remove(self)
+            self._unsubscribe(seal=False)
+            for ticket in list(self.calls):
+                self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
             with self.news:
                 self.finished = True
+                self.audience.end()
                 self._announce()
 
     def wait(self, timeout: float) -> bool:
@@ -157,6 +186,9 @@ class Run:
         self.news.notify_all()
         while self.listeners:
             self.listeners.pop()()
+
+    def _unsubscribe(self, seal: bool) -> None:
+        self.runs.broker.end([(one.id, None) for one in self.subscriptions], seal)
 
     def _give_up(self) -> None:
         peers = self.cluster.peers
@@ -180,6 +212,7 @@ class Runs:
         self.by_id: dict[int, Run] = {}
         self.channels: dict[int, Run] = {}
         self.unused = 0
+        self.broker = Broker(cluster)
         cluster.has_work = lambda: bool(self.by_id)
         cluster.on_lost.append(self._on_lost)
         cluster.handlers[frames.DATA] = self._on_data
@@ -214,6 +247,11 @@ class Runs:
     def _on_data(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
         if run := self.channels.get(frame[1]):
             run.on_report(rank, frame, buffers)
+        elif frame[1] == frames.CHATTER:
+            for entry in frame[2]:
+                if entry[0] == frames.EVENT and (run := self.by_id.get(entry[1])):
+                    run.on_event(*entry[2:])
+            chatter.hear(self.cluster, rank, frame[2], frame[3])
 
     def _on_pong(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         for id, answer in frame[1].items():
@@ -222,8 +260,6 @@ class Runs:
 
     def _on_lost(self, rank: int, error: NodeLost) -> None:
         if not any(rank in run.working for run in self.by_id.values()):
-            import logging
-
             self.cluster.later(partial(logging.getLogger("granules").warning, "%s", error))
         for run in list(self.by_id.values()):
             run.lost(rank, error)

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from datetime import timedelta
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Self
+from time import monotonic
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from granules.host.cluster import Cluster
 from granules.host.cores import usable_cores
 from granules.host.job import Job
-from granules.host.mapreduce import map_reduce_graph
-from granules.host.planning import Planner
-from granules.host.plugins import Plugins
+from granules.host.mapreduce import Result, map_reduce_graph
+from granules.host.observing import Audience
+from granules.host.planning import Planner, surroundings
 from granules.host.run import Runs
 from granules.host.sharing import Shares
+from granules.host.streams import Stream
 from granules.kernel.schedule import Schedule, seconds
-from granules.model.errors import Cancelled, GraphError, NodeLost
+from granules.model.errors import Cancelled, GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec
 from granules.plugin.launcher import Launcher
-from granules.wire.code import Bundle
+from granules.plugin.registry import Plugins
+from granules.wire.code import Bundle, Pickler
+from granules.wire.codec import Encoded, encode
 from granules.wire.plan import Settings
 from granules.wire.recipes import Program
 
@@ -42,6 +48,9 @@ class Runtime:
     cores: int
     """The number of rounds that can compute at once."""
 
+    _job_type: ClassVar[type[Job]] = Job
+    _virtual: ClassVar[bool] = False
+
     def __init__(
         self,
         nodes: int | None = None,
@@ -50,6 +59,7 @@ class Runtime:
         launcher: str | Launcher | None = None,
         plugins: Iterable[object] = (),
         node_timeout: float | timedelta = 15,
+        datasets: Mapping[str, DatasetSpec] | None = None,
     ) -> None:
         usable = usable_cores()
         self.nodes = usable if nodes is None else whole_number("nodes", nodes, most=MOST_NODES)
@@ -57,15 +67,27 @@ class Runtime:
         slots = share if threads is None else whole_number("threads", threads)
         self.cores = min(self.nodes * slots, usable)
         self._plugins = Plugins(plugins)
-        self._datasets: dict[str, DatasetSpec] = {}
+        self._datasets = dict(datasets or {})
+        self._observers = self._plugins.observers()
         carrier = self._plugins.load("transport", transport)
         if not isinstance(launcher, Launcher):
             launcher = self._plugins.load("launcher", launcher or carrier.launcher)()
         assert isinstance(launcher, Launcher)
         spin = self.nodes <= usable and not launcher.in_host
         settings = [
-            Settings(n, 0, carrier, None, share, slots, threads is not None, spin, launcher.in_host)
-            for n in range(self.nodes)
+            Settings(
+                number=number,
+                rank=0,
+                transport=carrier,
+                host=None,
+                cores=share,
+                threads=slots,
+                capped=threads is not None,
+                spin=spin,
+                in_host=launcher.in_host,
+                virtual=self._virtual,
+            )
+            for number in range(self.nodes)
         ]
         self._cluster = Cluster(launcher, settings, seconds(node_timeout))
         self._runs = Runs(self._cluster)
@@ -73,9 +95,41 @@ class Runtime:
         atexit.register(self.close)
         try:
             self._cluster.start()
+            if not _in_event_loop():
+                self._cluster.ready()
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """A runtime with the options and the named datasets of a TOML file."""
+        from granules.host.config import read_config
+
+        options = read_config(path)
+        try:
+            return cls(**{**options, **overrides})
+        except ValueError as error:
+            raise GranulesError(f"{path}: {error}") from None
+
+    async def __aenter__(self) -> Self:
+        import asyncio
+
+        try:
+            await asyncio.to_thread(self._cluster.ready)
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """As `close`, without blocking the event loop."""
+        import asyncio
+
+        await asyncio.to_thread(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -102,15 +156,26 @@ class Runtime:
         finally:
             cluster.close()
             with cluster.lock:
+                self._runs.broker.announce()
                 self._shares.clear()
                 for run in list(self._runs.by_id.values()):
                     run.fail(Cancelled("the Runtime was closed while the job ran"))
                     run.finish()
 
-    def submit(self, work: Graph | Work, *, seed: int | None = None, **options: Any) -> Job:
+    def submit(
+        self,
+        work: Graph | Work,
+        *,
+        seed: int | None = None,
+        stop_after: float | timedelta | None = None,
+        observer: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Job:
         """Deploys a graph, or a lone task with the options of `Graph.add`, and starts it.
 
-        `seed` fixes every instance's `ctx.rng`.
+        `seed` fixes every instance's `ctx.rng`. After `stop_after` the job is stopped, and its
+        loops are cut short. `observer` is one observer, or a list.
         """
         cluster = self._cluster
         cluster.check()
@@ -122,7 +187,11 @@ class Runtime:
         else:
             graph = work
         seed = int.from_bytes(os.urandom(16)) if seed is None else whole_number("seed", seed, 0)
-        planner = Planner(graph, self._plugins, Bundle(self._shares.tokens), self._datasets)
+        limit = None if stop_after is None else seconds(stop_after)
+        given = observer if isinstance(observer, list | tuple) else [observer]
+        audience = Audience([*self._observers, *(one for one in given if one is not None)])
+        bundle = Bundle(self._shares.tokens)
+        planner = Planner(graph, self._plugins, bundle, self._datasets, audience)
         for last_try in (False, True):  # a node may have died while it was idle
             ranks = cluster.ready()
             self._shares.settle()
@@ -133,9 +202,21 @@ class Runtime:
                 if last_try:
                     raise
         graph.freeze()
+        job = self._job_type(run, graph, self._shares, metadata)
         with cluster.lock:
+            audience.start(job)
+            if run.finished:
+                audience.end()
             run.start()
-        return Job(run, graph)
+            if limit is not None:
+                cluster.at(monotonic() + limit, lambda: run.stop(loops=True), run.id)
+        return job
+
+    async def asubmit(self, work: Graph | Work, **options: Any) -> Job:
+        """As `submit`, without blocking the event loop."""
+        import asyncio
+
+        return await asyncio.to_thread(self.submit, work, **options)
 
     def bsp(
         self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
@@ -156,16 +237,42 @@ class Runtime:
         maps: int | None = None,
         reducers: int | None = None,
         **options: Any,
-    ) -> dict[Any, Any]:
+    ) -> Result:
         """Runs `map_reduce_graph`, by default on all cores, and returns the values by key."""
         maps, reducers = (self.cores if n is None else n for n in (maps, reducers))
         job = self.submit(map_reduce_graph(mapper, reducer, data, maps, reducers), **options)
-        return {key: value for part in _see_through(job) for key, value in part.items()}
+        values = {key: value for part in _see_through(job) for key, value in part.items()}
+        return Result(values, job.partial)
+
+    def stream(self, topic: str) -> Stream:
+        """A topic to publish to."""
+        self._cluster.check()
+        return Stream(self._runs.broker, topic, _capture_copy)
+
+    def executor(self) -> Executor:
+        """A `concurrent.futures.Executor` that runs functions on the nodes."""
+        from granules.host.executor import NodeExecutor
+
+        question = (surroundings(Bundle({}).definitions()),)
+        self._cluster.ask("enter", [(rank, question) for rank in self._cluster.ready()])
+        return NodeExecutor(self._cluster, self._shares.capture)
 
     def share(self, array: ArrayLike) -> NDArray[Any]:
         """A read-only copy that tasks can hold, of which each machine keeps only one."""
-        self._cluster.check()
+        self._cluster.ready()
         return self._shares.share(array)
+
+
+def _in_event_loop() -> bool:
+    try:
+        sys.modules["asyncio"].get_running_loop()
+    except (KeyError, RuntimeError):
+        return False
+    return True
+
+
+def _capture_copy(value: Any) -> Encoded:
+    return encode(value, lambda on_buffer: Pickler((), None, on_buffer))
 
 
 def _see_through(job: Job) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import weakref
+from collections.abc import Container
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from granules.host.cluster import Cluster
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.transport import Segment
+from granules.wire.code import Pickler
+from granules.wire.codec import Encoded, encode
 from granules.wire.frames import SHARE, UNSHARE
 
 if TYPE_CHECKING:
@@ -54,6 +57,16 @@ class Shares:
         self.settle()
         return array
 
+    def capture(self, value: Any, known: Container[type] = ()) -> tuple[Encoded, list[Any]]:
+        """Encodes a value, and gives the shared arrays that must stay until it has been used."""
+        picklers: list[Pickler] = []
+
+        def pickler(on_buffer: Any) -> Pickler:
+            picklers.append(Pickler(known, self.tokens, on_buffer))
+            return picklers[-1]
+
+        return encode(value, pickler), [array for one in picklers for array in one.used]
+
     def settle(self) -> None:
         """Waits until the nodes have every array that was sent to them."""
         for future in list(self._sending):
@@ -67,7 +80,7 @@ class Shares:
 
     def _send(self, rank: int, token: bytes) -> None:
         layout, segment = self._segments[token]
-        ticket, future = self.cluster.expect(rank)
+        ticket, future = self.cluster.question(rank)
         self._sending.append(future)
         self.cluster.send(rank, (SHARE, ticket, token, layout), [segment])
 

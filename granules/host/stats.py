@@ -19,8 +19,17 @@ class InstanceStats:
 
 
 @attrs.frozen
+class DatasetStats:
+    """Counts of records. `skipped` ones were malformed, or were left in a stream at the end."""
+
+    records: int = 0
+    skipped: int = 0
+
+
+@attrs.frozen
 class StageStats:
     instances: list[InstanceStats]
+    datasets: dict[str, DatasetStats]
 
     @property
     def rounds(self) -> int:
@@ -54,7 +63,11 @@ def gather(plan: JobPlan, nodes: Iterable[Mapping[str, Any]], finished: bool) ->
     """Adds up the counters of the nodes."""
     instances: list[list[InstanceStats]] = [[] for _ in plan.stages]
     totals = [Counter[str]() for _ in plan.edges]
+    read: list[dict[str, DatasetStats]] = [{} for _ in plan.stages]
     for counters in nodes:
+        for stage, name, records, skipped in counters["datasets"]:
+            was = read[stage].get(name, DatasetStats())
+            read[stage][name] = DatasetStats(was.records + records, was.skipped + skipped)
         for stage, *fields in counters["instances"]:
             instances[stage].append(InstanceStats(*fields))
         for total, counts in zip(totals, counters["edges"], strict=True):
@@ -65,8 +78,8 @@ def gather(plan: JobPlan, nodes: Iterable[Mapping[str, Any]], finished: bool) ->
     names = [stage.name for stage in plan.stages]
     return JobStats(
         {
-            name: StageStats(sorted(found, key=lambda instance: instance.index))
-            for name, found in zip(names, instances, strict=True)
+            name: StageStats(sorted(found, key=lambda instance: instance.index), datasets)
+            for name, found, datasets in zip(names, instances, read, strict=True)
         },
         [
             EdgeStats(edge.name, names[edge.source], names[edge.target], **total)

@@ -25,7 +25,7 @@ class Outlet:
         "id", "mark", "pending", "port", "rank", "returned",
     )  # fmt: skip
 
-    def __init__(self, id: int, rank: int, capacity: int, port: Any = None) -> None:
+    def __init__(self, id: Any, rank: int, capacity: int, port: Any = None) -> None:
         self.id, self.rank, self.capacity, self.port = id, rank, capacity, port
         self.pending: list[Any] = []
         self.emitted = self.flushed = self.returned = 0
@@ -83,7 +83,7 @@ class Inlet:
     )  # fmt: skip
 
     def __init__(
-        self, id: int, rank: int, edge: str, sender: int, capacity: int, limit: int, prompt: bool
+        self, id: Any, rank: int, edge: str, sender: int, capacity: int, limit: int, prompt: bool
     ) -> None:
         self.id, self.rank, self.edge, self.sender = id, rank, edge, sender
         self.threshold = max(1, capacity // 4)

@@ -16,8 +16,8 @@ class Mailbox:
     """
 
     __slots__ = (
-        "active", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "owed", "stocked",
-        "unsettled", "whole",
+        "active", "dealt", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "owed",
+        "stocked", "unsettled", "whole",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -30,6 +30,7 @@ class Mailbox:
         self.fresh = True
         self.whole = False  # whether a round takes one message from each sender
         self.hand: Taken = []  # those messages, during such a round
+        self.dealt = 0
         self.owed: list[Inlet] = []  # to be given credit now
         self.unsettled: list[Inlet] = []  # to be given credit when the work in hand is done
         self.heavy: set[Inlet] = set()  # whose senders may be waiting for room
@@ -85,7 +86,24 @@ class Mailbox:
     def deal(self) -> None:
         """Moves one message from each sender into the hand of the round that starts."""
         self.hand = [(i, i.sequence, i.take(1)) for i in self.inlets if i.batches]
+        self.dealt = len(self.hand)
         self._note(self.hand)
+
+    def clear_hand(self) -> None:
+        """A round has ended. If it chose among its messages, the rest stay queued.
+
+        One that took none ran for their arrival alone, and has used them up.
+        """
+        hand, self.hand = self.hand, []
+        for inlet, _, values in hand:
+            if len(hand) == self.dealt:
+                inlet.unread += 1
+                continue
+            if not inlet.batches:
+                self.active[inlet] = None
+                self.lacking -= not inlet.ended
+            inlet.batches.appendleft((values, 0))
+            inlet.sequence -= 1
 
     def prepay(self) -> None:
         """Frees the senders of a task that lacks a message: its sender may be waiting on them."""

@@ -19,6 +19,10 @@ class NodeLost(GranulesError):
     """A node died, fell silent or could not be reached."""
 
 
+class NoSubscriber(GranulesError):
+    """A value was published to a topic that no running task subscribes to."""
+
+
 class Cancelled(GranulesError):
     """The job was cancelled. In a task, `emit` and `sync` raise this to end the round."""
 

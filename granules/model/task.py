@@ -25,6 +25,9 @@ class Task:
     transient: Sequence[str] = ()
     """Attributes that `setup` makes, and that are no part of the task's saved state."""
 
+    observed: Sequence[str] = ()
+    """The states whose entry the job's observers should hear of."""
+
     def setup(self, ctx: Context) -> None:
         """Runs once on the node, before the first round. It may read, but not emit."""
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
     from granules.kernel.flow import Outlet
-    from granules.node.feed import Feed
+    from granules.node.feed import Input
     from granules.node.instance import Instance
 
 
@@ -44,6 +44,11 @@ class Context(Collectives):
     def round(self) -> int:
         """The number of this round, from 0."""
         return self._instance.life.round
+
+    @property
+    def now(self) -> float:
+        """The time on the clock that schedules follow: `time.monotonic()`, or a test's own."""
+        return self._instance.node.clock()
 
     @property
     def trigger(self) -> Trigger:
@@ -175,6 +180,10 @@ class Context(Collectives):
             return  # the rest of a teardown must still run
         instance.reports.put(instance.reports.outlets[0], *encode(value))
 
+    def publish(self, topic: str, value: Any, key: Any = None) -> None:
+        """Publishes a value to a stream, once all its subscribers have room."""
+        self._instance.node.streams.publish(self._instance, topic, value, key)
+
     def read(self, name: str, limit: int | None = None) -> Any:
         """The next batch of a dataset's records. It is empty if none wait."""
         return self._feed(name).read(None if limit is None else whole_number("limit", limit))
@@ -244,7 +253,7 @@ class Context(Collectives):
                     _, value, key, final, _ = value
                 yield Message(decode(value), inlet.edge, decode(key), inlet.sender, sequence, final)
 
-    def _feed(self, name: str) -> Feed:
+    def _feed(self, name: str) -> Input:
         feeds = self._instance.feeds
         if name not in feeds:
             raise GraphError(f"{unknown('dataset', name, feeds)} (of {self._instance.plan.name!r})")

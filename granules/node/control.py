@@ -29,6 +29,8 @@ class Control:
         self.node = node
         self.tokens: set[bytes] = set()
         self.verbs: dict[str, Callable[..., Any]] = {
+            "advance": node.virtual.advance,
+            "enter": lambda surroundings: len(self._enter(surroundings)),
             "counters": self._counters,
             "deploy": self._deploy,
             "list": self._list,
@@ -125,6 +127,7 @@ class Control:
         if not self.node.settings.in_host:
             sys.path[:0] = [entry for entry in surroundings.path if entry not in sys.path]
             importlib.invalidate_caches()
+            self.node.chatter.set_levels(surroundings.levels)
             if surroundings.directory:
                 with suppress(OSError):  # on another machine it may not exist
                     os.chdir(surroundings.directory)

@@ -14,7 +14,6 @@ import traceback
 from collections.abc import Sequence
 from itertools import dropwhile
 from operator import itemgetter
-from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Final
 
@@ -127,7 +126,7 @@ class Crew:
         return self.between and not self.barrier.inside and self._count_votes() == self.cast
 
     def _count_votes(self) -> int:
-        votes, now = 0, monotonic()
+        votes, now = 0, self.node.clock()
         for seat in self.seats:
             votes |= seat.member.life.votes(now)
         return votes
@@ -219,7 +218,7 @@ class Crew:
         if not self.started:  # all are set up, so their grids start together
             self.started = True
             for seat in self.seats:
-                seat.member.life.start(monotonic())
+                seat.member.life.start(self.node.clock())
         self.review()
 
     def _disagree(self) -> None:

@@ -14,6 +14,7 @@ from granules.node.instance import Instance
 from granules.node.interrupt import interrupt
 from granules.node.port import Port
 from granules.node.quiet import Cycle
+from granules.node.streams import StreamFeed
 from granules.wire.failure import Failure
 from granules.wire.frames import COUNTS, DONE, ENDED, FAILED, HOST, REFUSED
 from granules.wire.plan import BACKLOG, CAPACITY, GRACE, EdgePlan, JobPlan
@@ -35,6 +36,7 @@ class Deployment:
         self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge
         for edge in plan.edges:
             self.sources[edge.target][edge.name] = plan.stages[edge.source].name
+        self.streams: list[StreamFeed] = []
         self.stages = [self._build(number) for number in range(len(plan.stages))]
         self.instances = [instance for stage in self.stages for instance in stage.values()]
         self.alive = len(self.instances)
@@ -137,7 +139,12 @@ class Deployment:
             (i.number, i.index, self.node.number, i.life.state, i.life.round, i.failures)
             for i in self.instances
         ]
-        return {"edges": edges, "instances": instances}
+        datasets = [
+            (instance.number, feed.name, feed.records, feed.skipped)
+            for instance in self.instances
+            for feed in instance.feeds.values()
+        ]
+        return {"edges": edges, "instances": instances, "datasets": datasets}
 
     def _abandon(self) -> None:
         stuck = [i for i in self.instances if i.life.state is not TERMINATE]
@@ -162,6 +169,7 @@ class Deployment:
             return {}
         datasets = {name: pickle.loads(plan.maker)() for name, plan in stage.datasets.items()}
         inputs = bool(datasets or self.sources[number])
+        inputs |= any(stream.id is not None for stream in stage.streams.values())
         instances = {}
         for index in indices:
             instance = Instance(self, number, index, pickle.loads(stage.task), inputs)
@@ -170,6 +178,9 @@ class Deployment:
             for name, plan in stage.datasets.items():
                 share = plan.shares.get(index, ())
                 instance.feeds[name] = Feed(instance, name, datasets[name], share, plan.failure)
+            for name, stream in stage.streams.items():
+                feed = instance.feeds[name] = StreamFeed(instance, name, stream)
+                self.streams.append(feed)
         return instances
 
     def _wire(self, edge: EdgePlan) -> None:

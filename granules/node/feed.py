@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +18,67 @@ if TYPE_CHECKING:
     from granules.node.instance import Instance
 
 
+class Input(ABC):
+    """What `ctx.read`, `ctx.load` and `ctx.write` reach. It keeps the mailbox's counts of itself.
+
+    It counts as an input until the task writes to it. Those three methods, and `close`, are called
+    without the node's lock.
+    """
+
+    def __init__(self, instance: Instance, name: str) -> None:
+        self.instance, self.name = instance, name
+        self.was_read = self.is_output = self.cut = False
+        self.stocked = self.live = self.opened = False
+        self.records = self.skipped = 0
+
+    @abstractmethod
+    def read(self, limit: int | None) -> Any: ...
+
+    @abstractmethod
+    def load(self) -> Any: ...
+
+    @abstractmethod
+    def write(self, records: Any) -> None: ...
+
+    @abstractmethod
+    def after_round(self) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None:
+        """The job has been stopped."""
+
+    @abstractmethod
+    def retire(self) -> None:
+        """The instance has terminated."""
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing)
+        """Frees what is open."""
+
+    def is_absent(self) -> bool:
+        """Whether there is nothing that it could ever be read for."""
+        return self.is_output
+
+    def one_way(self) -> str:
+        return f"dataset {self.name!r} cannot be both read and written: bind it under two names"
+
+    def count(self, stocked: bool, live: bool) -> None:
+        box = self.instance.life.box
+        box.stocked += stocked - self.stocked
+        box.live += live - self.live
+        if stocked and not self.stocked and self.opened:
+            self.instance.tell("dataset has data", self.name)
+        self.stocked, self.live = stocked, live
+
+    def announce(self) -> None:
+        self.opened = True
+        self.instance.tell("dataset opened", self.name)
+        if self.has_data():
+            self.instance.tell("dataset has data", self.name)
+
+    def has_data(self) -> bool:
+        return False
+
+
 class _Part:
     __slots__ = ("cursor", "news", "partition", "queued", "reader")
 
@@ -28,11 +90,11 @@ class _Part:
         self.news = False  # notified since its last read began
 
 
-class Feed:
-    """Reads an instance's partitions, and keeps its mailbox's counts of them.
+class Feed(Input):
+    """Reads an instance's partitions of a plugin's dataset, or writes to its sink.
 
-    A dataset counts as an input until the task writes to it. One that could not be listed may be an
-    output that does not exist yet, so that error waits for the first read.
+    One that could not be listed may be an output that does not exist yet, so that error waits for
+    the first read.
     """
 
     def __init__(
@@ -43,13 +105,12 @@ class Feed:
         partitions: Sequence[Partition],
         failure: Failure | None,
     ) -> None:
-        self.instance, self.name, self.dataset, self.failure = instance, name, dataset, failure
+        super().__init__(instance, name)
+        self.dataset, self.failure = dataset, failure
         self.parts = [_Part(partition) for partition in partitions]
         self.todo = deque(self.parts)  # those that may have records
         self.sink: Sink | None = None
-        self.was_read = self.cut = False
         self.untried = failure is not None
-        self.stocked = self.live = False
         self._count()
 
     def read(self, limit: int | None) -> Any:
@@ -70,9 +131,10 @@ class Feed:
     def write(self, records: Any) -> None:
         if self.sink is None:
             if self.was_read:
-                raise DatasetError(self._one_way())
+                raise DatasetError(self.one_way())
             self.sink = self.dataset.sink(self.instance.index, self.instance.size)
             with self.instance.node.lock:
+                self.is_output = True
                 self.end()
         self.instance.written.add(self.sink)
         self.sink.write(records)
@@ -95,12 +157,18 @@ class Feed:
                 if part.reader is not None:
                     stack.callback(part.reader.close)
 
-    def _one_way(self) -> str:
-        return f"dataset {self.name!r} cannot be both read and written: bind it under two names"
+    def retire(self) -> None:
+        self.end()
+
+    def is_absent(self) -> bool:
+        return self.is_output or (self.failure is not None and not self.dataset.follow)
+
+    def has_data(self) -> bool:
+        return bool(self.todo)
 
     def _check_readable(self) -> None:
         if self.sink is not None:
-            raise DatasetError(self._one_way())
+            raise DatasetError(self.one_way())
         self.was_read = True
         if self.failure is not None:
             error = revive(self.failure)
@@ -111,7 +179,10 @@ class Feed:
         part.news = False
         if part.reader is None:
             part.reader = self.dataset.open(part.partition, part.cursor, partial(self._news, part))
+        skipped = part.reader.skipped
         records, part.cursor, more = part.reader.read(limit)
+        self.records += len(records)
+        self.skipped += part.reader.skipped - skipped
         if not more and not self.dataset.follow:
             reader, part.reader = part.reader, None
             reader.close()
@@ -135,12 +206,9 @@ class Feed:
                 instance.life.box.fresh = True
                 self._count()
                 instance.review()
+                instance.node.flush()
                 instance.node.pool.fill()
 
     def _count(self) -> None:
         stocked = (bool(self.todo) or self.untried) and not self.cut
-        live = self.dataset.follow and not self.cut
-        box = self.instance.life.box
-        box.stocked += stocked - self.stocked
-        box.live += live - self.live
-        self.stocked, self.live = stocked, live
+        self.count(stocked, self.dataset.follow and not self.cut)

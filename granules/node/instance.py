@@ -5,10 +5,11 @@ Methods are called with the node's lock held, and release it around the user's c
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf
-from time import monotonic
+from time import time
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, TIMER, VERDICT, WAIT, Life
@@ -19,7 +20,7 @@ from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.context import Context
 from granules.node.port import Port
-from granules.wire.failure import describe
+from granules.wire.failure import describe, summarise
 from granules.wire.frames import HOST
 from granules.wire.plan import REPORT_WINDOW, StagePlan
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from granules.kernel.flow import Inlet
     from granules.node.crew import Seat
     from granules.node.deployment import Deployment
-    from granules.node.feed import Feed
+    from granules.node.feed import Input
     from granules.node.pool import Worker
     from granules.plugin.dataset import Sink
 
@@ -37,9 +38,36 @@ ON_DATA = Schedule(on_data=True)
 
 class Instance:
     __slots__ = (
-        "alarm", "awaited", "ctx", "failures", "feeds", "index", "job", "life", "node", "number",
-        "orders", "outside", "plan", "ports", "reports", "run", "seat", "size", "stage", "task",
-        "votes", "waits_for", "was_set_up", "work", "worker", "written",
+        "alarm",
+        "awaited",
+        "calls",
+        "calls_waited",
+        "ctx",
+        "failures",
+        "feeds",
+        "index",
+        "job",
+        "life",
+        "node",
+        "number",
+        "observed",
+        "orders",
+        "outside",
+        "plan",
+        "ports",
+        "reports",
+        "run",
+        "seat",
+        "size",
+        "stage",
+        "task",
+        "unpublished",
+        "votes",
+        "waits_for",
+        "was_set_up",
+        "work",
+        "worker",
+        "written",
     )  # fmt: skip
 
     worker: Worker
@@ -57,7 +85,7 @@ class Instance:
         self.ports: dict[str, Port] = {}
         self.reports = Port(self, "reports", "same")
         self.reports.add(self.plan.first + index, HOST, REPORT_WINDOW)
-        self.feeds: dict[str, Feed] = {}
+        self.feeds: dict[str, Input] = {}
         self.written: set[Sink] = set()
         self.outside: list[Inlet] = []  # those from outside its cycle
         self.seat: Seat | None = None
@@ -66,7 +94,10 @@ class Instance:
         self.waits_for: Port | str | None = None
         self.votes = OPEN  # those of the current round
         self.alarm = inf
-        self.failures = 0
+        self.failures = self.unpublished = 0
+        self.calls: list[tuple[int, str, Any]] = []
+        self.calls_waited = False
+        self.observed = self.plan.observed
         self.was_set_up = False
         self.ctx = Context(self)
 
@@ -76,6 +107,18 @@ class Instance:
     def start(self) -> None:
         self.work = self._set_up
         self.node.ready.append(self)
+        if self.observed is not None:
+            self._tell_state()
+            for feed in self.feeds.values():
+                feed.announce()
+
+    def tell(self, kind: str, detail: object) -> None:
+        if self.observed is not None:
+            self.node.chatter.event(self.job.id, kind, time(), self.number, self.index, detail)
+
+    def _tell_state(self) -> None:
+        if self.observed and self.life.state in self.observed:
+            self.tell(self.life.state, self.life.round)
 
     def review(self) -> None:
         """Queues whatever is due. It is called after anything that may have made something so."""
@@ -85,14 +128,24 @@ class Instance:
         if self.job.cancelled:
             verdict = STOP
         elif self.seat is None:
-            verdict = VERDICT[life.votes(monotonic())]
+            verdict = VERDICT[life.votes(self.node.clock())]
         elif self.orders is None:
             self.seat.crew.review()
+            if self.calls and self.work is None:
+                self._queue_calls()
             return
         else:
             verdict = VERDICT[self.orders]
+        if self.calls and not self.job.cancelled:
+            # One round that is due goes first, so a call sees the data that was sent before it.
+            if verdict != RUN or self.calls_waited:
+                self._queue_calls()
+                return
+            self.calls_waited = True
         if verdict == RUN:
             life.activate()
+            if self.observed:
+                self._tell_state()
             self.work = self._round
             self.node.ready.append(self)
         elif verdict == STOP:
@@ -109,7 +162,7 @@ class Instance:
         if life.alarm != self.alarm:  # each is set once: a tick that finds it held just stays due
             self.alarm = life.alarm
             if self.alarm != inf:
-                self.node.pool.at(self.alarm, self.review, self.job.id)
+                self.node.at(self.alarm, self.review, self.job.id)
         if lacks and life.box.heavy:
             life.box.prepay()
             self.node.repay(life.box)
@@ -136,6 +189,7 @@ class Instance:
         del self.task, self.run
         self.plan = self.plan._replace(task=b"", datasets={})
         self.feeds.clear()
+        self.calls.clear()
         for inlet in self.life.box.inlets:
             inlet.batches.clear()
 
@@ -145,8 +199,8 @@ class Instance:
         if self.life.state is TERMINATE:
             raise GraphError(f"{self} has ended, and its ctx with it")
 
-    def wait_for(self, port: Port) -> None:
-        """Holds the round until an outlet of `port` has changed."""
+    def wait_for(self, port: Port | str) -> None:
+        """Holds the round until it is resumed: for a port, when one of its outlets changes."""
         self.waits_for = port
         self.worker.blocked = True
         self.node.pool.wait(self.worker)
@@ -168,19 +222,31 @@ class Instance:
             return False
         if not all(inlet.ended for inlet in self.outside) or (timers_count and life.grid):
             return False
-        votes = life.votes(monotonic()) | (crew.votes if crew else 0 if resting else self.votes)
+        votes = life.votes(self.node.clock())
+        votes |= crew.votes if crew else 0 if resting else self.votes
         return not votes & STAYS and VERDICT[votes & ~(HELD | TIMER)] == WAIT
+
+    def _queue_calls(self) -> None:
+        self.work, self.calls_waited = self._serve_calls, False
+        self.node.ready.append(self)
+
+    def _serve_calls(self) -> None:
+        self.node.calls.serve(self)
+        self.work = None
+        self.review()
 
     def _set_up(self) -> None:
         if not self.job.cancelled:
             self._call("setup", self._setup)
         self.work = None
         self.life.set_up()
+        self._tell_state()
         self.ctx._open()
         if self.seat is not None and not self.job.cancelled:
             self.seat.crew.returned(self.seat)
+            self.review()
         else:
-            self.life.start(monotonic())
+            self.life.start(self.node.clock())
             self.review()
 
     def _setup(self) -> None:
@@ -191,7 +257,7 @@ class Instance:
 
     def _round(self) -> None:
         life, node = self.life, self.node
-        now = monotonic()
+        now = self.node.clock()
         votes = life.votes(now) if self.orders is None else self.orders
         self.orders = None
         if self.job.cancelled or VERDICT[votes] != RUN:  # things changed while it was queued
@@ -222,26 +288,28 @@ class Instance:
             node.repay(box)
         if box.whole or self.feeds:
             self._tidy()
-        life.end(monotonic())
+        life.end(self.node.clock())
         self.work = None
+        if self.observed:
+            self._tell_state()
         if self.seat is not None and not self.job.cancelled:
             self.seat.crew.returned(self.seat)
+            if self.calls:
+                self.review()
         else:
             self.review()
 
     def _tidy(self) -> None:
         box = self.life.box
-        for inlet, _, values in box.hand:
-            inlet.unread += len(values)
-        box.hand = []
+        if box.hand:
+            box.clear_hand()
         feeds = self.feeds.values()
         for feed in feeds:
             feed.after_round()
         # A task with no schedule runs once if it has no inputs, which only its round can show.
-        if self.plan.schedule is None and self.life.next_schedule is None and not box.inlets:
-            unread = (f.sink is not None or (f.failure and not f.dataset.follow) for f in feeds)
-            if self.life.schedule is ON_DATA and all(unread):
-                self.life.finish()
+        unscheduled = self.life.schedule is ON_DATA and self.life.next_schedule is None
+        if unscheduled and not box.inlets and all(feed.is_absent() for feed in feeds):
+            self.life.finish()
 
     def _flush_sinks(self) -> None:
         while self.written:
@@ -258,11 +326,19 @@ class Instance:
                 stack.callback(feed.close)
             if self.was_set_up:
                 self.task.teardown(self.ctx)
+        if self.unpublished:
+            message = "%s published %d values that no subscriber took, as its job had been stopped"
+            logging.getLogger("granules").warning(message, self, self.unpublished)
+        self.node.chatter.flush()
 
     def _terminate(self) -> None:
         self.life.terminate()
         for feed in self.feeds.values():
-            feed.end()
+            feed.retire()
+            if feed.opened:
+                self.tell("dataset closed", feed.name)
+        self._tell_state()
+        self.node.calls.refuse(self)
         self.job.ended(self)
 
     def _call(self, what: str, call: Callable[[], None]) -> None:
@@ -281,12 +357,13 @@ class Instance:
         if not self.job.cancelled:
             self.failures += 1
             if round is not None and self.plan.on_error == "continue":
-                import logging
-
                 logging.getLogger("granules").error("%s failed in %s", self, what, exc_info=error)
             else:
                 place = f"{what} of {self}"
                 failure = describe(error, place, self.plan.name, self.index, round)
+        summary = None if self.job.cancelled else summarise(error, f"{what} of {self}")
         self.node.lock.acquire()
+        if summary is not None:
+            self.tell("error", summary)
         if failure is not None:
             self.job.fail(failure)

@@ -1,9 +1,7 @@
 """The life of a node, from its order to its exit."""
 
-import io
 import pickle
 import resource
-import sys
 from contextlib import suppress
 
 from granules.node.node import Node
@@ -21,6 +19,8 @@ def serve(order: bytes) -> None:
         try:
             transport.connect(HOST, settings.host)
             node.post(HOST, (HELLO, pickle.dumps(transport.address)))
+            if not settings.in_host:
+                node.chatter.take_over()
             node.pool.stand_by()
         finally:
             node.pool.close()
@@ -33,8 +33,6 @@ def serve(order: bytes) -> None:
 
 
 def _prepare_process() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
     with suppress(ValueError, OSError):  # a link takes a few descriptors
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

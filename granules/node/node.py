@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 from granules.kernel.flow import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.state import TERMINATE
 from granules.model.errors import GranulesError
+from granules.node.calls import Calls
+from granules.node.chatter import Chatter
 from granules.node.control import Control
 from granules.node.crew import Crew
 from granules.node.deployment import Deployment
 from granules.node.pool import Pool
+from granules.node.streams import Streams
+from granules.node.virtual import VirtualClock
 from granules.plugin.transport import Arrival, Transport
 from granules.wire.codec import attach, copy
 from granules.wire.failure import describe
@@ -35,6 +40,12 @@ class Node:
         self.inlets: dict[int, Inlet] = {}
         self.outlets: dict[int, Outlet] = {}
         self.crews: dict[int, Crew] = {}
+        self.clock: Callable[[], float] = monotonic  # that schedules follow
+        self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
+        self.virtual = VirtualClock(self)
+        if settings.virtual:
+            self.clock, self.at = self.virtual.read, self.virtual.timers.add
+        self.chatter, self.calls, self.streams = Chatter(self), Calls(self), Streams(self)
         self.control = Control(self)
         self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
             DATA: self._on_data,
@@ -44,6 +55,8 @@ class Node:
             STEP: self._on_step,
             BULK: self._on_bulk,
             **self.control.handlers,
+            **self.calls.handlers,
+            **self.streams.handlers,
         }
 
     def add(self, job: Deployment) -> None:
@@ -51,6 +64,8 @@ class Node:
         self.inlets.update(job.inlets)
         self.outlets.update(job.outlets)
         self.crews.update(job.crews)
+        for feed in job.streams:
+            self.streams.add(feed)
 
     def remove(self, job: Deployment) -> None:
         """Forgets a job. Frames that are still on their way to it will find no one."""
@@ -61,7 +76,10 @@ class Node:
             del self.outlets[channel]
         for gang in job.crews:
             del self.crews[gang]
+        for feed in job.streams:
+            self.streams.remove(feed)
         self.pool.timers.forget(job.id)
+        self.virtual.timers.forget(job.id)
 
     def silence(self) -> None:
         """The transport is closing, and an abandoned round may still end after that."""
@@ -110,13 +128,15 @@ class Node:
 
     def _on_data(self, frame: Frame, buffers: Sequence[Any]) -> None:
         _, channel, values, size = frame
+        if buffers:
+            values[-1] = attach(values[-1], buffers)
         if (inlet := self.inlets.get(channel)) is None:
+            if type(channel) is tuple:
+                self.streams.on_data(channel, values, size)
             return
         if inlet.refused:
             inlet.count += len(values)
             return
-        if buffers:
-            values[-1] = attach(values[-1], buffers)
         instance = inlet.owner
         if not instance.life.box.put(inlet, values, size):
             self._overflow(inlet)
@@ -147,6 +167,8 @@ class Node:
             outlet.credit(frame[2])
             if was_full and not outlet.full:
                 self._freed(outlet, -1, 0)
+        elif type(frame[1]) is tuple:
+            self.streams.on_credit(frame[1], frame[2])
 
     def _on_refused(self, frame: Frame, _: Sequence[Any]) -> None:
         if (outlet := self.outlets.get(frame[1])) is not None:

@@ -287,12 +287,14 @@ class Pool:
 
     def _rest(self, me: Worker) -> None:
         """Waits, without a slot, to be given one."""
+        self.flush()
         self.fill(me)
         while not me.go and not (self.closing and me.item is None):
             if self.sleeper is None and not self.closing:
                 self._sleep(me, inf)
                 if not self.closing:
                     self.poll()
+                    self.flush()
                     self.fill(me)
             else:
                 self._park(me, inf)

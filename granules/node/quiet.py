@@ -53,8 +53,8 @@ def standstill(job: Deployment) -> tuple[tuple[int, int], list[str]] | None:
         if instance.life.state is TERMINATE:
             continue
         cause = _cause(instance)
-        if cause is instance.reports:
-            return None
+        if cause is instance.reports or job.node.streams.waiting.get(instance, job.id) != job.id:
+            return None  # the host, or another job, may yet make room
         if isinstance(cause, Port):
             waits.append(f"{instance} waits for room on edge {cause.name!r}")
         elif cause is not None:

@@ -4,19 +4,24 @@ from typing import TYPE_CHECKING, Any
 
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Sink
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
+from granules.plugin.observer import Event, Observer
 from granules.plugin.transport import Arrival, Segment, Transport
 
 if TYPE_CHECKING:
     from granules.plugin.hooks import hookimpl
+    from granules.plugin.registry import Plugins
 
 __all__ = [
     "Arrival",
     "Batch",
     "Dataset",
+    "Event",
     "Launcher",
     "NodeHandle",
     "NodeOrder",
+    "Observer",
     "Partition",
+    "Plugins",
     "Reader",
     "Segment",
     "Sink",
@@ -31,4 +36,8 @@ def __getattr__(name: str) -> Any:
         from granules.plugin.hooks import hookimpl
 
         return hookimpl
+    if name == "Plugins":
+        from granules.plugin.registry import Plugins
+
+        return Plugins
     raise AttributeError(f"module 'granules.plugin' has no attribute {name!r}")

@@ -4,16 +4,17 @@ A plugin is a module or an object with some of these functions, each marked `@ho
 found through an entry point in the group `granules`, or passed as `Runtime(plugins=[...])`, where
 its names win over installed ones. Hooks are called in the host, at most once for each runtime.
 
-Each maps names to classes. In place of a class it may give `"module:Class"`, which is imported
+Most map names to classes. In place of a class they may give `"module:Class"`, which is imported
 only if that name is used.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pluggy
 
 from granules.plugin.dataset import Dataset
 from granules.plugin.launcher import Launcher
+from granules.plugin.observer import Observer
 from granules.plugin.transport import Transport
 
 hookspec = pluggy.HookspecMarker("granules")
@@ -35,4 +36,10 @@ def granules_datasets() -> Mapping[str, type[Dataset] | str]:
 @hookspec
 def granules_launchers() -> Mapping[str, type[Launcher] | str]:
     """Launchers, by the name that `Runtime(launcher=)` takes."""
+    raise NotImplementedError
+
+
+@hookspec
+def granules_observers() -> Iterable[Observer]:
+    """Observers for every job of the runtime."""
     raise NotImplementedError

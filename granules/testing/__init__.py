@@ -1,10 +1,11 @@
-"""Conformance suites, which check a plugin against the contracts in `granules.plugin`.
+"""Virtual time for tests of tasks, and suites that check a plugin against its contract.
 
-Each is a base class for pytest. Subclass it under a name that starts with `Test`, and supply what
-its docstring asks for. Importing this package does not need pytest.
+Each suite is a base class for pytest. Subclass it under a name that starts with `Test`, and supply
+what its docstring asks for. Importing this package does not need pytest.
 """
 
 from granules.testing.datasets import DatasetSuite, Sample
 from granules.testing.transports import TransportSuite
+from granules.testing.virtual import VirtualRuntime
 
-__all__ = ["DatasetSuite", "Sample", "TransportSuite"]
+__all__ = ["DatasetSuite", "Sample", "TransportSuite", "VirtualRuntime"]

@@ -22,6 +22,7 @@ from granules.model.errors import GranulesError
 
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+_pickles: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _foreign: WeakSet[type] = WeakSet()
 _blank: WeakSet[type] = WeakSet()
 
@@ -60,6 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, type):
             if obj in self.known:
                 return _lookup, (_tokens[obj],)
+            if type(self) is Pickler and obj in _pickles:
+                return _bind, (_tokens[obj], _pickles[obj])
             reduced = super().reducer_override(obj)
             if reduced is NotImplemented or len(reduced) < 6:
                 return reduced
@@ -72,10 +75,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if id(obj) in self.shared:
                 self.used.append(obj)
                 return _array, (self.shared[id(obj)],)
-            if not obj.flags.writeable:  # or else it would arrive read-only
+            # As they are, these would arrive read-only, or in another byte order.
+            if not obj.flags.writeable or not (obj.dtype.isnative or obj.flags.forc):
                 return obj.copy(order="K").__reduce_ex__(5)
         return super().reducer_override(obj)
 
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        """A value's class goes with it, pickled once and loaded only where it is new."""
+        inner = _Describer(self.known, self.shared)
+        data = inner.dumps(cls)
+        self.used += inner.used
+        if not inner.used and not self.known:
+            _pickles[cls] = data
+        return _bind, (token, data)
+
+
+class _Describer(Pickler):
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
         make, args, state, _, _, fill = reduced
         return _make, (token, make, args), (fill, state), None, None, _fill
@@ -89,7 +104,7 @@ class _Collector(Pickler):
         return _lookup, (token,)
 
 
-class _Definer(Pickler):
+class _Definer(_Describer):
     classes: set[type]
 
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
@@ -129,6 +144,11 @@ def _lookup(token: bytes) -> type:
     if (cls := _classes.get(token)) is None:
         raise GranulesError("a value's class belongs to a job that has ended")
     return cls
+
+
+def _bind(token: bytes, data: bytes) -> Any:
+    cls = _classes.get(token)
+    return pickle.loads(data) if cls is None or cls in _blank else cls
 
 
 def _array(token: bytes) -> Any:

@@ -28,6 +28,7 @@ BYTES: Final = 4  # one buffer
 ATTACHED: Final = 5  # an encoded value, its buffers, whether others read them too; never sent
 ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's context opens it
 ELSEWHERE: Final = 7  # an encoded value, the key of its BULK frame; the gang attaches it
+TOPIC: Final = 8  # the topic that it was published to, an encoded value
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -80,15 +81,18 @@ def _flat_tuple(value: tuple[Any, ...], arrays: bool) -> Encoded | None:
         kind = type(item)
         if kind in PLAIN:
             total += item.__sizeof__()
-        elif kind in _codes or (
-            arrays and kind is _ndarray and item.nbytes < LARGE and item.dtype in _codes
-        ):
+        elif kind in _codes or (arrays and kind is _ndarray and _stands_alone(item, value)):
             item, size, _ = encode(item)
             total += size
         else:
             return None
         items.append(item)
     return (tuple(items), total, ()) if total < LARGE else None
+
+
+def _stands_alone(array: Any, among: tuple[Any, ...]) -> bool:
+    once = list(map(id, among)).count(id(array)) == 1
+    return once and array.nbytes < LARGE and array.dtype in _codes
 
 
 def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded:
@@ -153,6 +157,8 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
         return _scalars[encoded[1]](encoded[2])
     if tag == BYTES:
         return bytes(next(buffers))
+    if tag == TOPIC:
+        return encoded[1], decode(encoded[2], buffers)
     _, inner, attached, others_read = encoded
     return decode(inner, map(copy, attached) if others_read else iter(attached))
 

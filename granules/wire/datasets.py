@@ -7,6 +7,7 @@ from typing import Any
 
 from granules.model.errors import DatasetError, unknown
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader
+from granules.wire.streams import check_topic
 
 
 def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
@@ -14,6 +15,12 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
         import pkgutil
 
         cls = pkgutil.resolve_name(cls)
+    check_arguments(kind, cls, args, options)
+    dataset: Dataset = cls(*args, **options)
+    return dataset
+
+
+def check_arguments(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
     signature = inspect.signature(cls)
     try:
         signature.bind(*args, **options)
@@ -22,8 +29,17 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
         wrong = [name for name in options if name not in names]
         cause = unknown("option", wrong[0], names) if wrong else error
         raise DatasetError(f"dataset({kind!r}): {cause}") from None
-    dataset: Dataset = cls(*args, **options)
-    return dataset
+
+
+def stream_options(
+    topic: str, *, topics: bool = False, key: Any = None, mode: str = "read", follow: bool = True
+) -> tuple[str, bool, Any, bool]:
+    """The options of `dataset("stream", ...)`, and last whether it subscribes."""
+    if mode not in ("read", "write"):
+        raise DatasetError(f"dataset('stream'): {unknown('mode', mode, ('read', 'write'))}")
+    if not follow:
+        raise DatasetError("dataset('stream'): a stream is always followed")
+    return check_topic(topic), topics, key, mode == "read"
 
 
 class HeldItems(Dataset):

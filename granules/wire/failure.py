@@ -21,14 +21,17 @@ def describe(
 ) -> Failure:
     report = traceback.TracebackException.from_exception(error)
     try:
-        summary = f"{place} raised {type(error).__name__}: {error}".removesuffix(": ")
-    except Exception:
-        summary = f"{place} raised {type(error).__name__}"
-    try:
         pickled = code.Pickler(code.defined).dumps(error)
     except Exception:
         pickled = None
-    return summary, stage, index, round, "".join(report.format()), pickled
+    return summarise(error, place), stage, index, round, "".join(report.format()), pickled
+
+
+def summarise(error: BaseException, place: str) -> str:
+    try:
+        return f"{place} raised {type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return f"{place} raised {type(error).__name__}"
 
 
 def revive(failure: Failure) -> TaskError:

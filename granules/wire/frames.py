@@ -15,6 +15,10 @@ unpack: Final = marshal.loads
 HOST: Final = 0
 """The host's rank."""
 
+CHATTER: Final = -1
+"""The channel of a node's prints, log records and events. Its values start with one of these."""
+PRINTED, RECORD, EVENT = range(3)
+
 # Between the two ends of a channel, which is one sender and one receiver. Reports go to the host
 # on channels too.
 DATA: Final = 0  # channel, values, size; with buffers there is one value, and they are its own
@@ -49,3 +53,17 @@ FAILED: Final = 22  # job, failure
 DISAGREED: Final = 23  # job, stage, a description by call
 DONE: Final = 24  # job, its counters, the rounds that were abandoned
 SUSPECT: Final = 25  # rank: the link to it broke
+
+# Calls from the host, each met by an ANSWER.
+CALL: Final = 26  # ticket, job, stage, index, method, encoded arguments
+WAKE: Final = 27  # job, stage, index or None; it has no answer
+RUN: Final = 28  # ticket, an encoded function with its arguments
+RECALL: Final = 29  # tickets: give back those that have not started
+RETURNED: Final = 30  # ticket, in place of its answer
+
+# Streams, whose values and credit travel as DATA and CREDIT.
+SUBSCRIBE: Final = 31  # subscriptions, each with its instances that have ended
+UNSUBSCRIBE: Final = 32  # parts of subscriptions, the ranks to send a SEAL
+SEAL: Final = 33  # parts, the rank that has no more for them, from the host all who must say so
+RETRACT: Final = 34  # subscription, index or None: the subscriber wants no more
+GONE: Final = 35  # rank: it was lost, and will send no SEAL

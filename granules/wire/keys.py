@@ -16,7 +16,8 @@ _GOLDEN = 0x9E3779B97F4A7C15
 def index_of(key: Any, size: int) -> int:
     """The index, below `size`, that `key` belongs to."""
     # Mixed, so that keys with a common stride do not all meet at one instance.
-    return (_digest(key) * _GOLDEN & _MASK) * size >> 64
+    mixed = _digest(key) * _GOLDEN & _MASK
+    return ((mixed ^ mixed >> 32) * _GOLDEN & _MASK) * size >> 64
 
 
 def _digest(key: Any) -> int:
@@ -36,7 +37,8 @@ def _digest(key: Any) -> int:
     if key is None:
         return 0x4E6F6E65
     if (numpy := sys.modules.get("numpy")) and isinstance(key, numpy.generic):
-        if key.dtype.kind not in "biufc":  # a datetime64 equals both a date and a datetime
+        # A datetime64 equals both a date and a datetime, and a long double hashes as a short one.
+        if key.dtype.kind not in "biufc" or key.dtype.char in "gG":
             raise _refusal(key)
         key = key.item()
     if isinstance(key, Number):
@@ -50,13 +52,11 @@ def _rare_digest(key: Any) -> int:
     from pathlib import PurePosixPath
     from uuid import UUID
 
-    if isinstance(key, Enum):
-        return _digest(key.name)
     if isinstance(key, frozenset):
         return sum(_digest(item) * _GOLDEN for item in key) & _MASK
     if isinstance(key, datetime):
-        moment = key if key.utcoffset() is None else key.astimezone(UTC)
-        return hash((moment.toordinal(), moment.hour, moment.minute, moment.second))
+        moment = key if key.utcoffset() is None else key.replace(fold=0).astimezone(UTC)
+        return hash((*moment.timetuple()[:6], moment.microsecond))
     if isinstance(key, date):
         return key.toordinal()
     if isinstance(key, timedelta):
@@ -65,6 +65,8 @@ def _rare_digest(key: Any) -> int:
         return hash(key.int)
     if isinstance(key, PurePosixPath):
         return _digest(str(key))
+    if isinstance(key, Enum):
+        return _digest(key.name)
     raise _refusal(key)
 
 

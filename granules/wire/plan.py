@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 from granules.kernel.schedule import Schedule
 from granules.plugin.dataset import Partition
 from granules.wire.failure import Failure
+from granules.wire.streams import StreamPlan
 
 CAPACITY: Final = 4 << 20
 """Bytes that may wait per sender and receiver, unless the edge says otherwise."""
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     capped: bool  # whether `threads` is a hard cap
     spin: bool  # whether there is a core for each node
     in_host: bool
+    virtual: bool = False  # whether schedules follow a clock that the host moves
 
 
 class Surroundings(NamedTuple):
@@ -39,6 +41,7 @@ class Surroundings(NamedTuple):
 
     path: list[str]
     directory: str | None
+    levels: dict[str, int]  # of the host's loggers
     definitions: bytes
 
 
@@ -58,6 +61,8 @@ class StagePlan(NamedTuple):
     gang: bool
     on_error: str
     datasets: dict[str, DatasetPlan]
+    streams: dict[str, StreamPlan]
+    observed: frozenset[str] | None  # the transitions to tell of; None if there is no observer
     first: int  # the channel of instance 0's reports, which also names the gang
 
 
@@ -84,6 +89,7 @@ class JobPlan(NamedTuple):
 
     def is_unfed(self, cycle: frozenset[int]) -> bool:
         """Whether no edge or dataset leads into a cycle."""
-        return not any(self.stages[stage].datasets for stage in cycle) and not any(
+        stages = [self.stages[number] for number in cycle]
+        return not any(stage.datasets or stage.streams for stage in stages) and not any(
             edge.target in cycle and edge.source not in cycle for edge in self.edges
         )

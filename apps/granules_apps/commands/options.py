@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --nodes and --transport. The command gets `start`, which returns their `Runtime`."""
+    """Adds the options of a deployment. The command gets `start`, which returns its `Runtime`."""
 
     @click.option(
         "--nodes",
@@ -27,16 +27,22 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--transport", metavar="NAME", help="shm, inproc or a plugin's name.  [default: shm]"
     )
+    @click.option("--config", metavar="FILE", help="A TOML file of runtime options and datasets.")
     @functools.wraps(command)
-    def with_runtime(nodes: int | None, transport: str | None, **arguments: Any) -> None:
-        command(start=functools.partial(_start, nodes=nodes, transport=transport), **arguments)
+    def with_runtime(
+        nodes: int | None, transport: str | None, config: str | None, **arguments: Any
+    ) -> None:
+        start = functools.partial(_start, config, nodes=nodes, transport=transport)
+        command(start=start, **arguments)
 
     return with_runtime
 
 
-def _start(**options: Any) -> Runtime:
+def _start(config: str | None, **options: Any) -> Runtime:
     given = {name: value for name, value in options.items() if value is not None}
     try:
+        if config is not None:
+            return granules.Runtime.from_config(config, **given)
         return granules.Runtime(**given)
     except ValueError as error:
         raise click.UsageError(str(error)) from error

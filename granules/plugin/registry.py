@@ -1,5 +1,6 @@
 """Finding plugins, and the classes that they name."""
 
+import logging
 import pkgutil
 from collections.abc import Iterable
 from functools import cache
@@ -8,8 +9,11 @@ from typing import Any
 
 import pluggy
 
+import granules.plugin.hooks
 from granules.model.errors import GranulesError, unknown
-from granules.plugin import hooks
+
+BUILT_IN = {"dataset": ["stream"]}
+"""What the engine gives itself, as it rides on the transport."""
 
 
 @cache
@@ -22,7 +26,7 @@ class Plugins:
 
     def __init__(self, given: Iterable[object] = ()) -> None:
         self.manager = pluggy.PluginManager("granules")
-        self.manager.add_hookspecs(hooks)
+        self.manager.add_hookspecs(granules.plugin.hooks)
         self.broken: dict[str, str] = {}
         self._tables: dict[str, dict[str, tuple[str, Any]]] = {}
         for point in _installed():  # one by one, as pluggy's own scan stops at the first error
@@ -47,12 +51,21 @@ class Plugins:
                     found.update({name: (hook.plugin_name, c) for name, c in offered.items()})
         return self._tables[what]
 
+    def observers(self) -> list[Any]:
+        found: list[Any] = []
+        for hook in self.manager.hook.granules_observers.get_hookimpls():
+            try:
+                found += hook.function()  # type: ignore[arg-type]
+            except Exception as error:
+                self._set_aside(hook.plugin_name, error)
+        return found
+
     def find(self, what: str, name: str) -> Any:
         """The class of that name, or a string that says where it is."""
         table = self.table(what)
         if name not in table:
             notes = "".join(f" (plugin {p} is broken: {why})" for p, why in self.broken.items())
-            raise GranulesError(unknown(what, name, table) + notes)
+            raise GranulesError(unknown(what, name, [*table, *BUILT_IN.get(what, ())]) + notes)
         return table[name][1]
 
     def load(self, what: str, name: str) -> Any:
@@ -63,8 +76,6 @@ class Plugins:
             raise GranulesError(f"the {what} {name!r} cannot be loaded: {error}") from error
 
     def _set_aside(self, plugin: str, error: Exception) -> None:
-        import logging
-
         self.broken[plugin] = f"{type(error).__name__}: {error}"
         if self.manager.has_plugin(plugin):
             self.manager.unregister(name=plugin)

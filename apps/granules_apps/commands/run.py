@@ -1,0 +1,92 @@
+"""`granules run`."""
+
+from __future__ import annotations
+
+import json
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from granules import DatasetError, Graph, Task, TaskError
+from granules_apps.commands.options import runtime_options
+from granules_apps.commands.terminal import output
+
+if TYPE_CHECKING:
+    from granules import Job, Runtime
+
+
+@click.command("run")
+@click.argument("target", metavar="FILE.py[:NAME]")
+@click.option("--json", "as_json", is_flag=True, help="Print each reported value as a JSON line.")
+@click.option("--seed", type=click.IntRange(min=0), help="Fixes every task's ctx.rng.")
+@click.option("--stop-after", type=click.FloatRange(min=0), metavar="S", help="Stop in S seconds.")
+@runtime_options
+def command(
+    target: str,
+    as_json: bool,
+    seed: int | None,
+    stop_after: float | None,
+    start: Callable[[], Runtime],
+) -> None:
+    """Run a graph, and print what it reports.
+
+    NAME, by default `graph`, is a Graph, a Task, or a function of no arguments that returns one.
+    Ctrl-C or SIGTERM stops the job and lets it drain. A second one cancels it.
+    """
+    work = _load(target)
+    with start() as runtime:
+        job = runtime.submit(work, seed=seed, stop_after=stop_after)
+        _stop_on_signals(job)
+        try:
+            for value in job:
+                output([json.dumps(value, default=_plain) if as_json else str(value)])
+        except TaskError as error:
+            if not isinstance(error.__cause__, DatasetError):  # the fault is in the user's code
+                click.echo(error.traceback, err=True, nl=False)
+            raise
+
+
+def _load(target: str) -> Graph | Task:
+    file, colon, name = target.rpartition(":")
+    if not colon or not name.isidentifier():
+        file, name = target, "graph"
+    if not Path(file).is_file():
+        raise click.ClickException(f"{file}: no such file")
+    sys.path.insert(0, str(Path(file).absolute().parent))
+    try:
+        names = runpy.run_path(file, run_name="__granules__")
+        found = names.get(name)
+        work = found() if callable(found) and not isinstance(found, Task) else found
+    except Exception as error:
+        traceback.print_exception(error)
+        raise click.ClickException(f"{file} could not be loaded: {error}") from error
+    if name not in names:
+        there = ", ".join(key for key, value in names.items() if isinstance(value, Graph | Task))
+        raise click.ClickException(f"{file} has no {name!r}; its graphs are: {there or 'none'}")
+    if not isinstance(work, Graph | Task):
+        raise click.ClickException(f"{file}:{name} gives a {type(work).__name__}, and no Graph")
+    return work
+
+
+def _stop_on_signals(job: Job) -> None:
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    def stop(*_: object) -> None:
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, interrupt)
+        threading.Thread(target=job.stop).start()  # this thread may hold one of the job's locks
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stop)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

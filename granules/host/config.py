@@ -1,0 +1,77 @@
+"""A deployment's TOML file."""
+
+import os
+import pkgutil
+import tomllib
+from pathlib import Path
+from typing import Any, Final
+
+from granules.model.errors import GranulesError, unknown
+from granules.model.task import DatasetSpec
+from granules.plugin.registry import Plugins
+from granules.wire import datasets
+
+KEYS: Final[dict[str, tuple[type, ...]]] = {
+    "nodes": (int,),
+    "threads": (int,),
+    "transport": (str,),
+    "launcher": (str,),
+    "plugins": (list,),
+    "node_timeout": (int, float),
+    "datasets": (dict,),
+}
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arguments of `Runtime`. Relative paths in the file start from its own folder."""
+    try:
+        options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        for key, value in options.items():
+            if key not in KEYS:
+                raise GranulesError(unknown("key", key, KEYS))
+            if type(value) not in KEYS[key]:
+                kinds = " or ".join(kind.__name__ for kind in KEYS[key])
+                raise GranulesError(f"{key} must be of type {kinds}, not {value!r}")
+        options["plugins"] = [_plugin(name) for name in options.get("plugins", ())]
+        plugins, folder = Plugins(options["plugins"]), Path(path).absolute().parent
+        for what in options.keys() & {"transport", "launcher"}:
+            plugins.find(what, options[what])
+        tables = options.get("datasets", {})
+        options["datasets"] = {
+            name: _dataset(name, tables[name], folder, plugins) for name in tables
+        }
+    except OSError as error:
+        raise GranulesError(f"{path}: {error.strerror}") from None
+    except (GranulesError, ValueError) as error:
+        raise GranulesError(f"{path}: {error}") from None
+    return options
+
+
+def _plugin(name: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise GranulesError(f"the plugin {name!r} cannot be loaded: {error}") from None
+
+
+def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSpec:
+    try:
+        if not isinstance(table, dict):
+            raise GranulesError("must be a table")
+        options = dict(table)
+        for meant in {"kind", "path"} - options.keys():
+            for key in options:
+                if "did you mean" in (message := unknown("key", key, [meant])):
+                    raise GranulesError(message)
+        if not isinstance(kind := options.pop("kind", None), str):
+            raise GranulesError("has no kind")
+        paths = options.pop("path", [])
+        paths = paths if isinstance(paths, list) else [paths]
+        if not all(isinstance(path, str) for path in paths):
+            raise GranulesError("path must be a string, or a list of them")
+        args = tuple(os.path.normpath(folder / os.path.expanduser(path)) for path in paths)
+        cls = datasets.stream_options if kind == "stream" else plugins.load("dataset", kind)
+        datasets.check_arguments(kind, cls, args, options)
+    except GranulesError as error:
+        raise GranulesError(f"[datasets.{name}]: {error}") from None
+    return DatasetSpec(kind, args, options)

@@ -1,0 +1,96 @@
+"""Telling a job's observers, each at its own pace."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+from granules.kernel.state import NEXT
+from granules.model.errors import GraphError, unknown
+from granules.plugin.observer import Event, Observer
+
+MOST_WAITING: Final = 100_000
+PATIENCE: Final = 1.0
+"""Seconds for which a job's result waits for its observers to hear of the end."""
+
+
+class _Listener:
+    def __init__(self, observer: Observer | Callable[[Event], object]) -> None:
+        self.hear: Callable[[Event], object] = getattr(observer, "on_event", observer)  # type: ignore[arg-type]
+        if not callable(self.hear) or isinstance(observer, type):
+            raise GraphError(f"an observer is an Observer or a function, not {observer!r}")
+        self.transitions = check_states(getattr(observer, "transitions", ()))
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.missed = 0
+        self.thread = threading.Thread(target=self._listen, name="granules-observer", daemon=True)
+
+    def tell(self, event: Event) -> None:
+        if self.events.qsize() >= MOST_WAITING and event.kind != "ended":
+            self.missed += 1
+            return
+        if self.missed:
+            self.events.put(Event("missed", event.time, event.job, None, None, self.missed))
+            self.missed = 0
+        self.events.put(event)
+
+    def _listen(self) -> None:
+        failed = False
+        while True:
+            event = self.events.get()
+            try:
+                self.hear(event)
+            except Exception:
+                if not failed:
+                    logging.getLogger("granules").exception("the observer %r failed", self.hear)
+                failed = True
+            if event.kind == "ended":
+                return
+
+
+class Audience:
+    def __init__(self, observers: Iterable[Observer | Callable[[Event], object]]) -> None:
+        self.listeners = [_Listener(observer) for observer in observers]
+        self.transitions = frozenset().union(*(one.transitions for one in self.listeners))
+        self.job: Any = None  # held from its start to its end
+        self.deadline = 0.0
+
+    def start(self, job: Any) -> None:
+        if self.listeners:
+            self.job = job
+            for listener in self.listeners:
+                listener.thread.start()
+            self.tell("started", job)
+
+    def tell(
+        self,
+        kind: str,
+        detail: Any,
+        stage: str | None = None,
+        index: int | None = None,
+        when: float | None = None,
+        asked: bool = False,
+    ) -> None:
+        """`asked` says that the task wants this transition told."""
+        if self.job is not None:
+            event = Event(kind, when or time.time(), self.job.id, stage, index, detail)
+            for listener in self.listeners:
+                if asked or kind not in NEXT or kind in listener.transitions:
+                    listener.tell(event)
+
+    def end(self) -> None:
+        self.tell("ended", self.job)
+        self.job, self.deadline = None, time.monotonic() + PATIENCE
+
+    def wait(self) -> None:
+        for listener in self.listeners:
+            if listener.thread.ident not in (None, threading.get_ident()):
+                listener.thread.join(max(self.deadline - time.monotonic(), 0))
+
+
+def check_states(states: Iterable[str]) -> frozenset[str]:
+    found = frozenset([states] if isinstance(states, str) else states)
+    for state in found - NEXT.keys():
+        raise GraphError(unknown("state", state, NEXT))
+    return found

@@ -1,0 +1,111 @@
+"""Calls from the host: of an instance's method between its rounds, or of a plain function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from granules.kernel.state import TERMINATE
+from granules.model.errors import GranulesError
+from granules.wire import frames
+from granules.wire.codec import attach, decode, encode
+from granules.wire.failure import describe
+from granules.wire.frames import ANSWER, HOST, RETURNED, Frame
+
+if TYPE_CHECKING:
+    from granules.node.instance import Instance
+    from granules.node.node import Node
+    from granules.node.pool import Worker
+
+
+def answer(node: Node, ticket: int, call: Callable[[], Any], *place: Any) -> None:
+    """Runs `call` without the lock, which the caller holds, and tells the host how it went."""
+    result: Any
+    node.lock.release()
+    try:
+        succeeded, (result, _, buffers) = True, encode(call())
+    except BaseException as error:
+        succeeded, result, buffers = False, describe(error, *place), ()
+    node.lock.acquire()
+    node.flush()
+    node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
+
+
+def invoke(function: Callable[..., Any], arguments: Any) -> Any:
+    """`arguments` is a tuple, or a list of that and the keywords: a tuple alone travels faster."""
+    if type(arguments) is tuple:
+        return function(*arguments)
+    return function(*arguments[0], **arguments[1])
+
+
+class Errand:
+    """A function that the executor sent. It queues as an instance does."""
+
+    __slots__ = ("call", "node", "ticket", "worker")
+
+    stage = -1
+    worker: Worker
+
+    def __init__(self, node: Node, ticket: int, call: Any) -> None:
+        self.node, self.ticket, self.call = node, ticket, call
+
+    def work(self) -> None:
+        answer(self.node, self.ticket, lambda: invoke(*decode(self.call)), "the function")
+
+
+class Calls:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
+            frames.CALL: self._on_call,
+            frames.WAKE: self._on_wake,
+            frames.RUN: self._on_run,
+            frames.RECALL: self._on_recall,
+        }
+
+    def serve(self, instance: Instance) -> None:
+        """Answers the calls that wait for an instance now."""
+        for _ in range(len(instance.calls)):
+            ticket, method, arguments = instance.calls.pop(0)
+            answer(
+                self.node,
+                ticket,
+                lambda: invoke(getattr(instance.task, method), decode(arguments)),  # noqa: B023
+                f"{method}() of {instance}",
+                instance.plan.name,
+                instance.index,
+            )
+
+    def refuse(self, instance: Instance) -> None:
+        while instance.calls:
+            error = GranulesError(f"{instance} has ended")
+            failure = describe(error, "the call", instance.plan.name, instance.index)
+            self.node.post(HOST, (ANSWER, instance.calls.pop(0)[0], False, failure))
+
+    def _on_call(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, ticket, id, stage, index, method, arguments = frame
+        if (job := self.node.jobs.get(id)) is not None:  # else the host has given the call up
+            instance = job.stages[stage][index]
+            instance.calls.append((ticket, method, attach(arguments, buffers)))
+            if instance.life.state is TERMINATE:
+                self.refuse(instance)
+            instance.review()
+
+    def _on_wake(self, frame: Frame, _: Sequence[Any]) -> None:
+        _, id, stage, index = frame
+        if (job := self.node.jobs.get(id)) is not None:
+            instances = job.stages[stage]
+            for instance in instances.values() if index is None else [instances[index]]:
+                instance.life.wake()
+                instance.review()
+
+    def _on_run(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        self.node.ready.append(Errand(self.node, frame[1], attach(frame[2], buffers)))
+
+    def _on_recall(self, frame: Frame, _: Sequence[Any]) -> None:
+        """Gives back those of the functions that have not started, for an idle node to run."""
+        ready, wanted = self.node.ready, set(frame[1])
+        back = [item for item in ready if type(item) is Errand and item.ticket in wanted]
+        for errand in back:
+            ready.remove(errand)
+            self.node.post(HOST, (RETURNED, errand.ticket))

@@ -1,0 +1,47 @@
+"""A clock that moves only when it is told to, for tests of schedules."""
+
+from __future__ import annotations
+
+import time
+from math import inf
+from typing import TYPE_CHECKING
+
+from granules.kernel.timers import Timers
+
+if TYPE_CHECKING:
+    from granules.node.node import Node
+
+
+class VirtualClock:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.timers = Timers()
+        self.now = 0.0
+
+    def read(self) -> float:
+        return self.now
+
+    def advance(self, span: float | None) -> float:
+        """Runs all that is due in a span, or with None up to the next tick. Returns the time."""
+        node, timers = self.node, self.timers
+        with node.lock:
+            self._settle()
+            if span is not None:
+                until = self.now + span
+            else:
+                until = self.now if timers.next == inf else max(timers.next, self.now)
+            while timers.next <= until:
+                self.now = max(self.now, timers.next)
+                timers.fire(self.now)
+                self._settle()
+            self.now = until
+            node.flush()
+        return until
+
+    def _settle(self) -> None:
+        pool = self.node.pool
+        pool.fill()
+        while (pool.running or pool.ready) and not pool.closing:
+            pool.lock.release()
+            time.sleep(0)
+            pool.lock.acquire()
