@@ -125,6 +125,23 @@ def test_a_rotated_log_that_is_packed_is_not_read_twice(log, followed, tail):
     assert found + reader.take() == ["two"]
 
 
+@pytest.mark.parametrize("copy", [pack, lambda path: shutil.copy(path, f"{path}.1")])
+def test_a_file_first_seen_beside_its_copy_is_read_once(copy, log, followed, tail):
+    log.write_text("")
+    reader = tail(followed)
+    assert reader.take() == []
+    append(log, "two\n")
+    copy(log)
+    assert reader.take() == ["two"]
+
+
+def test_a_last_line_that_never_ends_is_mentioned(saved, tails, caplog):
+    (reader,) = tails(TextDataset(saved("whole\nhalf"), follow=True))
+    assert reader.take() == ["whole"]
+    reader.close()
+    assert "data.txt: the last record has no end" in caplog.text
+
+
 def test_logs_rotated_before_the_start_are_left_alone(log, tail):
     append(f"{log}.1", "history\n")
     reader = tail(TextDataset(log, follow=True))

@@ -108,7 +108,7 @@ class Follower(Reader):
             trail.drained = signature(state)
         first = back + (back > 0 and data[back - 1 : back + 1] == b"\r\n")
         stop = len(data) if ended else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        start = trail.offset - back
+        start, trail.unended = trail.offset - back, last and max(first, stop) < len(data)
         lines = Excerpt(self._dataset.text(trail.path), start + first, data[first:stop])
         span: Span | None = None
         if lines.data and trail.offset:
@@ -136,6 +136,7 @@ class Follower(Reader):
         trail.advance(offset, top, data[max(end - WINDOW, 0) : end])
         if not more:
             reader.close()
+            trail.unended = last and end < len(data)
             self._piece = None
             self._pass_on(trail, last, stuck)
         return list(records)

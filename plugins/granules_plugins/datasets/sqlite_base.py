@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -136,7 +136,7 @@ class Relation:
             sql = sql.replace("\0", f":{name}", 1)
         return sql, {**self._parameters, **named}
 
-    def dicts(self, rows: Sequence[Any]) -> list[dict[str, Any]]:
+    def dicts(self, rows: Iterable[Any]) -> list[dict[str, Any]]:
         """Records of the rows, without any extra columns at their end."""
         names = self.names
         return [dict(zip(names, row)) for row in rows]  # noqa: B905

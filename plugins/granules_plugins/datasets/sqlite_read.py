@@ -117,7 +117,7 @@ class _Pager(Reader):
 
 
 class RangeReader(_Pager):
-    """Its cursor is the last rowid given."""
+    """Its cursor is the last rowid passed."""
 
     _relation: Relation | None = None
     _schema: int | None = None
@@ -130,13 +130,16 @@ class RangeReader(_Pager):
                 self._relation, self._schema = self._describe(schema), schema
             rowid, table = self._relation.rowid, self._relation.sql
             test, start = (">=", first) if self.cursor is None else (">", self.cursor)
-            rows = self.database.rows(
-                f"SELECT *, {rowid} FROM {table} WHERE {rowid} {test} ? AND {rowid} <= ? "
-                f"ORDER BY {rowid} LIMIT ?",
-                [start, last, limit],
+            rest = f"FROM {table} WHERE {rowid} {test} ? AND {rowid} <= ? ORDER BY {rowid}"
+            # Finding the page's end first costs less than fetching the rowid with every row.
+            end = self.database.value(
+                f"SELECT {rowid} {rest} LIMIT 1 OFFSET ?", [start, last, limit - 1]
             )
-        cursor = rows[-1][-1] if rows else self.cursor
-        return Batch(self._relation.dicts(rows), cursor, len(rows) == limit and cursor != last)
+            end = last if end is None else end
+            with self.database.naming():
+                rows = self.database.connection.execute(f"SELECT * {rest}", [start, end])
+                records = self._relation.dicts(rows)
+        return Batch(records, end, end != last)
 
     def _describe(self, schema: int) -> Relation:
         """VACUUM counts as a change of schema. If it closed a gap, the top row has moved."""

@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 from granules_plugins.datasets.listing import Signature, identity, signature
+from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.paths import compressed, naming
 
 WINDOW = 4096  # the bytes compared, at the top of a file and before the place reached
@@ -104,6 +105,8 @@ class Trail:
         self.layout: Any = None
         self.drained: Signature | None = None
         """The file's state when all its whole records had been read."""
+        self.unended = False
+        """Whether part of a record lies after the last whole one."""
         self._mark: tuple[Any, ...] | None = None
 
     @classmethod
@@ -121,6 +124,11 @@ class Trail:
 
     def move(self, path: str, identity: tuple[int, int]) -> None:
         self.path, self.identity, self.drained, self._mark = path, identity, None, None
+
+    def leave(self) -> None:
+        if self.unended:
+            warn(f"{self.path}: the last record has no end yet, so it has not been read")
+            self.unended = False
 
     def advance(self, offset: int, top: bytes, before: bytes) -> None:
         """`top` is the file's first bytes, and `before` those that end at the new offset."""

@@ -55,6 +55,8 @@ class Trails:
         return source
 
     def close(self) -> None:
+        for trail in self._trails:
+            trail.leave()
         while self._open:
             self._open.popitem()[1].close()
 
@@ -71,6 +73,7 @@ class Trails:
         removed = [trail for trail in homeless if not self._find_copy(trail)]
         gone = {trail for trail in removed if not self._lingers(trail)}
         for trail in gone:
+            trail.leave()
             self._release(trail)
         self._trails = [trail for trail in self._trails if trail not in gone]
         self._admit(files, listing)
@@ -112,20 +115,29 @@ class Trails:
         return False
 
     def _find_copy(self, trail: Trail) -> bool:
+        """A copy may be packed or renamed during the search, which is then made again."""
+        searched = None
+        while True:
+            beside = entries(os.path.dirname(trail.path))
+            paths = [path for path in beside if _related(path, trail.path) and os.path.isfile(path)]
+            paths.sort(key=lambda path: (len(path), path))  # a packed copy may be half made
+            if paths == searched:
+                return False
+            if self._adopt(trail, searched := paths):
+                return True
+
+    def _adopt(self, trail: Trail, paths: list[str]) -> bool:
         taken = {other.identity for other in self._trails}
-        beside = entries(os.path.dirname(trail.path))
-        paths = [path for path in beside if _related(path, trail.path) and os.path.isfile(path)]
         for whole in True, False:
             for source in _sources(paths):
                 if source.identity in taken or source.key(self._lines) != trail.key:
                     continue
-                if whole and trail.fits(source, self._lines):
-                    pass
-                elif whole or _sum(source) in (self._old or ()) or not _cut_back(trail, source):
-                    continue
-                self._release(trail)
-                trail.move(source.path, source.identity)
-                return True
+                if trail.fits(source, self._lines) or (
+                    not whole and _sum(source) not in (self._old or ()) and _cut_back(trail, source)
+                ):
+                    self._release(trail)
+                    trail.move(source.path, source.identity)
+                    return True
         return False
 
     def _lingers(self, trail: Trail) -> bool:
@@ -147,13 +159,16 @@ class Trails:
             alike.setdefault(trail.key, []).append(trail)
         self._passed = {path: was for path, was in self._passed.items() if path in files}
         self._waiting = {path: was for path, was in self._waiting.items() if path in files}
-        for path in sorted(files, key=lambda path: (files[path].st_mtime_ns, _age(path))):
+        first = len(self._trails)
+        # An original is admitted before any copy of it, but the older of two files is read first.
+        for path in sorted(files, key=len):
             now = signature(files[path])
             if (path, files[path].st_ino) in known or self._passed.get(path) == now:
                 continue
             for source in _sources([path]):
                 if source.identity[0] != files[path].st_ino:  # rotated since it was listed
                     self.again = 0
+                    del self._trails[first:]
                     return
                 key = source.key(self._lines)
                 if key is None or source.identity in taken:
@@ -163,8 +178,13 @@ class Trails:
                     self._passed[path] = now
                 elif not self._held_back(source, now, alike.get(key, []), rotated):
                     taken.add(source.identity)
-                    self._trails.append(Trail(path, source.identity, key))
-                    self.source(self._trails[-1])
+                    self._trails.append(trail := Trail(path, source.identity, key))
+                    alike.setdefault(key, []).append(trail)
+                    self.source(trail)
+        self._trails[first:] = sorted(
+            self._trails[first:],
+            key=lambda trail: (files[trail.path].st_mtime_ns, _age(trail.path), trail.path),
+        )
 
     def _owns(self, path: str, key: int) -> bool:
         """A log that is named keeps its instance. Others go by what no rotation changes."""
