@@ -17,6 +17,7 @@ from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Message, Task, Upstream, dataset
 
 if TYPE_CHECKING:
+    from granules.host.cores import usable_cores
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
@@ -48,6 +49,7 @@ __all__ = [
     "Upstream",
     "dataset",
     "map_reduce_graph",
+    "usable_cores",
 ]
 
 # Imports are most of the start-up time, so a node loads no host code and the host no node code.
@@ -57,6 +59,7 @@ _LATE = {
     "Runtime": "granules.host.runtime",
     "Stream": "granules.host.streams",
     "map_reduce_graph": "granules.host.mapreduce",
+    "usable_cores": "granules.host.cores",
 }
 
 

@@ -15,7 +15,7 @@ from granules import Runtime
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-TRANSPORTS = ["inproc", "shm"]
+TRANSPORTS = ["inproc", "shm", "tcp"]
 
 
 def pytest_collection_modifyitems(items):

@@ -6,6 +6,7 @@ One lock guards it all. The pump runs none of the user's code under that lock, a
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import sys
@@ -41,15 +42,18 @@ Callback = Callable[[Any, GranulesError | Failure | None], None]
 class Peer:
     """One life of one node. A replacement has the same number and a new rank."""
 
-    def __init__(self, number: int, rank: int, handle: NodeHandle) -> None:
-        self.number, self.rank, self.handle = number, rank, handle
+    def __init__(self, settings: Settings, handle: NodeHandle) -> None:
+        self.number, self.rank, self.handle = settings.number, settings.rank, handle
+        self.settings = settings
+        self.called = False
+        self.awaited = True  # a further try, after one that failed, keeps nobody waiting
         self.address: bytes | None = None
         self.launched = monotonic()
         self.silent_beats = self.heard = self.thanked = 0
         self.cpu_time: float | None = None
 
     def __str__(self) -> str:
-        return f"node {self.number}" + (f" (pid {self.handle.pid})" if self.handle.pid else "")
+        return self.settings.name + (f" (pid {self.handle.pid})" if self.handle.pid else "")
 
 
 class Cluster:
@@ -68,12 +72,12 @@ class Cluster:
         self.waiters: set[Callable[[], None]] = set()  # each is told once that the nodes changed
         self.chores: deque[Callable[[], object]] = deque()  # for the pump, without the lock
         self.ranks, self.tickets = count(1), count()
-        self.beating = self.closed = False
+        self.beating = self.closed = self.was_whole = False
         self.handlers: dict[int, Handler] = {
             frames.HELLO: self._on_hello,
             frames.ANSWER: self._on_answer,
             frames.RETURNED: lambda rank, frame, _: self.answer(frame[1], NotImplemented, None),
-            frames.SUSPECT: lambda rank, frame, _: self._lose(frame[1], "could not be reached"),
+            frames.SUSPECT: self._on_suspect,
         }
         self.on_joined: list[Callable[[int], None]] = []
         self.on_lost: list[Callable[[int, NodeLost], None]] = []
@@ -88,10 +92,7 @@ class Cluster:
 
     def check(self) -> None:
         """Raises unless the runtime can be used. It comes before the lock, which a fork copies."""
-        if os.getpid() != self.pid:
-            raise GranulesError(
-                "this Runtime belongs to the process that forked this one: make a Runtime here"
-            )
+        check_process(self.pid)
 
     def check_may_wait(self) -> None:
         self.check()
@@ -106,20 +107,22 @@ class Cluster:
             raise GranulesError("the Runtime is closed")
 
     def ready(self) -> list[int]:
-        """Waits until every node is up, and returns their ranks."""
+        """Waits for the nodes, and returns their ranks. Once all have been up, some will do."""
         self.check_may_wait()
         with self.lock:
             self.check_open()
             for number, node in enumerate(self.nodes):
-                if isinstance(node, NodeLost):
-                    self._launch(number)
+                if isinstance(node, NodeLost) and self.was_whole:
+                    self._launch(number, awaited=False)
             while True:
                 self.check_open()
-                for node in self.nodes:
-                    if isinstance(node, NodeLost):
-                        raise NodeLost(*node.args)
-                up = [node.rank for node in self.nodes if isinstance(node, Peer) and node.address]
-                if len(up) == len(self.nodes):
+                lost = [node for node in self.nodes if isinstance(node, NodeLost)]
+                if lost and (not self.was_whole or len(lost) == len(self.nodes)):
+                    raise NodeLost(*lost[0].args)
+                peers = [node for node in self.nodes if isinstance(node, Peer)]
+                up = [peer.rank for peer in peers if peer.address]
+                if up and None not in self.nodes and all(p.address or not p.awaited for p in peers):
+                    self.was_whole = True
                     return up
                 self.changed.wait()
 
@@ -250,28 +253,37 @@ class Cluster:
                 frame = unpack(data)
                 self.handlers[frame[0]](rank, frame, buffers)
 
-    def _launch(self, number: int) -> None:
+    def _launch(self, number: int, awaited: bool = True) -> None:
         rank = next(self.ranks)
-        settings = self.settings[number]._replace(rank=rank, host=self.transport.address)
+        settings = self.settings[number]._replace(rank=rank)
+        if not settings.remote:
+            settings = settings._replace(host=self.transport.address)
         names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-        chosen = any(name in os.environ for name in names)
-        environment = {} if chosen else dict.fromkeys(names, str(settings.cores))
+        environment = dict.fromkeys(names, str(settings.cores))
         path = [os.path.abspath(entry) for entry in sys.path]
         try:
             handle = self.launcher.launch(NodeOrder(number, path, environment, _dumps(settings)))
         except Exception as error:
-            self.nodes[number] = NodeLost(f"node {number} could not be launched: {error}")
+            self.nodes[number] = NodeLost(f"{settings.name} could not be launched: {error}")
             self._nodes_changed()
             return
-        peer = self.nodes[number] = self.peers[rank] = Peer(number, rank, handle)
-        self.at(monotonic() + 0.25, partial(self._watch_start, peer))
+        peer = self.nodes[number] = self.peers[rank] = Peer(settings, handle)
+        peer.awaited = awaited
+        self.at(monotonic() + 0.02, partial(self._watch_start, peer))
 
     def _watch_start(self, peer: Peer) -> None:
         if peer.address is None and peer.rank in self.peers:
             if peer.handle.ended() or monotonic() > peer.launched + START_TIMEOUT:
                 self._lose(peer.rank, f"did not answer in {START_TIMEOUT:.0f} s")
-            else:
-                self.at(monotonic() + 0.1, partial(self._watch_start, peer))
+                return
+            if peer.handle.address is not None and not peer.called:
+                peer.called = True
+                self.transport.connect(peer.rank, peer.handle.address)
+                self.transport.send(peer.rank, pack((frames.GREET,)))
+            self.at(monotonic() + 0.02, partial(self._watch_start, peer))
+
+    def _on_suspect(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+        self._lose(frame[1], f"could not be reached from {self.peers[rank]}")
 
     def _on_hello(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         self.peers[rank].address = frame[1]
@@ -325,7 +337,16 @@ class Cluster:
             self._launch(peer.number)
         else:  # it would only fail again: the next submit tries once more
             self.nodes[peer.number] = error
+            if self.was_whole:
+                self.later(partial(logging.getLogger("granules").warning, "%s", error))
         self._nodes_changed()
+
+
+def check_process(pid: int) -> None:
+    if os.getpid() != pid:
+        raise GranulesError(
+            "this Runtime belongs to the process that forked this one: make a Runtime here"
+        )
 
 
 def own(buffers: Sequence[Any]) -> list[bytearray]:

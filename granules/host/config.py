@@ -12,10 +12,11 @@ from granules.plugin.registry import Plugins
 from granules.wire import datasets
 
 KEYS: Final[dict[str, tuple[type, ...]]] = {
-    "nodes": (int,),
+    "nodes": (int, list),
     "threads": (int,),
     "transport": (str,),
     "launcher": (str,),
+    "secret_file": (str,),
     "plugins": (list,),
     "node_timeout": (int, float),
     "datasets": (dict,),
@@ -27,6 +28,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         for key, value in options.items():
+            if key == "secret":
+                raise GranulesError("keep the secret in a file of its own, named by secret_file")
             if key not in KEYS:
                 raise GranulesError(unknown("key", key, KEYS))
             if type(value) not in KEYS[key]:
@@ -36,6 +39,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         plugins, folder = Plugins(options["plugins"]), Path(path).absolute().parent
         for what in options.keys() & {"transport", "launcher"}:
             plugins.find(what, options[what])
+        if "secret_file" in options:
+            options["secret"] = folder / os.path.expanduser(options.pop("secret_file"))
         tables = options.get("datasets", {})
         options["datasets"] = {
             name: _dataset(name, tables[name], folder, plugins) for name in tables

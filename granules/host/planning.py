@@ -5,16 +5,25 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import accumulate, count, pairwise
 from typing import Any, Final
 
 from granules.host.chatter import levels
+from granules.host.engine import Engine
 from granules.host.observing import Audience, check_states
-from granules.host.run import Run, Runs
+from granules.host.placing import place, share_out
+from granules.host.run import Run
 from granules.kernel.ending import cycles
-from granules.model.errors import DatasetError, GranulesError, GraphError, TaskError, unknown
+from granules.model.errors import (
+    DatasetError,
+    GranulesError,
+    GraphError,
+    NodeLost,
+    TaskError,
+    unknown,
+)
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
 from granules.plugin.dataset import Partition
@@ -33,12 +42,12 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
-        plugins: Plugins,
-        bundle: Bundle,
+        engine: Engine,
         named: Mapping[str, DatasetSpec],
         audience: Audience,
     ) -> None:
-        self.audience = audience
+        self.audience, self.engine, plugins = audience, engine, engine.plugins
+        bundle = Bundle(engine.shares.tokens)
         self.asked = [
             check_states(s.task.observed if isinstance(s.task, Task) else ()) for s in graph.stages
         ]
@@ -60,15 +69,20 @@ class Planner:
             definitions = bundle.definitions()
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
-        self.surroundings = surroundings(definitions)
+        self.surroundings = surroundings(engine, definitions)
 
-    def deploy(self, runs: Runs, ranks: list[int], seed: int) -> Run:
+    def deploy(self, seed: int) -> Run:
         """Has every node load the job. It does not start it."""
-        cluster = runs.cluster
+        cluster, runs = self.engine.cluster, self.engine.runs
+        ranks = cluster.ready()
+        self.engine.shares.settle()
 
         with cluster.lock:
+            if not cluster.peers.keys() >= set(ranks):
+                raise NodeLost("a node was lost a moment ago")
+            nodes = [cluster.peers[rank].settings for rank in ranks]
             load = sum((run.load for run in runs.by_id.values()), Counter[int]())
-            placed = [_place(stage, ranks, load) for stage in self.stages]
+            placed = [place(stage, nodes, cluster.settings, load) for stage in self.stages]
             sizes = [stage.instances for stage in self.stages] + list(map(_channels, self.edges))
             firsts = list(accumulate(sizes, initial=runs.reserve(sum(sizes))))
             subscriptions = count(runs.reserve(len(self.streams)))
@@ -80,7 +94,15 @@ class Planner:
             EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)
             for e, route, first in zip(self.edges, self.routes, firsts[len(stages) :], strict=False)
         ]
-        plan = JobPlan(firsts[0], seed, self.surroundings, stages, edges, self._cycles(self.edges))
+        plan = JobPlan(
+            firsts[0],
+            seed,
+            self.surroundings,
+            stages,
+            edges,
+            self._cycles(self.edges),
+            {n.rank: n.machine for n in nodes},
+        )
         try:
             for (stage, name), maker in self.makers.items():
                 planned = stages[self.numbers[stage]]
@@ -171,38 +193,6 @@ class Planner:
             ) from error
 
 
-def share_out(partitions: Sequence[Partition], instances: int) -> dict[int, Sequence[Partition]]:
-    """Runs of neighbours, of about equal weight: each goes where its middle falls."""
-    if len(partitions) <= instances:
-        return {index: [partition] for index, partition in enumerate(partitions)}
-    weights = [partition.weight for partition in partitions]
-    if not sum(weights):
-        weights = [1] * len(weights)
-    total = sum(weights)
-    shares: dict[int, list[Partition]] = {}
-    for partition, weight, end in zip(partitions, weights, accumulate(weights), strict=True):
-        index = min(int((end - weight / 2) * instances / total), instances - 1)
-        shares.setdefault(index, []).append(partition)
-    return dict(shares)
-
-
-def _place(stage: Stage, ranks: Sequence[int], load: Counter[int]) -> list[int]:
-    """The rank of each instance: evenly, neighbours together, small stages on the idlest nodes."""
-    if stage.placement is None:
-        idlest = sorted(ranks, key=load.__getitem__)[: stage.instances]
-        chosen = [rank for rank in ranks if rank in idlest]
-    elif max(stage.placement) < len(ranks):
-        chosen = [ranks[number] for number in stage.placement]
-    else:
-        raise GraphError(
-            f"stage {stage.name!r} is placed on node {max(stage.placement)}, "
-            f"but the nodes are 0 to {len(ranks) - 1}"
-        )
-    placed = [chosen[index * len(chosen) // stage.instances] for index in range(stage.instances)]
-    load.update(placed)
-    return placed
-
-
 def _channels(edge: Edge) -> int:
     return edge.source.instances * (1 if edge.route == "same" else edge.target.instances)
 
@@ -232,9 +222,10 @@ def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> Dataset
     return named[name]
 
 
-def surroundings(definitions: bytes) -> Surroundings:
+def surroundings(engine: Engine, definitions: bytes) -> Surroundings:
     try:
         directory = os.getcwd()
     except OSError:
         directory = None
-    return Surroundings([os.path.abspath(p) for p in sys.path], directory, levels(), definitions)
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return Surroundings(path, directory, levels(), engine.modules.offer(engine.remote), definitions)

@@ -5,101 +5,103 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from datetime import timedelta
 from operator import itemgetter
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from granules.host.cluster import Cluster
-from granules.host.cores import usable_cores
+from granules.host.cluster import Cluster, check_process
+from granules.host.engine import MOST_NODES, Engine, Wishes
 from granules.host.job import Job
 from granules.host.mapreduce import Result, map_reduce_graph
 from granules.host.observing import Audience
 from granules.host.planning import Planner, surroundings
-from granules.host.run import Runs
-from granules.host.sharing import Shares
 from granules.host.streams import Stream
 from granules.kernel.schedule import Schedule, seconds
-from granules.model.errors import Cancelled, GranulesError, GraphError, NodeLost
+from granules.model.errors import GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec
 from granules.plugin.launcher import Launcher
-from granules.plugin.registry import Plugins
 from granules.wire.code import Bundle, Pickler
 from granules.wire.codec import Encoded, encode
-from granules.wire.plan import Settings
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-MOST_NODES = 1024
-
 
 class Runtime:
     """Starts nodes, and runs jobs on them until it is closed. Any thread may use it.
 
-    By default there is a node for each usable core. `threads` is a hard cap on the rounds that run
-    at once on each node. A node that neither answers nor computes for `node_timeout` is lost.
+    `nodes` is a count, by default of the usable cores, or the addresses of running `granules node`
+    servers, which need the `secret` or its file. `threads` is a hard cap on the rounds that run at
+    once on each node. A node that neither answers nor computes for `node_timeout` is lost.
     """
-
-    cores: int
-    """The number of rounds that can compute at once."""
 
     _job_type: ClassVar[type[Job]] = Job
     _virtual: ClassVar[bool] = False
 
     def __init__(
         self,
-        nodes: int | None = None,
+        nodes: int | Sequence[str] | None = None,
         threads: int | None = None,
-        transport: str = "shm",
+        transport: str | None = None,
         launcher: str | Launcher | None = None,
+        secret: str | os.PathLike[str] | None = None,
         plugins: Iterable[object] = (),
         node_timeout: float | timedelta = 15,
         datasets: Mapping[str, DatasetSpec] | None = None,
     ) -> None:
-        usable = usable_cores()
-        self.nodes = usable if nodes is None else whole_number("nodes", nodes, most=MOST_NODES)
-        share = max(1, usable // self.nodes)
-        slots = share if threads is None else whole_number("threads", threads)
-        self.cores = min(self.nodes * slots, usable)
-        self._plugins = Plugins(plugins)
+        threads = None if threads is None else whole_number("threads", threads)
+        if (timeout := seconds(node_timeout)) < 1:
+            raise GraphError(f"node_timeout must be at least a second, not {node_timeout!r}")
+        wishes = Wishes(
+            _nodes(nodes), threads, transport, launcher, list(plugins), timeout, self._virtual
+        )
+        self._pid = os.getpid()
         self._datasets = dict(datasets or {})
-        self._observers = self._plugins.observers()
-        carrier = self._plugins.load("transport", transport)
-        if not isinstance(launcher, Launcher):
-            launcher = self._plugins.load("launcher", launcher or carrier.launcher)()
-        assert isinstance(launcher, Launcher)
-        spin = self.nodes <= usable and not launcher.in_host
-        settings = [
-            Settings(
-                number=number,
-                rank=0,
-                transport=carrier,
-                host=None,
-                cores=share,
-                threads=slots,
-                capped=threads is not None,
-                spin=spin,
-                in_host=launcher.in_host,
-                virtual=self._virtual,
-            )
-            for number in range(self.nodes)
-        ]
-        self._cluster = Cluster(launcher, settings, seconds(node_timeout))
-        self._runs = Runs(self._cluster)
-        self._shares = Shares(self._cluster)
+        self._starting: Future[Engine] = Future()
+        self._starting.set_running_or_notify_cancel()
+        if _in_event_loop():  # the first use waits, or raises what the start did
+            threading.Thread(
+                target=self._start, args=(wishes, secret), name="granules-start"
+            ).start()
+        else:
+            self._starting.set_result(Engine(wishes, secret))
         atexit.register(self.close)
+
+    def _start(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
         try:
-            self._cluster.start()
-            if not _in_event_loop():
-                self._cluster.ready()
-        except BaseException:
-            self.close()
-            raise
+            self._starting.set_result(Engine(wishes, secret))
+        except BaseException as error:
+            self._starting.set_exception(error)
+
+    @property
+    def _engine(self) -> Engine:
+        check_process(self._pid)
+        return self._starting.result()
+
+    @property
+    def _cluster(self) -> Cluster:
+        return self._engine.cluster
+
+    @property
+    def nodes(self) -> int:
+        """The number of nodes."""
+        return len(self._engine.places)
+
+    @property
+    def machines(self) -> list[str]:
+        """The machine of each node."""
+        return [place.machine for place in self._engine.places]
+
+    @property
+    def cores(self) -> int:
+        """The number of rounds that can compute at once."""
+        return self._engine.cores
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -116,7 +118,7 @@ class Runtime:
         import asyncio
 
         try:
-            await asyncio.to_thread(self._cluster.ready)
+            await asyncio.wrap_future(self._starting)
         except BaseException:
             await self.aclose()
             raise
@@ -142,25 +144,10 @@ class Runtime:
 
     def close(self) -> None:
         """Cancels the jobs that still run, waits for their teardown, and ends the nodes."""
-        cluster = self._cluster
-        if os.getpid() != cluster.pid:
-            return
-        atexit.unregister(self.close)
-        try:
-            with cluster.lock:
-                runs = list(self._runs.by_id.values())
-                for run in runs:
-                    run.fail(Cancelled("the Runtime was closed while the job ran"))
-            for run in runs:
-                run.wait(5)
-        finally:
-            cluster.close()
-            with cluster.lock:
-                self._runs.broker.announce()
-                self._shares.clear()
-                for run in list(self._runs.by_id.values()):
-                    run.fail(Cancelled("the Runtime was closed while the job ran"))
-                    run.finish()
+        if os.getpid() == self._pid:
+            atexit.unregister(self.close)
+            if self._starting.exception() is None:
+                self._engine.close()
 
     def submit(
         self,
@@ -177,8 +164,7 @@ class Runtime:
         `seed` fixes every instance's `ctx.rng`. After `stop_after` the job is stopped, and its
         loops are cut short. `observer` is one observer, or a list.
         """
-        cluster = self._cluster
-        cluster.check()
+        engine, cluster = self._engine, self._cluster
         if not isinstance(work, Graph):
             graph = Graph()
             graph.add(work, **options)
@@ -189,20 +175,17 @@ class Runtime:
         seed = int.from_bytes(os.urandom(16)) if seed is None else whole_number("seed", seed, 0)
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]
-        audience = Audience([*self._observers, *(one for one in given if one is not None)])
-        bundle = Bundle(self._shares.tokens)
-        planner = Planner(graph, self._plugins, bundle, self._datasets, audience)
+        audience = Audience([*engine.observers, *(one for one in given if one is not None)])
+        planner = Planner(graph, engine, self._datasets, audience)
         for last_try in (False, True):  # a node may have died while it was idle
-            ranks = cluster.ready()
-            self._shares.settle()
             try:
-                run = planner.deploy(self._runs, ranks, seed)
+                run = planner.deploy(seed)
                 break
             except NodeLost:
                 if last_try:
                     raise
         graph.freeze()
-        job = self._job_type(run, graph, self._shares, metadata)
+        job = self._job_type(run, graph, engine.shares, metadata)
         with cluster.lock:
             audience.start(job)
             if run.finished:
@@ -246,21 +229,30 @@ class Runtime:
 
     def stream(self, topic: str) -> Stream:
         """A topic to publish to."""
-        self._cluster.check()
-        return Stream(self._runs.broker, topic, _capture_copy)
+        return Stream(self._engine.runs.broker, topic, _capture_copy)
 
     def executor(self) -> Executor:
         """A `concurrent.futures.Executor` that runs functions on the nodes."""
         from granules.host.executor import NodeExecutor
 
-        question = (surroundings(Bundle({}).definitions()),)
+        question = (surroundings(self._engine, Bundle({}).definitions()),)
         self._cluster.ask("enter", [(rank, question) for rank in self._cluster.ready()])
-        return NodeExecutor(self._cluster, self._shares.capture)
+        return NodeExecutor(self._cluster, self._engine.shares.capture)
 
     def share(self, array: ArrayLike) -> NDArray[Any]:
         """A read-only copy that tasks can hold, of which each machine keeps only one."""
         self._cluster.ready()
-        return self._shares.share(array)
+        return self._engine.shares.share(array)
+
+
+def _nodes(nodes: Any) -> int | list[str] | None:
+    if isinstance(nodes, str) and ":" in nodes:
+        nodes = [nodes]
+    if not isinstance(nodes, list | tuple):
+        return None if nodes is None else whole_number("nodes", nodes, most=MOST_NODES)
+    if not nodes or not all(isinstance(address, str) for address in nodes):
+        raise GraphError(f"nodes is a count, or a list of 'host:port' addresses, not {nodes!r}")
+    return list(nodes)
 
 
 def _in_event_loop() -> bool:

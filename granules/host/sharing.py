@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ class Shares:
         self.tokens: dict[int, bytes] = {}  # by the array's id
         self._segments: dict[bytes, tuple[bytes, Segment]] = {}
         self._sending: list[Future[Any]] = []
+        self._passed: dict[int, tuple[int, int, bytes]] = {}  # by ticket: through, to and what
+        cluster.on_lost.append(self._on_lost)
         cluster.on_joined.append(self._on_joined)
 
     def share(self, source: ArrayLike) -> NDArray[Any]:
@@ -50,9 +52,12 @@ class Shares:
             self.cluster.check_open()
             self._segments[token] = layout, segment
             self.tokens[id(array)] = token
+            machines: dict[str, list[int]] = {}
             for rank, peer in self.cluster.peers.items():
                 if peer.address:
-                    self._send(rank, token)
+                    machines.setdefault(peer.settings.machine, []).append(rank)
+            for first, *neighbours in machines.values():
+                self._send(first, token, neighbours)
         weakref.finalize(array, self._dropped, id(array), token).atexit = False
         self.settle()
         return array
@@ -78,11 +83,21 @@ class Shares:
     def clear(self) -> None:
         self._segments.clear()
 
-    def _send(self, rank: int, token: bytes) -> None:
+    def _send(self, rank: int, token: bytes, neighbours: Sequence[int] = ()) -> None:
+        """Sends an array to one node, which passes it on to its `neighbours`."""
+        tickets = {}
+        for other in (rank, *neighbours):
+            tickets[other], future = self.cluster.question(other, self._passed.pop)
+            self._passed[tickets[other]] = rank, other, token
+            self._sending.append(future)
         layout, segment = self._segments[token]
-        ticket, future = self.cluster.question(rank)
-        self._sending.append(future)
-        self.cluster.send(rank, (SHARE, ticket, token, layout), [segment])
+        self.cluster.send(rank, (SHARE, tickets.pop(rank), token, layout, tickets), [segment])
+
+    def _on_lost(self, lost: int, error: NodeLost) -> None:
+        for ticket, (through, rank, token) in list(self._passed.items()):
+            if through == lost and token in self._segments:
+                layout, segment = self._segments[token]
+                self.cluster.send(rank, (SHARE, ticket, token, layout, {}), [segment])
 
     def _on_joined(self, rank: int) -> None:
         for token in self._segments:

@@ -26,8 +26,15 @@ class Barrier:
         self.others = [(me + k) % size for k in range(1, size)]
         self.step = 0
         self.inside = False
-        self.inbox: list[Note] = []  # if not empty from outside, another party waits for this one
+        self.inbox: list[Note] = []
         self.early: list[Note] = []
+
+    def awaited(self) -> bool:
+        """Whether another party has entered the step that this one has not."""
+        return bool(self.inbox)
+
+    def knock(self) -> None:
+        """This party enters a step that the others may not expect. Here its note tells them."""
 
     def enter(self, call: Any, common: Any, parcels: Mapping[int, Any] | None) -> list[Note] | None:
         """Arrives. Returns the notes, in any order, if that completes the step."""

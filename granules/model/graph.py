@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Work: TypeAlias = "Task | Callable[[Context], object]"
 Route: TypeAlias = str | Callable[[Any, int], int]
 Bindings: TypeAlias = Mapping[str, DatasetSpec | Items | None]
+Placement: TypeAlias = int | str | Sequence[int | str] | None
 
 ROUTES = ("spread", "key", "broadcast", "same")
 MOST_INSTANCES = 1_000_000
@@ -47,7 +48,7 @@ class Stage:
     datasets: Bindings
     gang: bool
     on_error: str
-    placement: tuple[int, ...] | None
+    placement: tuple[int | str, ...] | None
 
     def __repr__(self) -> str:
         return f"<Stage {self.name!r} x{self.instances}>"
@@ -104,7 +105,7 @@ class Graph:
         datasets: Bindings | Sequence[str] | None = None,
         gang: bool = False,
         on_error: str = "fail",
-        placement: int | Sequence[int] | None = None,
+        placement: Placement = None,
     ) -> Stage:
         """Adds `instances` copies of a `Task`, or of a function of `ctx`, and returns the stage."""
         self._check_open()
@@ -219,10 +220,17 @@ def _bindings(datasets: Bindings | Sequence[str] | None) -> Bindings:
     return dict(datasets or {})
 
 
-def _nodes(placement: int | Sequence[int] | None) -> tuple[int, ...] | None:
+def _nodes(placement: Placement) -> tuple[int | str, ...] | None:
     if placement is None:
         return None
-    nodes = placement if isinstance(placement, Sequence) else [placement]
+    nodes = (
+        [placement]
+        if isinstance(placement, str) or not isinstance(placement, Sequence)
+        else placement
+    )
     if not nodes:
         raise GraphError("placement names no node")
-    return tuple(whole_number("a node in placement", node, least=0) for node in nodes)
+    return tuple(
+        node if isinstance(node, str) else whole_number("a node in placement", node, least=0)
+        for node in nodes
+    )

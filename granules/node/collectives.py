@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
-from granules.node.reduce import ALONE, OPS, combine
+from granules.node.crew import LOCAL
+from granules.node.reduce import ALONE, OPS, combine, pair_up
 from granules.wire.codec import decode, encode
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Collectives:
         seat = self._seat("sync")
         if seat.outbox:
             seat.letters, seat.outbox = seat.outbox, []
+            if local and seat.crew.spans:
+                near = seat.crew.neighbours
+                seat.outbox = [letter for letter in seat.letters if letter[0] not in near]
+                seat.letters = [letter for letter in seat.letters if letter[0] in near]
         with self._lock:
             seat.crew.meet(seat, "sync(local=True)" if local else "sync()")
         if not seat.got:
@@ -50,10 +55,10 @@ class Collectives:
         return [decode(value) for _, value in got]
 
     def allreduce(self, value: Any, op: str | Callable[[Any, Any], Any] = "sum") -> Any:
-        """All members' values, folded in index order, so that every member gets the same bits.
+        """All members' values, folded in a fixed order, so that every member gets the same bits.
 
         A named `op` (sum, prod, min, max, any, all) works on arrays, tuples and lists element by
-        element. A function of two values is given them whole.
+        element, and pairs neighbours. A function of two values is given them whole, left to right.
         """
         seat = self._seat("allreduce")
         if callable(op):
@@ -61,17 +66,20 @@ class Collectives:
             return reduce(op, (decode(theirs) for _, theirs in commons))
         if op not in OPS:
             raise GraphError(unknown("op", op, OPS))
-        commons = self._pool(seat, _ALLREDUCE[op], value)
-        crew = seat.crew
+        crew, fold = seat.crew, OPS[op]
+        if crew.gathers:
+            commons = self._pool_by_machine(seat, _ALLREDUCE[op], fold, value)
+        else:
+            commons = self._pool(seat, _ALLREDUCE[op], value)
+        if len(commons) == 2:
+            return combine(fold, decode(commons[0][1]), decode(commons[1][1]))
         crowded = len(crew.seats) > 2  # then one member folds for all
         if crowded and (folded := crew.folded) and folded[0] == crew.barrier.step:
             return decode(folded[1])
-        fold = OPS[op]
-        total = decode(commons[0][1])
+        blocks = ((key if crew.gathers else (key, 1), decode(theirs)) for key, theirs in commons)
+        total = reduce(partial(combine, fold), (part for _, part in pair_up(fold, blocks)))
         if len(commons) == 1 and op in ALONE:
             return combine(ALONE[op], total, total)
-        for _, theirs in commons[1:]:
-            total = combine(fold, total, decode(theirs))
         if crowded and not (encoded := encode(total))[2]:
             crew.folded = crew.barrier.step, encoded[0]
         return total
@@ -140,13 +148,28 @@ class Collectives:
             self._instance.check_live()
             return to, seat.crew.stow(encoded, to)
 
-    def _pool(self, seat: Seat, call: str, value: Any) -> list[tuple[int, Any]]:
+    def _pool(self, seat: Seat, call: str, value: Any) -> list[tuple[Any, Any]]:
         encoded, crew = encode(value), seat.crew
         with self._lock:
             if encoded[2]:
                 self._instance.check_live()
             mine = crew.stow(encoded, None) if encoded[2] else encoded[0]
             seat.common = [(self._instance.index, mine)]
+            crew.meet(seat, call)
+        return crew.commons
+
+    def _pool_by_machine(
+        self, seat: Seat, call: str, fold: Callable[[Any, Any], Any], value: Any
+    ) -> list[tuple[Any, Any]]:
+        """Folds each machine's values at home, so that fewer cross the network."""
+        crew = seat.crew
+        members = sorted(crew.neighbours)
+        values = self._exchange(seat, f"{call[:-1]}, {LOCAL}", [(members[0], value)])
+        blocks = pair_up(fold, (((i, 1), v) for i, v in zip(members, values, strict=False)))
+        parts = [(key, encode(part)) for key, part in blocks]
+        with self._lock:
+            self._instance.check_live()
+            seat.common = [(key, crew.stow(e, None) if e[2] else e[0]) for key, e in parts]
             crew.meet(seat, call)
         return crew.commons
 

@@ -12,8 +12,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from granules.node.deployment import Deployment
+from granules.node.feed import located
+from granules.node.modules import HostModules
 from granules.node.quiet import standstill
 from granules.plugin.dataset import Partition
+from granules.plugin.transport import Segment
 from granules.wire import code, frames
 from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import Failure, describe
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 class Control:
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.modules = HostModules(node)
         self.tokens: set[bytes] = set()
         self.verbs: dict[str, Callable[..., Any]] = {
             "advance": node.virtual.advance,
@@ -36,6 +40,8 @@ class Control:
             "list": self._list,
         }
         self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
+            frames.GREET: lambda frame, buffers: self.say_hello(),
+            frames.SOURCE: lambda frame, buffers: self.modules.on_source(frame, buffers),
             frames.PEERS: self._on_peers,
             frames.ASK: self._on_ask,
             frames.START: self._for_job(Deployment.start),
@@ -49,6 +55,12 @@ class Control:
             frames.UNSHARE: self._on_unshare,
             frames.QUIT: lambda frame, buffers: self.lost(HOST),
         }
+
+    def say_hello(self) -> None:
+        node = self.node
+        node.post(HOST, (frames.HELLO, pickle.dumps(node.transport.address)))
+        if not node.settings.in_host:
+            node.chatter.take_over()
 
     def lost(self, rank: int) -> None:
         if rank != HOST:
@@ -86,11 +98,17 @@ class Control:
         self.node.post(HOST, (PONG, {job.id: standstill(job) for job in jobs if job.instances}))
 
     def _on_share(self, frame: Frame, buffers: Sequence[Any]) -> None:
-        def keep(token: bytes, layout: bytes) -> None:
+        def keep(token: bytes, layout: bytes, neighbours: dict[int, int]) -> None:
             import numpy
 
+            if not isinstance(segment := buffers[0], Segment):  # it came from another machine
+                segment = Segment.create(len(buffers[0]))
+                segment[:] = buffers[0]
+            with self.node.lock:
+                for rank, ticket in neighbours.items():
+                    self.node.post(rank, (frames.SHARE, ticket, token, layout, {}), [segment])
             dtype, shape, count = pickle.loads(layout)
-            array = numpy.frombuffer(memoryview(buffers[0]).toreadonly(), dtype, count)
+            array = numpy.frombuffer(memoryview(segment).toreadonly(), dtype, count)
             self.tokens.add(token)
             code.arrays[token] = array.reshape(shape)
 
@@ -121,11 +139,13 @@ class Control:
 
     @property
     def _name(self) -> str:
-        return f"loading the job on node {self.node.number}"
+        return f"loading the job on {self.node.settings.name}"
 
     def _enter(self, surroundings: Surroundings) -> list[type]:
         if not self.node.settings.in_host:
-            sys.path[:0] = [entry for entry in surroundings.path if entry not in sys.path]
+            if not self.node.settings.remote:
+                sys.path[:0] = [entry for entry in surroundings.path if entry not in sys.path]
+            self.modules.offer(surroundings.modules)
             importlib.invalidate_caches()
             self.node.chatter.set_levels(surroundings.levels)
             if surroundings.directory:
@@ -140,7 +160,8 @@ class Control:
         classes = self._enter(surroundings)
         dataset = pickle.loads(maker)()
         try:
-            return list(dataset.partitions(instances)), None
+            with located(self.node):
+                return list(dataset.partitions(instances)), None
         except Exception as error:
             return [], describe(error, f"listing a {type(dataset).__name__}")
         finally:

@@ -8,17 +8,14 @@ disagreement. If the verdict is to wait, any node whose votes change opens the n
 
 from __future__ import annotations
 
-import inspect
-import sys
-import traceback
 from collections.abc import Sequence
-from itertools import dropwhile
 from operator import itemgetter
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Final
 
-from granules.kernel.barrier import Note, barrier
+from granules.kernel.barrier import Barrier, Note, barrier
 from granules.kernel.life import LACKS, VERDICT, WAIT
+from granules.kernel.tiers import Tiered
+from granules.node.sites import site
 from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
 from granules.wire.frames import BULK, DISAGREED, HOST, STEP
 
@@ -27,6 +24,8 @@ if TYPE_CHECKING:
     from granules.node.instance import Instance
 
 RETURNED: Final = "returned"
+LOCAL: Final = "local=True)"
+"""How a call ends that the members of one machine make among themselves."""
 _first = itemgetter(0)
 
 
@@ -38,7 +37,7 @@ class Seat:
     def __init__(self, crew: Crew, member: Instance) -> None:
         self.crew, self.member = crew, member
         self.call = RETURNED
-        self.common: list[tuple[int, Any]] | None = None
+        self.common: list[tuple[Any, Any]] | None = None
         self.letters: Sequence[tuple[int, Any]] | None = None  # by receiver
         self.outbox: list[tuple[int, Any]] = []  # letters for the next `sync`
         self.got: list[tuple[int, Any]] = []  # by sender
@@ -51,7 +50,20 @@ class Crew:
         self.ranks = sorted(set(self.plan.ranks))
         party = {rank: number for number, rank in enumerate(self.ranks)}
         self.party_of = [party[rank] for rank in self.plan.ranks]
-        self.barrier = barrier(party[self.node.rank], len(self.ranks), self._send)
+        machines, me = job.plan.machines, party[self.node.rank]
+        self.groups: dict[str, list[int]] = {}  # the ranks of each machine
+        for rank in self.ranks:
+            self.groups.setdefault(machines[rank], []).append(rank)
+        self.home = machines[self.node.rank]
+        self.neighbours = {i for i, r in enumerate(self.plan.ranks) if machines[r] == self.home}
+        self.spans = len(self.groups) > 1
+        self.gathers = self.spans and len(self.groups) < len(self.plan.ranks)
+        if self.spans:
+            groups = [[party[rank] for rank in group] for group in self.groups.values()]
+            self.barrier: Barrier = Tiered(me, groups, self._send, lambda c: c.endswith(LOCAL))
+        else:
+            self.barrier = barrier(me, len(self.ranks), self._send)
+        self.direct = type(self.barrier) is Barrier  # then buffers come before their note
         self.seats = [Seat(self, member) for member in members]
         self.seat_of = {seat.member.index: seat for seat in self.seats}
         for seat in self.seats:
@@ -62,8 +74,8 @@ class Crew:
         self.cast = self.votes = 0  # this node's last votes, and the gang's
         self.bulk: dict[tuple[int, int], Sequence[Any]] = {}
         self.serial = 0
-        self.bulky = False
-        self.commons: list[tuple[int, Any]] = []  # of the last step, by member
+        self.early: list[Note] | None = None  # a step that waits for buffers
+        self.commons: list[tuple[Any, Any]] = []  # of the last step, by member
         self.folded: tuple[int, Any] | None = None  # a step, and its reduction
         self.sent = self.received = 0
 
@@ -95,10 +107,32 @@ class Crew:
         """Sends a large value's buffers ahead, to one member or all. Returns its stand-in."""
         self.serial += 1
         key = (self.node.rank, self.serial)
-        for rank in self.ranks if to is None else [self.plan.ranks[to]]:
-            self.node.send(rank, (BULK, self.id, key), value[2])
-        self.bulky |= to is None
+        if to is not None:
+            self._send_bulk(self.plan.ranks[to], key, [], value[2])
+        for machine, ranks in self.groups.items() if to is None else ():
+            if machine == self.home:
+                for rank in ranks:
+                    self._send_bulk(rank, key, [], value[2])
+            else:
+                self._send_bulk(ranks[0], key, ranks[1:], value[2])
         return ELSEWHERE, value[0], key
+
+    def receive_bulk(self, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]) -> None:
+        if self.job.cancelled:
+            return
+        self.received += 1
+        for rank in onward:
+            self._send_bulk(rank, key, [], buffers)
+        self.bulk[key] = buffers
+        if notes := self.early:
+            self.early = None
+            self._leave(notes)
+
+    def _send_bulk(
+        self, rank: int, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]
+    ) -> None:
+        self.sent += 1
+        self.node.send(rank, (BULK, self.id, key, onward), buffers)
 
     def receive(self, note: Note) -> None:
         if self.job.cancelled:  # the members have left, and their threads may serve another job
@@ -113,7 +147,8 @@ class Crew:
         """Between rounds, opens or joins a ballot if there is a reason to."""
         if self.between and not self.barrier.inside and not self.job.cancelled:
             votes = self._count_votes()
-            if votes != self.cast or self.barrier.inbox:
+            if votes != self.cast or self.barrier.awaited():
+                self.barrier.knock()
                 self._vote(votes)
                 return
             for seat in self.seats:
@@ -161,9 +196,6 @@ class Crew:
             self.between = True
             self._vote(self._count_votes())
             return
-        if self.bulky:  # a parcel follows the buffers on their own link, where a relay might not
-            self.bulky = False
-            parcels = {party: (parcels or {}).get(party, []) for party in range(len(self.ranks))}
         if notes := self.barrier.enter(call, common, parcels):
             self._leave(notes)
 
@@ -172,7 +204,10 @@ class Crew:
         if call == RETURNED:
             self._decide(notes)
             return
-        commons: list[tuple[int, Any]] = []
+        if not self.direct and self._lacks_bulk(notes):
+            self.early = notes
+            return
+        commons: list[tuple[Any, Any]] = []
         delivered = False
         for _, _, theirs, common, parcel in notes:
             if theirs != call:
@@ -194,6 +229,14 @@ class Crew:
             if delivered:
                 seat.got.sort(key=_first)  # stable, so each sender's stay in order
             self.node.pool.resume(seat.member.worker)
+
+    def _lacks_bulk(self, notes: list[Note]) -> bool:
+        return all(note[2] == self.call for note in notes) and any(
+            type(value := item[-1]) is tuple and value[0] == ELSEWHERE and value[2] not in self.bulk
+            for note in notes
+            for items in note[3:]
+            for item in items or ()
+        )
 
     def _attach(self, value: Any, others_read: bool) -> Any:
         if type(value) is tuple and value[0] == ELSEWHERE:
@@ -223,25 +266,8 @@ class Crew:
 
     def _disagree(self) -> None:
         """Tells the host where the members stand. It fails the job once it knows both sides."""
-        sites = {seat.call: _site(seat) for seat in reversed(self.seats)}
+        sites = {
+            seat.call: site(seat.member, None if seat.call == RETURNED else seat.call)
+            for seat in reversed(self.seats)
+        }
         self.node.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))
-
-
-def _is_engine(at: tuple[FrameType, int]) -> bool:
-    return at[0].f_globals.get("__package__") == __package__
-
-
-def _site(seat: Seat) -> str:
-    member = seat.member
-    if seat.call == RETURNED:
-        body = inspect.unwrap(member.run)
-        code = getattr(body, "__code__", None)
-        where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
-        return f"member {member.index} returned from {getattr(body, '__name__', body)}{where}"
-    # The member is blocked in its call, so its stack says where, at no cost to calls that agree.
-    assert member.worker.thread and member.worker.thread.ident
-    stack = traceback.walk_stack(sys._current_frames()[member.worker.thread.ident])
-    above_transport = dropwhile(lambda at: not _is_engine(at), stack)
-    frame, line = next(dropwhile(_is_engine, above_transport))
-    where = f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
-    return f"member {member.index} called {seat.call} in {where}"

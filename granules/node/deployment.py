@@ -6,18 +6,19 @@ import pickle
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from granules.kernel.flow import UNBOUNDED, Inlet, Outlet
+from granules.kernel.flow import Inlet, Outlet
 from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
 from granules.node.crew import Crew
 from granules.node.feed import Feed
 from granules.node.instance import Instance
 from granules.node.interrupt import interrupt
-from granules.node.port import Port
 from granules.node.quiet import Cycle
+from granules.node.relay import Relay
 from granules.node.streams import StreamFeed
+from granules.node.wiring import wire
 from granules.wire.failure import Failure
 from granules.wire.frames import COUNTS, DONE, ENDED, FAILED, HOST, REFUSED
-from granules.wire.plan import BACKLOG, CAPACITY, GRACE, EdgePlan, JobPlan
+from granules.wire.plan import GRACE, JobPlan
 
 if TYPE_CHECKING:
     from granules.node.node import Node
@@ -33,6 +34,8 @@ class Deployment:
         self.probes: set[int] = set()
         self.inlets: dict[int, Inlet] = {}
         self.outlets: dict[int, Outlet] = {}
+        self.relays: dict[int, Relay] = {}
+        self.fans: dict[int, int] = {}  # by channel to a relay, the receivers behind it
         self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge
         for edge in plan.edges:
             self.sources[edge.target][edge.name] = plan.stages[edge.source].name
@@ -42,7 +45,7 @@ class Deployment:
         self.alive = len(self.instances)
         self.cycles = [Cycle(self, stages) for stages in plan.cycles]
         for edge in plan.edges:
-            self._wire(edge)
+            wire(self, edge)
         self.crews = {
             stage.first: Crew(self, list(members.values()))
             for stage, members in zip(plan.stages, self.stages, strict=True)
@@ -125,11 +128,11 @@ class Deployment:
             ]
             owners = self.stages[edge.target].values()
             inlets = [i for o in owners for i in o.life.box.inlets if i.edge == edge.name]
-            refused = sum(outlet.dropped for outlet in outlets)
+            refused = sum(o.dropped * self.fans.get(o.id, 1) for o in outlets)
             late = sum(i.count - i.sequence for i in inlets if i.owner.life.state is TERMINATE)
             edges.append(
                 {
-                    "sent": sum(outlet.count for outlet in outlets) + refused,
+                    "sent": sum(o.count * self.fans.get(o.id, 1) for o in outlets) + refused,
                     "received": sum(i.sequence - i.duplicates - i.unread for i in inlets),
                     "duplicates": sum(inlet.duplicates for inlet in inlets),
                     "dropped": refused + late + sum(inlet.unread for inlet in inlets),
@@ -182,31 +185,6 @@ class Deployment:
                 feed = instance.feeds[name] = StreamFeed(instance, name, stream)
                 self.streams.append(feed)
         return instances
-
-    def _wire(self, edge: EdgePlan) -> None:
-        senders, receivers = (self.plan.stages[n].ranks for n in (edge.source, edge.target))
-        same, size = edge.route == "same", len(receivers)
-        capacity = CAPACITY if edge.feedback else edge.capacity or CAPACITY
-        limit = edge.capacity or BACKLOG if edge.feedback else max(BACKLOG, 2 * capacity)
-        cycle = next((c for c in self.cycles if {edge.source, edge.target} <= c.stages), None)
-        for index, instance in self.stages[edge.source].items():
-            route = pickle.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
-            port = instance.ports[edge.name] = Port(instance, edge.name, route)
-            for receiver in [index] if same else range(size):
-                channel = edge.channel(index, receiver, size)
-                room = UNBOUNDED if edge.feedback else capacity
-                self.outlets[channel] = port.add(channel, receivers[receiver], room)
-            if cycle:
-                cycle.outlets += port.outlets
-                cycle.feedback += port.outlets if edge.feedback else []
-        prompt = edge.route == "spread" and size > 1
-        for index, instance in self.stages[edge.target].items():
-            for sender in [index] if same else range(len(senders)):
-                channel = edge.channel(sender, index, size)
-                inlet = Inlet(channel, senders[sender], edge.name, sender, capacity, limit, prompt)
-                inlet.owner, self.inlets[channel] = instance, inlet
-                instance.life.box.add(inlet)
-                (cycle.inlets if cycle else instance.outside).append(inlet)
 
 
 def _doing(instance: Instance) -> str:

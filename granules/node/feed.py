@@ -5,17 +5,30 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from granules.kernel.state import DORMANT
 from granules.model.errors import DatasetError
 from granules.plugin.dataset import Dataset, Partition, Reader, Sink
 from granules.wire.failure import Failure, revive
 
 if TYPE_CHECKING:
     from granules.node.instance import Instance
+    from granules.node.node import Node
+
+
+@contextmanager
+def located(node: Node) -> Iterator[None]:
+    """Says on which machine a dataset is missing."""
+    try:
+        yield
+    except DatasetError as error:
+        if not node.settings.remote:
+            raise
+        raise DatasetError(f"on {node.settings.name}: {error}") from error
 
 
 class Input(ABC):
@@ -175,10 +188,14 @@ class Feed(Input):
             raise error.__cause__ or DatasetError(str(error))
 
     def _next(self, limit: int | None) -> Any:
+        if self.instance.job.cancelled and self.instance.life.state is not DORMANT:
+            self.instance.check_live()  # a reader may have nothing for long, and yet say `more`
         part = self.todo[0]
         part.news = False
         if part.reader is None:
-            part.reader = self.dataset.open(part.partition, part.cursor, partial(self._news, part))
+            notify = partial(self._news, part)
+            with located(self.instance.node):
+                part.reader = self.dataset.open(part.partition, part.cursor, notify)
         skipped = part.reader.skipped
         records, part.cursor, more = part.reader.read(limit)
         self.records += len(records)

@@ -359,7 +359,8 @@ class Instance:
             if round is not None and self.plan.on_error == "continue":
                 logging.getLogger("granules").error("%s failed in %s", self, what, exc_info=error)
             else:
-                place = f"{what} of {self}"
+                settings = self.node.settings
+                place = f"{what} of {self}" + (f" on {settings.name}" if settings.remote else "")
                 failure = describe(error, place, self.plan.name, self.index, round)
         summary = None if self.job.cancelled else summarise(error, f"{what} of {self}")
         self.node.lock.acquire()

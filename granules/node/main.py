@@ -2,25 +2,26 @@
 
 import pickle
 import resource
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from granules.node.node import Node
-from granules.wire.frames import HELLO, HOST
+from granules.wire.frames import HOST
 from granules.wire.plan import Settings
 
 
-def serve(order: bytes) -> None:
+def serve(order: bytes, options: Mapping[str, Any]) -> None:
     settings: Settings = pickle.loads(order)
     if not settings.in_host:
         _prepare_process()
-    transport = settings.transport(settings.rank)
+    transport = settings.transport(settings.rank, **options)
     node = Node(settings, transport)
     with node.lock:
         try:
-            transport.connect(HOST, settings.host)
-            node.post(HOST, (HELLO, pickle.dumps(transport.address)))
-            if not settings.in_host:
-                node.chatter.take_over()
+            if not settings.remote:
+                transport.connect(HOST, settings.host)
+                node.control.say_hello()
             node.pool.stand_by()
         finally:
             node.pool.close()

@@ -17,6 +17,7 @@ from granules.node.control import Control
 from granules.node.crew import Crew
 from granules.node.deployment import Deployment
 from granules.node.pool import Pool
+from granules.node.relay import Relay
 from granules.node.streams import Streams
 from granules.node.virtual import VirtualClock
 from granules.plugin.transport import Arrival, Transport
@@ -39,6 +40,7 @@ class Node:
         self.jobs: dict[int, Deployment] = {}
         self.inlets: dict[int, Inlet] = {}
         self.outlets: dict[int, Outlet] = {}
+        self.relays: dict[int, Relay] = {}
         self.crews: dict[int, Crew] = {}
         self.clock: Callable[[], float] = monotonic  # that schedules follow
         self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
@@ -63,6 +65,7 @@ class Node:
         self.jobs[job.id] = job
         self.inlets.update(job.inlets)
         self.outlets.update(job.outlets)
+        self.relays.update(job.relays)
         self.crews.update(job.crews)
         for feed in job.streams:
             self.streams.add(feed)
@@ -74,6 +77,8 @@ class Node:
             del self.inlets[channel]
         for channel in job.outlets:
             del self.outlets[channel]
+        for channel in job.relays:
+            del self.relays[channel]
         for gang in job.crews:
             del self.crews[gang]
         for feed in job.streams:
@@ -128,9 +133,12 @@ class Node:
 
     def _on_data(self, frame: Frame, buffers: Sequence[Any]) -> None:
         _, channel, values, size = frame
+        if (inlet := self.inlets.get(channel)) is None and channel in self.relays:
+            self.relays[channel].forward(values, size, buffers)
+            return
         if buffers:
             values[-1] = attach(values[-1], buffers)
-        if (inlet := self.inlets.get(channel)) is None:
+        if inlet is None:
             if type(channel) is tuple:
                 self.streams.on_data(channel, values, size)
             return
@@ -160,12 +168,16 @@ class Node:
             else:
                 instance.life.box.end(inlet)
                 instance.review()
+        elif frame[1] in self.relays:
+            self.relays[frame[1]].end()
 
     def _on_credit(self, frame: Frame, _: Sequence[Any]) -> None:
         if (outlet := self.outlets.get(frame[1])) is not None:
             was_full = outlet.full
             outlet.credit(frame[2])
-            if was_full and not outlet.full:
+            if type(outlet.port) is Relay:
+                outlet.port.update()
+            elif was_full and not outlet.full:
                 self._freed(outlet, -1, 0)
         elif type(frame[1]) is tuple:
             self.streams.on_credit(frame[1], frame[2])
@@ -174,7 +186,10 @@ class Node:
         if (outlet := self.outlets.get(frame[1])) is not None:
             was_full = outlet.full
             outlet.close()
-            self._freed(outlet, -was_full, 1)
+            if type(outlet.port) is Relay:
+                outlet.port.update()
+            else:
+                self._freed(outlet, -was_full, 1)
 
     def _freed(self, outlet: Outlet, filled: int, closed: int) -> None:
         port = outlet.port
@@ -189,4 +204,4 @@ class Node:
 
     def _on_bulk(self, frame: Frame, buffers: Sequence[Any]) -> None:
         if (crew := self.crews.get(frame[1])) is not None:
-            crew.bulk[frame[2]] = buffers
+            crew.receive_bulk(frame[2], frame[3], buffers)

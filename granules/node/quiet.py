@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from granules.kernel.flow import Inlet, Outlet
     from granules.node.deployment import Deployment
     from granules.node.instance import Instance
+    from granules.node.relay import Relay
 
 
 class Cycle:
@@ -21,7 +22,7 @@ class Cycle:
     def __init__(self, job: Deployment, stages: frozenset[int]) -> None:
         self.job, self.stages = job, stages
         self.members = [member for stage in stages for member in job.stages[stage].values()]
-        self.inlets: list[Inlet] = []
+        self.inlets: list[Inlet | Relay] = []
         self.outlets: list[Outlet] = []
         self.feedback: list[Outlet] = []
         self.busy = 0  # who was busy last time, and most likely still is
@@ -62,7 +63,8 @@ def standstill(job: Deployment) -> tuple[tuple[int, int], list[str]] | None:
         elif instance.work is not None or _expects_more(instance):
             return None
     outlets = [outlet for outlet in job.outlets.values() if outlet.rank != HOST]
-    inlets, crews = job.inlets.values(), job.crews.values()
+    inlets: list[Inlet | Relay] = [*job.inlets.values(), *job.relays.values()]
+    crews = job.crews.values()
     sent = sum(o.count + o.ended for o in outlets) + sum(crew.sent for crew in crews)
     sent += sum(inlet.returned + inlet.refused for inlet in inlets)
     received = sum(i.count + i.ended for i in inlets) + sum(crew.received for crew in crews)

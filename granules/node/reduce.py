@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from granules.model.errors import GraphError
@@ -71,3 +71,19 @@ def combine(op: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 def _outline(value: Any) -> str:
     length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
     return f"a {type(value).__name__}{length}"
+
+
+def pair_up(
+    op: Callable[[Any, Any], Any], blocks: Iterable[tuple[tuple[int, int], Any]]
+) -> list[tuple[tuple[int, int], Any]]:
+    """Folds blocks of members, each a first index and a count, as far as one fixed tree allows.
+
+    Since the tree is fixed, a machine can fold its own part first, and the bits are the same.
+    """
+    done: list[tuple[tuple[int, int], Any]] = []
+    for (first, count), value in blocks:
+        while done and done[-1][0] == (first - count, count) and first % (2 * count):
+            value = combine(op, done.pop()[1], value)
+            first, count = first - count, 2 * count
+        done.append(((first, count), value))
+    return done

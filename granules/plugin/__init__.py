@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Sink
-from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
+from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
 from granules.plugin.observer import Event, Observer
 from granules.plugin.transport import Arrival, Segment, Transport
 
@@ -21,6 +21,7 @@ __all__ = [
     "NodeOrder",
     "Observer",
     "Partition",
+    "Place",
     "Plugins",
     "Reader",
     "Segment",

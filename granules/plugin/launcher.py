@@ -1,32 +1,54 @@
 """The contract of a launcher."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+
+class Place(NamedTuple):
+    """Where a node runs.
+
+    `cores` is its share of its `machine`, and `spin` says that no other node competes for them. A
+    `remote` node may lack the host's files, and does not call the host: the host calls it, at its
+    handle's `address`.
+    """
+
+    machine: str
+    cores: int
+    spin: bool = True
+    remote: bool = False
 
 
 class NodeOrder(NamedTuple):
     """All that a node needs to start and to reach the host. It holds secrets: show it to no one.
 
-    A new process takes `path` as its `sys.path`, and `environment` for the variables that it does
-    not have yet, before it unpickles anything else.
+    A new process takes `path` as its `sys.path`, and the variables of `environment` unless it has
+    any of them, before it unpickles anything else. A launcher may add `options`, which are further
+    keywords for that node's transport.
     """
 
     number: int
     path: list[str]
     environment: Mapping[str, str]
     settings: bytes
+    options: Mapping[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<NodeOrder {self.number}>"
 
     def serve(self) -> None:
         """Is the node, until the host closes or is lost."""
-        import_module("granules.node.main").serve(self.settings)
+        import_module("granules.node.main").serve(self.settings, self.options)
 
 
 class NodeHandle(ABC):
     """The host's hold on a node that was launched."""
 
     pid: int | None = None
+
+    address: Any = None
+    """Of a remote node, its transport's address, once the host may call it there."""
 
     @abstractmethod
     def ended(self) -> str | None:
@@ -50,6 +72,18 @@ class Launcher(ABC):
     in_host: ClassVar[bool] = False
     """Whether nodes are threads of the host, and so must leave the process as it is."""
 
+    transport: ClassVar[str] = "shm"
+    """The transport that reaches its nodes, unless the user names another."""
+
+    def open(
+        self, nodes: int | Sequence[str] | None, secret: Any, timeout: float
+    ) -> Sequence[Place] | None:
+        """Takes the runtime's options, and gives each node's place, or None for this machine."""
+        return None
+
     @abstractmethod
     def launch(self, order: NodeOrder) -> NodeHandle:
-        """Has `order.serve()` called somewhere, without waiting for it."""
+        """Has `order.serve()` called at its place, for a new node or a replacement, at once."""
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing)
+        """Frees what `open` took, even if that failed. Each node has been told to end."""

@@ -26,12 +26,20 @@ class Transport(ABC):
     address: Any
     """What a peer needs to reach this rank. It is pickled, and told to the runtime's ranks only."""
 
+    @classmethod
+    def prepare(cls, timeout: float) -> dict[str, Any]:
+        """Keywords for the constructor of every rank, made once in the host, such as a key.
+
+        `timeout` is how long a silent link may last.
+        """
+        return {}
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
     @abstractmethod
     def connect(self, rank: int, address: Any) -> None:
-        """Learns a peer's address. It precedes any `send` to that peer, but not frames from it."""
+        """Learns a peer's address. That, or a frame from the peer, precedes a `send` to it."""
 
     @abstractmethod
     def send(self, rank: int, frame: bytes, buffers: Sequence[Any] = ()) -> None:

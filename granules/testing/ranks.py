@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any, Final
 
@@ -25,7 +26,8 @@ class Ranks:
     """Ends that all know each other's address, and what each has received."""
 
     def __init__(self, kind: type[Transport], patience: float) -> None:
-        self.kind, self.patience = kind, patience
+        self.kind: Callable[[int], Transport] = partial(kind, **kind.prepare(patience))
+        self.patience = patience
         self.ends: dict[int, Transport] = {}
         self.inboxes: dict[int, list[Arrival]] = {}
         self.processes: list[subprocess.Popen[bytes]] = []

@@ -20,7 +20,7 @@ SIZES: Final = [0, 1, 7, 8, 9, 100, *(2**n + d for n in (12, 16, 17, 20) for d i
 class TransportSuite:
     """Checks a transport against the contract of `granules.plugin.Transport`.
 
-    Name the class, which is built as `transport(rank)`:
+    Name the class, which is built from a rank and what its `prepare` gives:
 
         class TestPigeon(TransportSuite):
             transport = PigeonTransport

@@ -28,7 +28,7 @@ REFUSED: Final = 3  # channel: the receiver has finished
 
 # Between the nodes of a gang.
 STEP: Final = 4  # gang, a note of the barrier
-BULK: Final = 5  # gang, key; its buffers belong to a value that a later note refers to
+BULK: Final = 5  # gang, key, ranks to pass it on to; its buffers are of a value that a note names
 
 # From the host.
 PEERS: Final = 6  # pickled addresses, by rank
@@ -40,7 +40,7 @@ FORGET: Final = 11  # job
 PROBE: Final = 12  # job, cycle: send COUNTS when its members have nothing to do
 CLOSE: Final = 13  # job, cycle: end its feedback edges
 PING: Final = 14
-SHARE: Final = 15  # ticket, token, pickled dtype and shape; one buffer
+SHARE: Final = 15  # ticket, token, pickled dtype and shape, tickets by rank to pass on; one buffer
 UNSHARE: Final = 16  # token
 QUIT: Final = 17
 
@@ -67,3 +67,8 @@ UNSUBSCRIBE: Final = 32  # parts of subscriptions, the ranks to send a SEAL
 SEAL: Final = 33  # parts, the rank that has no more for them, from the host all who must say so
 RETRACT: Final = 34  # subscription, index or None: the subscriber wants no more
 GONE: Final = 35  # rank: it was lost, and will send no SEAL
+
+# For nodes on other machines.
+GREET: Final = 36  # from the host, which has called: send HELLO
+FETCH: Final = 37  # to the host: a module's name
+SOURCE: Final = 38  # the name, its source or None

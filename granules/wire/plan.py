@@ -33,7 +33,13 @@ class Settings(NamedTuple):
     capped: bool  # whether `threads` is a hard cap
     spin: bool  # whether there is a core for each node
     in_host: bool
-    virtual: bool = False  # whether schedules follow a clock that the host moves
+    virtual: bool  # whether schedules follow a clock that the host moves
+    machine: str
+    remote: bool
+
+    @property
+    def name(self) -> str:
+        return f"node {self.number}" + (f" at {self.machine}" if self.remote else "")
 
 
 class Surroundings(NamedTuple):
@@ -42,6 +48,7 @@ class Surroundings(NamedTuple):
     path: list[str]
     directory: str | None
     levels: dict[str, int]  # of the host's loggers
+    modules: dict[str, tuple[str | None, bool]]  # that the host serves: file, and if a package
     definitions: bytes
 
 
@@ -86,6 +93,7 @@ class JobPlan(NamedTuple):
     stages: list[StagePlan]
     edges: list[EdgePlan]
     cycles: list[frozenset[int]]
+    machines: dict[int, str]  # by rank
 
     def is_unfed(self, cycle: frozenset[int]) -> bool:
         """Whether no edge or dataset leads into a cycle."""

@@ -1,6 +1,7 @@
 from granules.testing import TransportSuite
 from granules_transports.inproc import InprocTransport
 from granules_transports.shm import ShmTransport
+from granules_transports.tcp import TcpTransport
 
 
 class TestInproc(TransportSuite):
@@ -9,3 +10,7 @@ class TestInproc(TransportSuite):
 
 class TestShm(TransportSuite):
     transport = ShmTransport
+
+
+class TestTcp(TransportSuite):
+    transport = TcpTransport

@@ -20,22 +20,32 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option(
         "--nodes",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="How many nodes to start.  [default: one for each usable core]",
+        callback=_count_or_addresses,
+        metavar="N|HOST:PORT,...",
+        help="How many nodes to start, or where `granules node` runs, with the secret in "
+        "GRANULES_SECRET.  [default: one for each usable core]",
     )
     @click.option(
-        "--transport", metavar="NAME", help="shm, inproc or a plugin's name.  [default: shm]"
+        "--transport", metavar="NAME", help="shm, inproc, tcp or a plugin's name.  [default: shm]"
     )
     @click.option("--config", metavar="FILE", help="A TOML file of runtime options and datasets.")
     @functools.wraps(command)
     def with_runtime(
-        nodes: int | None, transport: str | None, config: str | None, **arguments: Any
+        nodes: int | list[str] | None, transport: str | None, config: str | None, **arguments: Any
     ) -> None:
         start = functools.partial(_start, config, nodes=nodes, transport=transport)
         command(start=start, **arguments)
 
     return with_runtime
+
+
+def _count_or_addresses(ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None or text.strip().lstrip("+-").isdecimal():
+        return text and click.IntRange(min=1).convert(int(text), option, ctx)
+    addresses = [address.strip() for address in text.split(",")]
+    if not all(":" in address for address in addresses):
+        raise click.BadParameter(f"{text!r} is neither a number nor a list of HOST:PORT")
+    return addresses
 
 
 def _start(config: str | None, **options: Any) -> Runtime:
