@@ -183,18 +183,21 @@ class Job:
             self._run.fail(Cancelled("the job was cancelled"))
 
     def stats(self) -> JobStats:
-        """Rounds by instance and messages by edge, so far or in all."""
-        from granules.host.stats import gather
+        """What the job has done, so far or in all."""
+        from granules.host.gathering import gather
 
+        return gather(self, self._run, self._counters(spans=False))
+
+    def _counters(self, spans: bool) -> dict[int, dict[str, Any]]:
         self._cluster.check()
         run, live = self._run, {}
         with self._cluster.lock:
             ranks = [] if run.finished else sorted(run.pending)
         with suppress(GranulesError):  # a node that was lost has no counters
-            answers = self._cluster.ask("counters", [(rank, (run.id,)) for rank in ranks])
+            answers = self._cluster.ask("counters", [(rank, (run.id, spans)) for rank in ranks])
             live = {rank: found for rank, found in zip(ranks, answers, strict=True) if found}
         with self._cluster.lock:
-            return gather(run.plan, (live | run.counters).values(), run.finished)
+            return live | run.counters
 
     async def _result(self) -> list[Any]:
         import asyncio

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -46,6 +47,7 @@ class Planner:
         named: Mapping[str, DatasetSpec],
         audience: Audience,
     ) -> None:
+        self.submitted = time.time()
         self.audience, self.engine, plugins = audience, engine, engine.plugins
         bundle = Bundle(engine.shares.tokens)
         self.asked = [
@@ -71,7 +73,7 @@ class Planner:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
         self.surroundings = surroundings(engine, definitions)
 
-    def deploy(self, seed: int) -> Run:
+    def deploy(self, seed: int, traced: bool) -> Run:
         """Has every node load the job. It does not start it."""
         cluster, runs = self.engine.cluster, self.engine.runs
         ranks = cluster.ready()
@@ -102,6 +104,7 @@ class Planner:
             edges,
             self._cycles(self.edges),
             {n.rank: n.machine for n in nodes},
+            traced,
         )
         try:
             for (stage, name), maker in self.makers.items():
@@ -115,6 +118,7 @@ class Planner:
         except TaskError as error:
             raise error.__cause__ if isinstance(error.__cause__, DatasetError) else error from None
         run = Run(runs, _part_for(None, plan), self.bundle, ranks)
+        run.submitted = self.submitted
         run.audience, run.asked = self.audience, self.asked
         with cluster.lock:
             cluster.check_open()

@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import Any, Final
 
 from granules.host import chatter
@@ -58,6 +58,8 @@ class Run:
         self.abandoned: list[str] = []
         self.counters: dict[int, dict[str, Any]] = {}
         self.finished = self.stopped = False
+        self.submitted = self.started = time()
+        self.ended: float | None = None
         self.cycles = [
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
@@ -70,6 +72,7 @@ class Run:
     def start(self) -> None:
         if self.error is not None:
             return
+        self.started = time()
         self.runs.broker.subscribe(self.subscriptions)
         self._tell(frames.START)
         for cycle in range(len(self.cycles)):
@@ -173,7 +176,7 @@ class Run:
             for ticket in list(self.calls):
                 self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
             with self.news:
-                self.finished = True
+                self.finished, self.ended = True, time()
                 self.audience.end()
                 self._announce()
 

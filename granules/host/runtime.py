@@ -157,12 +157,13 @@ class Runtime:
         stop_after: float | timedelta | None = None,
         observer: Any = None,
         metadata: Mapping[str, Any] | None = None,
+        trace: bool = False,
         **options: Any,
     ) -> Job:
         """Deploys a graph, or a lone task with the options of `Graph.add`, and starts it.
 
         `seed` fixes every instance's `ctx.rng`. After `stop_after` the job is stopped, and its
-        loops are cut short. `observer` is one observer, or a list.
+        loops are cut short. `observer` is one observer, or a list. `trace` records each round.
         """
         engine, cluster = self._engine, self._cluster
         if not isinstance(work, Graph):
@@ -179,7 +180,7 @@ class Runtime:
         planner = Planner(graph, engine, self._datasets, audience)
         for last_try in (False, True):  # a node may have died while it was idle
             try:
-                run = planner.deploy(seed)
+                run = planner.deploy(seed, bool(trace))
                 break
             except NodeLost:
                 if last_try:

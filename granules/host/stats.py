@@ -1,88 +1,131 @@
-"""What a job has done so far."""
+"""What a job has done so far. Times are in seconds."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import attrs
-
-from granules.wire.plan import JobPlan
 
 
 @attrs.frozen
 class InstanceStats:
+    """`busy` is the time in rounds, of which `cpu` was computing and `synced` in a gang's calls.
+
+    `held` is the time that a full output kept it back, inside rounds or before them. `resident`
+    counts from its setup, and `total` from the job's start.
+    """
+
     index: int
     node: int
     state: str
     rounds: int
     failures: int
+    queued: float
+    cpu: float
+    busy: float
+    setup: float
+    held: float
+    synced: float
+    resident: float
+    total: float
+    messages_in: int
+    bytes_in: int
+    messages_out: int
+    bytes_out: int
 
 
 @attrs.frozen
 class DatasetStats:
-    """Counts of records. `skipped` ones were malformed, or were left in a stream at the end."""
+    """`skipped` records were malformed, or were left in a stream at the end.
 
-    records: int = 0
-    skipped: int = 0
+    `share` is the part that has been read, from 0 to 1, or None for input with no end.
+    """
+
+    records: int
+    skipped: int
+    share: float | None
+
+
+class Superstep(NamedTuple):
+    """`w` is the most time that a node computed, and `h` the most bytes that a member sent or
+    received. `wait` is the least that a node then waited: the cost of the exchange itself.
+    """
+
+    w: float
+    h: int
+    wait: float
+    mean_w: float
+
+
+@attrs.frozen
+class GangStats:
+    """The first 20,000 `supersteps`, and totals over all `count` of them. A round's end is one."""
+
+    supersteps: list[Superstep] = attrs.field(repr=False)
+    count: int
+    w: float
+    h: int
+    wait: float
+    mean_w: float
 
 
 @attrs.frozen
 class StageStats:
-    instances: list[InstanceStats]
+    """It has each number of `InstanceStats` too: summed, or for `resident` and `total` the most."""
+
+    instances: list[InstanceStats] = attrs.field(repr=False)
     datasets: dict[str, DatasetStats]
+    gang: GangStats | None
 
-    @property
-    def rounds(self) -> int:
-        return sum(instance.rounds for instance in self.instances)
-
-    @property
-    def failures(self) -> int:
-        return sum(instance.failures for instance in self.instances)
+    def __getattr__(self, name: str) -> Any:
+        if name not in attrs.fields_dict(InstanceStats) or name in ("index", "node", "state"):
+            raise AttributeError(name)
+        values = [getattr(instance, name) for instance in self.instances]
+        return max(values, default=0) if name in ("resident", "total") else sum(values)
 
 
 @attrs.frozen
 class EdgeStats:
-    """Counts of messages. `dropped` ones were for a task that had finished, or that left them."""
+    """Counts of messages. `dropped` ones were for a task that had finished, or that left them.
+
+    `backlog` is what waits now, and `full` the time that it was full, summed over its senders.
+    """
 
     name: str
     source: str
     target: str
     sent: int = 0
+    bytes: int = 0
     received: int = 0
     duplicates: int = 0
     dropped: int = 0
+    backlog: int = 0
+    backlog_bytes: int = 0
+    full: float = 0.0
+
+
+@attrs.frozen
+class NodeStats:
+    """The process's `cpu` time since the job began, for any job, and its resident `memory`."""
+
+    node: int
+    machine: str
+    pid: int
+    cpu: float
+    memory: int
 
 
 @attrs.frozen
 class JobStats:
+    """`submitted`, `started` and `ended` are in seconds since the epoch."""
+
+    id: str
+    version: str
+    state: str
+    metadata: Mapping[str, Any]
+    submitted: float
+    started: float
+    ended: float | None
+    elapsed: float
     stages: dict[str, StageStats]
     edges: list[EdgeStats]
-
-
-def gather(plan: JobPlan, nodes: Iterable[Mapping[str, Any]], finished: bool) -> JobStats:
-    """Adds up the counters of the nodes."""
-    instances: list[list[InstanceStats]] = [[] for _ in plan.stages]
-    totals = [Counter[str]() for _ in plan.edges]
-    read: list[dict[str, DatasetStats]] = [{} for _ in plan.stages]
-    for counters in nodes:
-        for stage, name, records, skipped in counters["datasets"]:
-            was = read[stage].get(name, DatasetStats())
-            read[stage][name] = DatasetStats(was.records + records, was.skipped + skipped)
-        for stage, *fields in counters["instances"]:
-            instances[stage].append(InstanceStats(*fields))
-        for total, counts in zip(totals, counters["edges"], strict=True):
-            total.update(counts)
-    if finished:  # some were still on their way when their receiver's node counted
-        for total in totals:
-            total["dropped"] = max(total["sent"] - total["received"] - total["duplicates"], 0)
-    names = [stage.name for stage in plan.stages]
-    return JobStats(
-        {
-            name: StageStats(sorted(found, key=lambda instance: instance.index), datasets)
-            for name, found, datasets in zip(names, instances, read, strict=True)
-        },
-        [
-            EdgeStats(edge.name, names[edge.source], names[edge.target], **total)
-            for edge, total in zip(plan.edges, totals, strict=True)
-        ],
-    )
+    nodes: list[NodeStats]

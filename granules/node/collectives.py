@@ -13,7 +13,7 @@ from granules.node.reduce import ALONE, OPS, combine, pair_up
 from granules.wire.codec import decode, encode
 
 if TYPE_CHECKING:
-    from granules.node.crew import Seat
+    from granules.node.crew import Letter, Seat
     from granules.node.instance import Instance
 
 _ALLREDUCE = {name: f"allreduce(op={name!r})" for name in OPS}
@@ -140,13 +140,13 @@ class Collectives:
             )
         return letters
 
-    def _letter(self, seat: Seat, to: int, value: Any) -> tuple[int, Any]:
+    def _letter(self, seat: Seat, to: int, value: Any) -> Letter:
         encoded = encode(value)
         if not encoded[2]:
-            return to, encoded[0]
+            return to, encoded[1], encoded[0]
         with self._lock:
             self._instance.check_live()
-            return to, seat.crew.stow(encoded, to)
+            return to, encoded[1], seat.crew.stow(encoded, to)
 
     def _pool(self, seat: Seat, call: str, value: Any) -> list[tuple[Any, Any]]:
         encoded, crew = encode(value), seat.crew
@@ -154,7 +154,7 @@ class Collectives:
             if encoded[2]:
                 self._instance.check_live()
             mine = crew.stow(encoded, None) if encoded[2] else encoded[0]
-            seat.common = [(self._instance.index, mine)]
+            seat.common, seat.shared = [(self._instance.index, mine)], encoded[1]
             crew.meet(seat, call)
         return crew.commons
 
@@ -170,6 +170,7 @@ class Collectives:
         with self._lock:
             self._instance.check_live()
             seat.common = [(key, crew.stow(e, None) if e[2] else e[0]) for key, e in parts]
+            seat.shared = sum(encoded[1] for _, encoded in parts)
             crew.meet(seat, call)
         return crew.commons
 

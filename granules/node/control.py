@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from granules.node.counters import counters
 from granules.node.deployment import Deployment
 from granules.node.feed import located
 from granules.node.modules import HostModules
@@ -172,6 +173,6 @@ class Control:
         with self.node.lock:
             self.node.add(job)
 
-    def _counters(self, id: int) -> dict[str, Any] | None:
+    def _counters(self, id: int, spans: bool) -> dict[str, Any] | None:
         with self.node.lock:
-            return self.node.jobs[id].counters() if id in self.node.jobs else None
+            return counters(self.node.jobs[id], spans) if id in self.node.jobs else None

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from granules.kernel.barrier import Barrier, Note, barrier
-from granules.kernel.life import LACKS, VERDICT, WAIT
+from granules.kernel.life import LACKS, RUN, VERDICT, WAIT
 from granules.kernel.tiers import Tiered
+from granules.node.meter import Steps
 from granules.node.sites import site
 from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
 from granules.wire.frames import BULK, DISAGREED, HOST, STEP
@@ -28,18 +29,22 @@ LOCAL: Final = "local=True)"
 """How a call ends that the members of one machine make among themselves."""
 _first = itemgetter(0)
 
+Letter: TypeAlias = tuple[int, int, Any]
+"""The receiver, the size and the encoded value."""
+
 
 class Seat:
     """What one member brings to a step, and what it takes away."""
 
-    __slots__ = ("call", "common", "crew", "got", "letters", "member", "outbox")
+    __slots__ = ("call", "common", "crew", "got", "letters", "member", "outbox", "shared")
 
     def __init__(self, crew: Crew, member: Instance) -> None:
         self.crew, self.member = crew, member
         self.call = RETURNED
         self.common: list[tuple[Any, Any]] | None = None
-        self.letters: Sequence[tuple[int, Any]] | None = None  # by receiver
-        self.outbox: list[tuple[int, Any]] = []  # letters for the next `sync`
+        self.shared = 0  # the bytes of `common`
+        self.letters: Sequence[Letter] | None = None
+        self.outbox: list[Letter] = []  # for the next `sync`
         self.got: list[tuple[int, Any]] = []  # by sender
 
 
@@ -72,12 +77,14 @@ class Crew:
         self.call = RETURNED
         self.between = self.started = False  # between rounds; past the first ballot
         self.cast = self.votes = 0  # this node's last votes, and the gang's
+        self.ran = False  # whether the next ballot ends a round
         self.bulk: dict[tuple[int, int], Sequence[Any]] = {}
         self.serial = 0
         self.early: list[Note] | None = None  # a step that waits for buffers
         self.commons: list[tuple[Any, Any]] = []  # of the last step, by member
         self.folded: tuple[int, Any] | None = None  # a step, and its reduction
         self.sent = self.received = 0
+        self.steps = Steps()
 
     def meet(self, seat: Seat, call: str) -> None:
         """Holds a member until all have made their call."""
@@ -86,14 +93,18 @@ class Crew:
         if self.node.dirty:
             self.node.flush()
         seat.call = member.waits_for = call
+        member.waits_since = now = self.node.clock()
         worker = member.worker
         worker.blocked = True
         self.arrived += 1
         if self.arrived == len(self.seats):
+            self.steps.entered = now
             self._enter(call)
         self.node.pool.wait(worker)
         member.waits_for = None
+        member.meter.synced += self.steps.began - now
         if self.job.cancelled:
+            member.meter.synced += self.node.clock() - self.steps.began
             member.check_live()
 
     def returned(self, seat: Seat) -> None:
@@ -101,12 +112,13 @@ class Crew:
         seat.call = RETURNED
         self.arrived += 1
         if self.arrived == len(self.seats):
+            self.steps.entered = self.node.clock()
             self._enter(RETURNED)
 
     def stow(self, value: Encoded, to: int | None) -> Any:
         """Sends a large value's buffers ahead, to one member or all. Returns its stand-in."""
         self.serial += 1
-        key = (self.node.rank, self.serial)
+        key, start = (self.node.rank, self.serial), self.node.clock()
         if to is not None:
             self._send_bulk(self.plan.ranks[to], key, [], value[2])
         for machine, ranks in self.groups.items() if to is None else ():
@@ -115,6 +127,7 @@ class Crew:
                     self._send_bulk(rank, key, [], value[2])
             else:
                 self._send_bulk(ranks[0], key, ranks[1:], value[2])
+        self.steps.moved += self.node.clock() - start
         return ELSEWHERE, value[0], key
 
     def receive_bulk(self, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]) -> None:
@@ -178,7 +191,7 @@ class Crew:
     def _enter(self, call: str) -> None:
         self.arrived, self.call = 0, call
         common: list[tuple[int, Any]] | None = None
-        parcels: dict[int, list[tuple[int, int, Any]]] | None = None
+        parcels: dict[int, list[tuple[int, int, int, Any]]] | None = None
         for seat in self.seats:
             if seat.call != call:
                 self._disagree()
@@ -186,11 +199,14 @@ class Crew:
             if seat.common:
                 common = seat.common if common is None else common + seat.common
                 seat.common = None
+                self.steps.h = max(self.steps.h, seat.shared * (len(self.party_of) - 1))
             if seat.letters:
                 parcels = parcels or {}
-                sender = seat.member.index
-                for to, value in seat.letters:
-                    parcels.setdefault(self.party_of[to], []).append((to, sender, value))
+                sender, sent = seat.member.index, 0
+                for to, size, value in seat.letters:
+                    parcels.setdefault(self.party_of[to], []).append((to, sender, size, value))
+                    sent += size * (to != sender)
+                self.steps.h = max(self.steps.h, sent)
                 seat.letters = None
         if call == RETURNED:
             self.between = True
@@ -208,7 +224,7 @@ class Crew:
             self.early = notes
             return
         commons: list[tuple[Any, Any]] = []
-        delivered = False
+        delivered: dict[int, int] | None = None  # bytes, by receiver
         for _, _, theirs, common, parcel in notes:
             if theirs != call:
                 self._disagree()
@@ -216,8 +232,9 @@ class Crew:
             if common:
                 commons += common
             if parcel:
-                delivered = True
-                for to, sender, value in parcel:
+                delivered = delivered or {}
+                for to, sender, size, value in parcel:
+                    delivered[to] = delivered.get(to, 0) + size * (to != sender)
                     value = self._attach(value, False) if self.bulk else value
                     self.seat_of[to].got.append((sender, value))
         if commons:
@@ -225,6 +242,9 @@ class Crew:
                 commons = [(i, self._attach(value, len(self.seats) > 1)) for i, value in commons]
             commons.sort(key=_first)
         self.commons = commons
+        if delivered:
+            self.steps.h = max(self.steps.h, *delivered.values())
+        self.steps.end(self.node.clock())
         for seat in self.seats:
             if delivered:
                 seat.got.sort(key=_first)  # stable, so each sender's stay in order
@@ -252,8 +272,12 @@ class Crew:
                 return
             votes |= note[3]
         self.votes, self.commons, self.folded = votes, [], None
+        now = self.node.clock()
+        if self.ran:
+            self.steps.end(now)
+        self.ran = VERDICT[votes] == RUN
         if VERDICT[votes] != WAIT:
-            self.between = False
+            self.between, self.steps.began = False, now
             for seat in self.seats:
                 seat.member.orders = votes
                 seat.member.review()
@@ -261,7 +285,7 @@ class Crew:
         if not self.started:  # all are set up, so their grids start together
             self.started = True
             for seat in self.seats:
-                seat.member.life.start(self.node.clock())
+                seat.member.life.start(now)
         self.review()
 
     def _disagree(self) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import pickle
-from time import monotonic
+from math import inf
+from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.flow import Inlet, Outlet
 from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
+from granules.node.counters import counters
 from granules.node.crew import Crew
 from granules.node.feed import Feed
 from granules.node.instance import Instance
@@ -31,6 +33,8 @@ class Deployment:
         self.node, self.plan, self.id, self.classes = node, plan, plan.id, classes
         self.started = self.cancelled = self.reported = False
         self.abandoned: list[str] = []
+        self.started_at, self.cpu_at_start = inf, process_time()
+        self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
         self.probes: set[int] = set()
         self.inlets: dict[int, Inlet] = {}
         self.outlets: dict[int, Outlet] = {}
@@ -54,7 +58,7 @@ class Deployment:
 
     def start(self) -> None:
         if not self.cancelled:
-            self.started = True
+            self.started, self.started_at = True, self.node.clock()
             for instance in self.instances:
                 instance.start()
 
@@ -119,36 +123,6 @@ class Deployment:
                 self.probes.discard(number)
                 self.node.post(HOST, (COUNTS, self.id, number, counts))
 
-    def counters(self) -> dict[str, Any]:
-        """Per instance its state and rounds, and per edge its messages."""
-        edges = []
-        for edge in self.plan.edges:
-            outlets = [
-                o for i in self.stages[edge.source].values() for o in i.ports[edge.name].outlets
-            ]
-            owners = self.stages[edge.target].values()
-            inlets = [i for o in owners for i in o.life.box.inlets if i.edge == edge.name]
-            refused = sum(o.dropped * self.fans.get(o.id, 1) for o in outlets)
-            late = sum(i.count - i.sequence for i in inlets if i.owner.life.state is TERMINATE)
-            edges.append(
-                {
-                    "sent": sum(o.count * self.fans.get(o.id, 1) for o in outlets) + refused,
-                    "received": sum(i.sequence - i.duplicates - i.unread for i in inlets),
-                    "duplicates": sum(inlet.duplicates for inlet in inlets),
-                    "dropped": refused + late + sum(inlet.unread for inlet in inlets),
-                }
-            )
-        instances = [
-            (i.number, i.index, self.node.number, i.life.state, i.life.round, i.failures)
-            for i in self.instances
-        ]
-        datasets = [
-            (instance.number, feed.name, feed.records, feed.skipped)
-            for instance in self.instances
-            for feed in instance.feeds.values()
-        ]
-        return {"edges": edges, "instances": instances, "datasets": datasets}
-
     def _abandon(self) -> None:
         stuck = [i for i in self.instances if i.life.state is not TERMINATE]
         begun = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
@@ -163,7 +137,7 @@ class Deployment:
     def _report(self) -> None:
         if not self.reported:
             self.reported = True
-            self.node.post(HOST, (DONE, self.id, self.counters(), self.abandoned))
+            self.node.post(HOST, (DONE, self.id, counters(self, spans=True), self.abandoned))
 
     def _build(self, number: int) -> dict[int, Instance]:
         stage = self.plan.stages[number]

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.state import DORMANT
@@ -66,6 +67,10 @@ class Input(ABC):
 
     def close(self) -> None:  # noqa: B027 (most hold nothing)
         """Frees what is open."""
+
+    def progress(self) -> tuple[float, float]:
+        """The weight that has been read, and the whole: none for input that has no end."""
+        return 0, 0
 
     def is_absent(self) -> bool:
         """Whether there is nothing that it could ever be read for."""
@@ -178,6 +183,12 @@ class Feed(Input):
 
     def has_data(self) -> bool:
         return bool(self.todo)
+
+    def progress(self) -> tuple[float, float]:
+        parts = [] if self.dataset.follow or self.is_output else self.parts
+        shares = [reader.progress if (reader := part.reader) else not part.queued for part in parts]
+        weights = [float(part.partition.weight) for part in parts]
+        return float(sum(map(mul, shares, weights))), sum(weights)
 
     def _check_readable(self) -> None:
         if self.sink is not None:

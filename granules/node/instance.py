@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf
-from time import time
+from time import thread_time, time
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, TIMER, VERDICT, WAIT, Life
@@ -19,6 +19,7 @@ from granules.kernel.state import DORMANT, INITIALIZE, TERMINATE
 from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.context import Context
+from granules.node.meter import FINE, MOST_SPANS, Meter
 from granules.node.port import Port
 from granules.wire.failure import describe, summarise
 from granules.wire.frames import HOST
@@ -38,36 +39,10 @@ ON_DATA = Schedule(on_data=True)
 
 class Instance:
     __slots__ = (
-        "alarm",
-        "awaited",
-        "calls",
-        "calls_waited",
-        "ctx",
-        "failures",
-        "feeds",
-        "index",
-        "job",
-        "life",
-        "node",
-        "number",
-        "observed",
-        "orders",
-        "outside",
-        "plan",
-        "ports",
-        "reports",
-        "run",
-        "seat",
-        "size",
-        "stage",
-        "task",
-        "unpublished",
-        "votes",
-        "waits_for",
-        "was_set_up",
-        "work",
-        "worker",
-        "written",
+        "alarm", "awaited", "calls", "calls_waited", "ctx", "failures", "feeds", "index", "job",
+        "life", "meter", "node", "number", "observed", "orders", "outside", "plan", "ports",
+        "reports", "run", "seat", "size", "stage", "task", "unpublished", "votes", "waits_for",
+        "waits_since", "was_set_up", "work", "worker", "written",
     )  # fmt: skip
 
     worker: Worker
@@ -92,6 +67,8 @@ class Instance:
         self.orders: int | None = None  # the gang's votes, once they call for a round or the end
         self.work: Callable[[], None] | None = None  # set while it is queued or running
         self.waits_for: Port | str | None = None
+        self.waits_since = 0.0
+        self.meter = Meter()
         self.votes = OPEN  # those of the current round
         self.alarm = inf
         self.failures = self.unpublished = 0
@@ -125,10 +102,11 @@ class Instance:
         life = self.life
         if self.work is not None or life.state is not DORMANT:
             return
+        now = self.node.clock()
         if self.job.cancelled:
             verdict = STOP
         elif self.seat is None:
-            verdict = VERDICT[life.votes(self.node.clock())]
+            verdict = VERDICT[life.votes(now)]
         elif self.orders is None:
             self.seat.crew.review()
             if self.calls and self.work is None:
@@ -144,6 +122,7 @@ class Instance:
             self.calls_waited = True
         if verdict == RUN:
             life.activate()
+            self.meter.since = now
             if self.observed:
                 self._tell_state()
             self.work = self._round
@@ -163,6 +142,10 @@ class Instance:
             self.alarm = life.alarm
             if self.alarm != inf:
                 self.node.at(self.alarm, self.review, self.job.id)
+        if life.held and self.meter.held_since == inf:
+            now = self.node.clock()
+            if VERDICT[life.votes(now) & ~HELD] == RUN:
+                self.meter.held_since = now
         if lacks and life.box.heavy:
             life.box.prepay()
             self.node.repay(life.box)
@@ -201,10 +184,11 @@ class Instance:
 
     def wait_for(self, port: Port | str) -> None:
         """Holds the round until it is resumed: for a port, when one of its outlets changes."""
-        self.waits_for = port
+        self.waits_for, self.waits_since = port, self.node.clock()
         self.worker.blocked = True
         self.node.pool.wait(self.worker)
         self.waits_for = None
+        self.meter.blocked += self.node.clock() - self.waits_since
         self.check_live()
 
     def is_passive(self, timers_count: bool) -> bool:
@@ -236,8 +220,11 @@ class Instance:
         self.review()
 
     def _set_up(self) -> None:
+        self.meter.set_up = self.node.clock()
         if not self.job.cancelled:
             self._call("setup", self._setup)
+        self.meter.setup = self.node.clock() - self.meter.set_up
+        self._span("setup", self.meter.set_up)
         self.work = None
         self.life.set_up()
         self._tell_state()
@@ -257,7 +244,7 @@ class Instance:
 
     def _round(self) -> None:
         life, node = self.life, self.node
-        now = self.node.clock()
+        now = node.clock()
         votes = life.votes(now) if self.orders is None else self.orders
         self.orders = None
         if self.job.cancelled or VERDICT[votes] != RUN:  # things changed while it was queued
@@ -272,6 +259,11 @@ class Instance:
         box = life.box
         if box.owed:
             node.repay(box)
+        meter, worker = self.meter, self.worker
+        meter.queued += now - meter.since
+        meter.since = now
+        if now - worker.cpu_at > FINE:
+            worker.cpu, worker.cpu_at = thread_time(), now
         node.lock.release()
         try:
             self.run(self.ctx)
@@ -288,7 +280,14 @@ class Instance:
             node.repay(box)
         if box.whole or self.feeds:
             self._tidy()
-        life.end(self.node.clock())
+        end = node.clock()
+        meter.busy += end - now
+        if end - now > FINE:
+            used = thread_time() - worker.cpu - (now - worker.cpu_at)
+            meter.off_cpu += end - now - min(max(used, 0), end - now)
+        if self.job.spans is not None:
+            self._span(life.round, now)
+        life.end(end)
         self.work = None
         if self.observed:
             self._tell_state()
@@ -298,6 +297,10 @@ class Instance:
                 self.review()
         else:
             self.review()
+
+    def _span(self, what: int | str, start: float) -> None:
+        if (spans := self.job.spans) is not None and len(spans) < MOST_SPANS:
+            spans.append((self.number, self.index, what, start, self.node.clock()))
 
     def _tidy(self) -> None:
         box = self.life.box
@@ -316,7 +319,9 @@ class Instance:
             self.written.pop().flush()
 
     def _close(self) -> None:
+        start = self.node.clock()
         self._call("teardown", self._teardown)
+        self._span("teardown", start)
         self.work = None
         self._terminate()
 
@@ -333,6 +338,7 @@ class Instance:
 
     def _terminate(self) -> None:
         self.life.terminate()
+        self.meter.ended, self.meter.held_since = self.node.clock(), inf
         for feed in self.feeds.values():
             feed.retire()
             if feed.opened:

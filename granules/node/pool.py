@@ -41,7 +41,18 @@ SPARE_WORKERS: Final = 32
 class Worker:
     """A thread. It stands in the queue itself when its round is ready to go on."""
 
-    __slots__ = ("away", "began", "blocked", "gate", "go", "item", "parked", "thread")
+    __slots__ = (
+        "away",
+        "began",
+        "blocked",
+        "cpu",
+        "cpu_at",
+        "gate",
+        "go",
+        "item",
+        "parked",
+        "thread",
+    )
 
     def __init__(self) -> None:
         self.gate = threading.Lock()
@@ -49,6 +60,7 @@ class Worker:
         self.item: Any = None  # has `work()`, `worker` and `stage`
         self.thread: threading.Thread | None = None
         self.began = 0.0
+        self.cpu, self.cpu_at = 0.0, -inf  # its processor time, and when that was read
         self.go = self.parked = False
         self.blocked = False  # its round waits for `resume`
         self.away = False  # its round holds no slot

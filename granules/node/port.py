@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
 from granules.kernel.flow import UNBOUNDED, Outlet
@@ -16,7 +17,18 @@ _CANDIDATES: Final = 32  # a spread compares this many receivers, so its cost st
 
 
 class Port:
-    __slots__ = ("full", "held", "instance", "name", "open", "outlets", "route", "turn")
+    __slots__ = (
+        "full",
+        "full_for",
+        "full_since",
+        "held",
+        "instance",
+        "name",
+        "open",
+        "outlets",
+        "route",
+        "turn",
+    )
 
     def __init__(
         self, instance: Instance, name: str, route: str | Callable[[Any, int], int]
@@ -25,6 +37,7 @@ class Port:
         self.outlets: list[Outlet] = []
         self.open = self.full = 0  # counts of outlets
         self.held = False
+        self.full_for, self.full_since = 0.0, inf
         self.turn = instance.index
 
     def add(self, channel: int, rank: int, capacity: int) -> Outlet:
@@ -40,7 +53,13 @@ class Port:
         held = self.full > 0 and (self.route != "spread" or self.full == self.open)
         if held != self.held:
             self.held = held
-            self.instance.life.held += 1 if held else -1
+            life, meter, now = self.instance.life, self.instance.meter, self.instance.node.clock()
+            life.held += 1 if held else -1
+            self.full_for += max(now - self.full_since, 0)
+            self.full_since = now if held else inf
+            if not life.held:
+                meter.held += max(now - meter.held_since, 0)
+                meter.held_since = inf
 
     def choose(self, key: Any, id: Any) -> Sequence[Outlet] | None:
         """The outlets for a message, or None for whichever has least waiting."""

@@ -41,6 +41,9 @@ class Reader(ABC):
     skipped: int = 0
     """The malformed records that it has left out, as it was asked to."""
 
+    progress: float = 0.0
+    """The share of the partition that it has passed, from 0 to 1, if it can tell."""
+
     @abstractmethod
     def read(self, limit: int | None) -> Batch:
         """At most `limit` records, or with None a batch of a handy size. It never waits."""

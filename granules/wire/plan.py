@@ -94,6 +94,7 @@ class JobPlan(NamedTuple):
     edges: list[EdgePlan]
     cycles: list[frozenset[int]]
     machines: dict[int, str]  # by rank
+    traced: bool
 
     def is_unfed(self, cycle: frozenset[int]) -> bool:
         """Whether no edge or dataset leads into a cycle."""

@@ -1,0 +1,106 @@
+"""What a node tells the host of a job's progress, in built-in types."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from granules.kernel.state import ACTIVATED, TERMINATE
+
+if TYPE_CHECKING:
+    from granules.node.deployment import Deployment
+    from granules.node.instance import Instance
+    from granules.wire.plan import EdgePlan
+
+
+def counters(job: Deployment, spans: bool) -> dict[str, Any]:
+    node, now = job.node, job.node.clock()
+    return {
+        "node": (node.number, os.getpid(), time.process_time() - job.cpu_at_start, _memory()),
+        "epoch": time.time() - now,  # added to a time of this node, gives one since the epoch
+        "instances": [(i.number, *_instance(i, now)) for i in job.instances],
+        "edges": [_edge(job, edge, now) for edge in job.plan.edges],
+        "datasets": [
+            (instance.number, feed.name, feed.records, feed.skipped, *feed.progress())
+            for instance in job.instances
+            for feed in instance.feeds.values()
+        ],
+        "gangs": [
+            (crew.seats[0].member.number, crew.steps.kept, crew.steps.count, crew.steps.rest)
+            for crew in job.crews.values()
+        ],
+        "spans": (job.spans or []) if spans else [],
+    }
+
+
+def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
+    """The fields of `InstanceStats`, in order."""
+    life, meter = instance.life, instance.meter
+    queued, busy, cpu = meter.queued, meter.busy, meter.busy - meter.off_cpu
+    if life.state is ACTIVATED:
+        worker = getattr(instance, "worker", None)
+        if worker is None or worker.item is not instance:
+            queued += now - meter.since
+        else:
+            busy += now - meter.since
+            with suppress(AttributeError, OSError):
+                used = time.clock_gettime(time.pthread_getcpuclockid(worker.thread.ident))
+                cpu += min(used - worker.cpu, now - meter.since)
+    waiting = now - instance.waits_since if instance.waits_for is not None else 0
+    in_gang = instance.seat is not None and instance.seat.call is instance.waits_for
+    outlets = [outlet for port in instance.ports.values() for outlet in port.outlets]
+    fans, end = instance.job.fans, min(meter.ended, now)
+    return (
+        instance.index,
+        instance.node.number,
+        life.state,
+        life.round,
+        instance.failures,
+        queued,
+        max(cpu, 0.0),
+        busy,
+        meter.setup,
+        meter.held + meter.blocked + max(now - meter.held_since, 0) + (0 if in_gang else waiting),
+        meter.synced + (waiting if in_gang else 0),
+        max(end - meter.set_up, 0.0),
+        end - min(instance.job.started_at, end),
+        sum(inlet.sequence for inlet in life.box.inlets),
+        sum(inlet.taken for inlet in life.box.inlets),
+        sum(outlet.count * fans.get(outlet.id, 1) for outlet in outlets),
+        sum(outlet.flushed * fans.get(outlet.id, 1) for outlet in outlets),
+    )
+
+
+def _edge(job: Deployment, edge: EdgePlan, now: float) -> dict[str, float]:
+    ports = [instance.ports[edge.name] for instance in job.stages[edge.source].values()]
+    outlets = [(o, job.fans.get(o.id, 1)) for port in ports for o in port.outlets]
+    owners = job.stages[edge.target].values()
+    inlets = [
+        inlet for owner in owners for inlet in owner.life.box.inlets if inlet.edge == edge.name
+    ]
+    living = [inlet for inlet in inlets if inlet.owner.life.state is not TERMINATE]
+    refused = sum(outlet.dropped * fan for outlet, fan in outlets)
+    backlog = sum(inlet.count - inlet.sequence for inlet in living)
+    late = sum(inlet.count - inlet.sequence for inlet in inlets) - backlog
+    return {
+        "sent": sum(outlet.count * fan for outlet, fan in outlets) + refused,
+        "bytes": sum(outlet.flushed * fan for outlet, fan in outlets),
+        "received": sum(i.sequence - i.duplicates - i.unread for i in inlets),
+        "duplicates": sum(inlet.duplicates for inlet in inlets),
+        "dropped": refused + late + sum(inlet.unread for inlet in inlets),
+        "backlog": backlog,
+        "backlog_bytes": sum(inlet.arrived - inlet.taken for inlet in living),
+        "full": sum(p.full_for + (now - p.full_since if p.full_since != inf else 0) for p in ports),
+    }
+
+
+def _memory() -> int:
+    """Resident bytes. psutil takes longer to import than a small job to run."""
+    with suppress(OSError), open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)

@@ -1,0 +1,55 @@
+"""The always-on counters of an instance and of a gang's node. Times are seconds of `node.clock`."""
+
+from math import inf
+from typing import Final
+
+FINE: Final = 200e-6
+"""Reading a thread's processor time costs a tenth of a small round. So a round shorter than this
+counts as all computing, and a thread's reading is reused for this long."""
+
+MOST_STEPS: Final = 20_000
+MOST_SPANS: Final = 500_000
+
+
+class Meter:
+    """`busy` is the time in rounds. Of that, `off_cpu` was spent not computing, `blocked` waiting
+    for room and `synced` in a gang's calls. `held` is the time due, but not begun for want of room.
+    """
+
+    __slots__ = (
+        "blocked", "busy", "ended", "held", "held_since", "off_cpu", "queued", "set_up", "setup",
+        "since", "synced",
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.queued = self.busy = self.off_cpu = self.blocked = self.synced = self.held = 0.0
+        self.setup = self.since = 0.0  # since it was queued, or its round began
+        self.set_up = self.ended = self.held_since = inf
+
+
+class Steps:
+    """A gang's supersteps on one node, each as when it began, its work `w`, the wait that ended it,
+    and `h`: the most bytes that one member sent or received. Past `MOST_STEPS`, only totals grow.
+    """
+
+    __slots__ = ("began", "count", "entered", "h", "kept", "moved", "rest")
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[float, float, float, int]] = []
+        self.count = 0  # of those not kept
+        self.rest = [0.0, 0.0, 0.0]  # their work, wait and bytes
+        self.began = self.entered = 0.0
+        self.moved = 0.0  # time spent sending large values ahead, which is no work
+        self.h = 0
+
+    def end(self, now: float) -> None:
+        work, wait = self.entered - self.began - self.moved, now - self.entered + self.moved
+        if len(self.kept) < MOST_STEPS:
+            self.kept.append((self.began, work, wait, self.h))
+        else:
+            self.count += 1
+            rest = self.rest
+            rest[0] += work
+            rest[1] += wait
+            rest[2] += self.h
+        self.began, self.moved, self.h = now, 0.0, 0
