@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from granules.kernel.schedule import Schedule, Trigger
 from granules.model.errors import (
     Cancelled,
+    CheckpointError,
     DatasetError,
     GranulesError,
     GraphError,
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
     from granules.host.streams import Stream
+    from granules.model.checkpoint import Checkpoint
     from granules.node.context import Context
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Cancelled",
+    "Checkpoint",
+    "CheckpointError",
     "Context",
     "DatasetError",
     "DatasetSpec",
@@ -54,6 +58,7 @@ __all__ = [
 
 # Imports are most of the start-up time, so a node loads no host code and the host no node code.
 _LATE = {
+    "Checkpoint": "granules.model.checkpoint",
     "Context": "granules.node.context",
     "Job": "granules.host.job",
     "Runtime": "granules.host.runtime",

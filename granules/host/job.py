@@ -29,6 +29,19 @@ if TYPE_CHECKING:
 _NOT_YET, _END = object(), object()
 
 
+class _Taking:
+    """A value counts as taken once the application is done with it, or leaves the loop."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.run.took(1)
+
+
 class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
 
@@ -39,6 +52,7 @@ class Job:
         self.metadata = dict(metadata or {})
         self._shares, self._stages = shares, graph.stages
         self._run, self._cluster, self.graph = run, run.cluster, graph
+        self._taking = _Taking(run)
         self._reading = threading.RLock()
         self._batch: deque[Any] = deque()  # encoded
         self._values: list[Any] = []  # decoded by `result`
@@ -57,12 +71,12 @@ class Job:
 
     @property
     def state(self) -> str:
-        """One of running, done, failed and cancelled."""
+        """One of running, done, suspended, failed and cancelled."""
         run = self._run
         if not run.finished:
             return "running"
         if run.error is None:
-            return "done"
+            return "suspended" if run.suspended else "done"
         return "cancelled" if isinstance(run.error, Cancelled) else "failed"
 
     def done(self) -> bool:
@@ -72,7 +86,7 @@ class Job:
     @property
     def partial(self) -> bool:
         """Whether it was stopped, so that its results may cover only a part of its input."""
-        return self._run.stopped
+        return self._run.stopped or self._run.suspended
 
     def __iter__(self) -> Iterator[Any]:
         """Each value once, as it comes. After the last, raises the job's error if it has one."""
@@ -81,7 +95,8 @@ class Job:
             if encoded is _NOT_YET:
                 self._wait(self._has_news, inf)
             else:
-                yield decode(encoded)
+                with self._taking:
+                    yield decode(encoded)
         self._run.audience.wait()
         self._raise()
 
@@ -94,7 +109,9 @@ class Job:
                 await until(self._has_news, self._run.news, self._run.listeners)
                 continue
             large = type(encoded) is tuple and encoded[0] == ATTACHED
-            yield await asyncio.to_thread(decode, encoded) if large else decode(encoded)
+            value = await asyncio.to_thread(decode, encoded) if large else decode(encoded)
+            with self._taking:
+                yield value
             if not self._batch:
                 await asyncio.sleep(0)  # a busy job must not keep the loop to itself
         await asyncio.to_thread(self._run.audience.wait)
@@ -116,6 +133,7 @@ class Job:
         with self._reading:
             while self._batch or self._refill():
                 self._values += [decode(encoded) for encoded in self._batch]
+                self._run.took(len(self._batch) if self._run.suspended else 0)
                 self._batch.clear()
             return list(self._values)
 
@@ -147,8 +165,7 @@ class Job:
         arguments = [args, kwargs] if kwargs else args
         (encoded, _, buffers), used = self._shares.capture(arguments, run.bundle.classes)
         with cluster.lock:
-            if run.finished:
-                raise GranulesError(f"the job has ended ({self.state}), so it takes no calls")
+            run.check_callable()
             rank = run.plan.stages[number].ranks[index or 0]
             ticket, future = cluster.question(rank, lambda ticket: run.calls.pop(ticket, None))
             if ticket in cluster.asks:
@@ -175,6 +192,16 @@ class Job:
         self._cluster.check()
         with self._cluster.lock:
             self._run.stop()
+
+    def suspend(self, timeout: float | timedelta | None = None) -> None:
+        """Takes a checkpoint, ends the job there, and waits for that."""
+        self._cluster.check_may_wait()
+        with self._cluster.lock:
+            self._run.suspend()
+        limit = inf if timeout is None else seconds(timeout)
+        if not self._wait(self.done, limit):
+            raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
+        self._raise()
 
     def cancel(self) -> None:
         """Ends the job now. It does not wait; `result` does, and then raises `Cancelled`."""

@@ -11,7 +11,11 @@ from granules.wire.plan import Settings
 
 
 def place(
-    stage: Stage, up: Sequence[Settings], every: Sequence[Settings], load: Counter[int]
+    stage: Stage,
+    up: Sequence[Settings],
+    every: Sequence[Settings],
+    load: Counter[int],
+    anywhere: bool,
 ) -> list[int]:
     """The rank of each instance: evenly, neighbours together, small stages on the idlest nodes."""
     if stage.placement is None:
@@ -23,7 +27,7 @@ def place(
         parts = len(stage.placement)
         counts = Counter(index * parts // stage.instances for index in range(stage.instances))
         for part, wanted in enumerate(stage.placement):
-            chosen = _idlest(_named(stage, wanted, up, every), counts[part], load)
+            chosen = _idlest(_named(stage, wanted, up, every, anywhere), counts[part], load)
             ranks = [chosen[i * len(chosen) // counts[part]] for i in range(counts[part])]
             load.update(ranks)
             placed += ranks
@@ -37,10 +41,16 @@ def _idlest(nodes: Sequence[Settings], count: int, load: Counter[int]) -> list[i
 
 
 def _named(
-    stage: Stage, wanted: int | str, up: Sequence[Settings], every: Sequence[Settings]
-) -> list[Settings]:
+    stage: Stage,
+    wanted: int | str,
+    up: Sequence[Settings],
+    every: Sequence[Settings],
+    anywhere: bool,
+) -> Sequence[Settings]:
     if found := [node for node in up if wanted in (node.number, node.machine)]:
         return found
+    if anywhere:
+        return up
     if any(wanted in (node.number, node.machine) for node in every):
         raise NodeLost(f"stage {stage.name!r} is placed on {wanted!r}, which is down")
     if isinstance(wanted, str):

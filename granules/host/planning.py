@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import accumulate, count, pairwise
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from granules.host.chatter import levels
 from granules.host.engine import Engine
@@ -35,6 +35,7 @@ from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, StagePlan, Surrou
 from granules.wire.streams import StreamPlan
 
 MOST_CHANNELS: Final = 2_000_000
+R = TypeVar("R", bound=Run)
 
 
 class Planner:
@@ -46,8 +47,10 @@ class Planner:
         engine: Engine,
         named: Mapping[str, DatasetSpec],
         audience: Audience,
+        traced: bool,
     ) -> None:
-        self.submitted = time.time()
+        self.submitted, self.traced = time.time(), traced
+        self.subscriptions: int | None = None  # the first of their ids, which outlast a recovery
         self.audience, self.engine, plugins = audience, engine, engine.plugins
         bundle = Bundle(engine.shares.tokens)
         self.asked = [
@@ -73,21 +76,31 @@ class Planner:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
         self.surroundings = surroundings(engine, definitions)
 
-    def deploy(self, seed: int, traced: bool) -> Run:
-        """Has every node load the job. It does not start it."""
+    def new_run(self, kind: type[R]) -> R:
+        run = kind(self.engine.runs, self.bundle, self.audience, self.asked)
+        run.submitted = self.submitted
+        return run
+
+    def plan(self, seed: int, anywhere: bool = False) -> tuple[JobPlan, list[int]]:
+        """A plan for the nodes that are up, and their ranks.
+
+        With `anywhere`, a stage whose own nodes are down goes to others.
+        """
         cluster, runs = self.engine.cluster, self.engine.runs
         ranks = cluster.ready()
         self.engine.shares.settle()
-
         with cluster.lock:
             if not cluster.peers.keys() >= set(ranks):
                 raise NodeLost("a node was lost a moment ago")
             nodes = [cluster.peers[rank].settings for rank in ranks]
             load = sum((run.load for run in runs.by_id.values()), Counter[int]())
-            placed = [place(stage, nodes, cluster.settings, load) for stage in self.stages]
+            placed = [
+                place(stage, nodes, cluster.settings, load, anywhere) for stage in self.stages
+            ]
             sizes = [stage.instances for stage in self.stages] + list(map(_channels, self.edges))
             firsts = list(accumulate(sizes, initial=runs.reserve(sum(sizes))))
-            subscriptions = count(runs.reserve(len(self.streams)))
+            self.subscriptions = self.subscriptions or runs.reserve(len(self.streams))
+            subscriptions = count(self.subscriptions)
         stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
         for (stage, name), (stream, subscribes) in self.streams.items():
             id = next(subscriptions) if subscribes else None
@@ -104,32 +117,35 @@ class Planner:
             edges,
             self._cycles(self.edges),
             {n.rank: n.machine for n in nodes},
-            traced,
+            self.traced,
         )
         try:
             for (stage, name), maker in self.makers.items():
                 planned = stages[self.numbers[stage]]
-                partitions, failure = self.held.get((stage, name)), None
+                partitions, failure, followed = self.held.get((stage, name)), None, False
                 if partitions is None:
                     question = (planned.ranks[0], (self.surroundings, maker, stage.instances))
-                    ((partitions, failure),) = cluster.ask("list", [question])
+                    ((partitions, failure, followed),) = cluster.ask("list", [question])
                 shares = share_out(partitions, stage.instances)
-                planned.datasets[name] = DatasetPlan(maker, shares, failure)
+                planned.datasets[name] = DatasetPlan(
+                    maker, shares, failure, followed, (stage, name) in self.held
+                )
         except TaskError as error:
             raise error.__cause__ if isinstance(error.__cause__, DatasetError) else error from None
-        run = Run(runs, _part_for(None, plan), self.bundle, ranks)
-        run.submitted = self.submitted
-        run.audience, run.asked = self.audience, self.asked
+        return plan, ranks
+
+    def deploy(self, run: Run, plan: JobPlan, ranks: list[int]) -> None:
+        """Has every node load the job. It does not start it."""
+        cluster = self.engine.cluster
         with cluster.lock:
             cluster.check_open()
-            runs.add(run)
+            run.attach(_part_for(None, plan), ranks)
         try:
             cluster.ask("deploy", [(rank, (_part_for(rank, plan),)) for rank in ranks])
         except BaseException:
             with cluster.lock:
-                run.finish()
+                run.detach()
             raise
-        return run
 
     def _stage(self, number: int, ranks: list[int], first: int) -> StagePlan:
         stage, audience = self.stages[number], self.audience
@@ -142,6 +158,7 @@ class Planner:
             on_error=stage.on_error,
             datasets={},
             streams={},
+            saved={},
             observed=audience.transitions | self.asked[number] if audience.listeners else None,
             first=first,
         )
@@ -211,9 +228,9 @@ def _part_for(rank: int | None, plan: JobPlan) -> JobPlan:
             )
             for name, data in stage.datasets.items()
         }
-        stages.append(
-            stage._replace(task=stage.task if rank in stage.ranks else b"", datasets=bound)
-        )
+        saved = {i: record for i, record in stage.saved.items() if stage.ranks[i] == rank}
+        task = stage.task if rank in stage.ranks else b""
+        stages.append(stage._replace(task=task, datasets=bound, saved=saved))
     return plan._replace(stages=stages)
 
 

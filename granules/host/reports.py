@@ -39,7 +39,7 @@ class Reports:
 
                 self._file = tempfile.TemporaryFile(prefix="granules-")  # noqa: SIM115
             self._file.seek(self._written, os.SEEK_SET)
-            pickle.dump(values, self._file, 5)
+            pickle.dump((values, size), self._file, 5)
             self._file.flush()
             self._written = self._file.tell()
         except OSError as error:
@@ -47,13 +47,24 @@ class Reports:
 
     def take(self) -> list[Any]:
         """The oldest batch."""
+        return self._take()[0]
+
+    def take_up_to(self, most: int) -> tuple[list[Any], int]:
+        """The oldest batches as one, until they pass `most` bytes, and their size."""
+        values, size = self._take()
+        while self and size < most:
+            more, further = self._take()
+            values += more
+            size += further
+        return values, size
+
+    def _take(self) -> tuple[list[Any], int]:
         if self._memory:
-            values, size = self._memory.popleft()
-            self._held -= size
-            return values
+            self._held -= self._memory[0][1]
+            return self._memory.popleft()
         assert self._file is not None
         self._file.seek(self._read)
-        batch: list[Any] = pickle.load(self._file)
+        batch: tuple[list[Any], int] = pickle.load(self._file)
         self._read = self._file.tell()
         if self._read == self._written:
             self._file.close()

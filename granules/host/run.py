@@ -33,33 +33,37 @@ LONGEST_PAUSE: Final = 0.05
 
 
 class Run:
-    def __init__(self, runs: Runs, plan: JobPlan, bundle: Bundle, ranks: Sequence[int]) -> None:
-        self.runs, self.cluster, self.plan, self.id = runs, runs.cluster, plan, plan.id
-        self.bundle = bundle
-        self.ranks = ranks  # all that were sent the job
+    def __init__(
+        self, runs: Runs, bundle: Bundle, audience: Audience, asked: Sequence[frozenset[str]]
+    ) -> None:
+        """`asked` has, by stage, the transitions that its task wants told."""
+        self.runs, self.cluster = runs, runs.cluster
+        self.bundle, self.audience, self.asked = bundle, audience, asked
+        self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
+        self.listeners: set[Callable[[], None]] = set()
+        self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
+        self.reports = self.incoming = Reports()
+        self.error: GranulesError | Failure | None = None
+        self.abandoned: list[str] = []
+        self.finished = self.stopped = self.suspended = self.attached = self.running = False
+        self.submitted, self.started = time(), 0.0
+        self.ended: float | None = None
+
+    def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
+        """The job is about to be deployed on `ranks`, as this plan says."""
+        self.plan, self.id, self.ranks, self.attached = plan, plan.id, ranks, True
         self.load = Counter(rank for stage in plan.stages for rank in stage.ranks)
         self.working = set(self.load)
         self.pending = set(self.working)
-        self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
-        self.listeners: set[Callable[[], None]] = set()
-        self.audience = Audience(())
-        self.asked: list[frozenset[str]] = []  # by stage, the transitions that its task wants told
-        self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
         self.subscriptions = [
             Subscription(stream.id, plan.id, stream.topic, stage.ranks, stream.topics)
             for stage in plan.stages
             for stream in stage.streams.values()
             if stream.id is not None
         ]
-        self.reports = Reports()
         self.arrived: dict[int, int] = {}
         self.owed: dict[int, int] = {}
-        self.error: GranulesError | Failure | None = None
-        self.abandoned: list[str] = []
         self.counters: dict[int, dict[str, Any]] = {}
-        self.finished = self.stopped = False
-        self.submitted = self.started = time()
-        self.ended: float | None = None
         self.cycles = [
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
@@ -68,28 +72,46 @@ class Run:
         self.standstill = Census(self.working, waves=3)
         self.waits: dict[int, list[str]] = {}
         self.sites: dict[str, dict[str, str]] = {}
+        self.runs.add(self)
+
+    def detach(self) -> None:
+        if self.attached:
+            self.attached = self.running = False
+            for rank in self.ranks:
+                self.cluster.send(rank, (frames.FORGET, self.id))
+            self.cluster.timers.forget(self.id)
+            self.runs.remove(self)
 
     def start(self) -> None:
         if self.error is not None:
             return
-        self.started = time()
-        self.runs.broker.subscribe(self.subscriptions)
+        self.started, self.running = self.started or time(), True
+        self._subscribe()
         self._tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
 
     def stop(self, loops: bool = False) -> None:
         """With `loops`, what goes round a cycle is cut short too."""
+        if not self.finished:
+            self.stopped = True
+            self._tell_stop(loops)
+            self._unsubscribe(seal=True)
+
+    def suspend(self) -> None:
+        raise GranulesError("only a job that was submitted with checkpoint= can be suspended")
+
+    def took(self, count: int) -> None:
+        """The application has taken reports. This alone is called without the lock."""
+
+    def check_callable(self) -> None:
         if self.finished:
-            return
-        self.stopped = True
-        self._tell(frames.STOP)
-        self._unsubscribe(seal=True)
-        for number, cycle in enumerate(self.plan.cycles):
-            # A loop that no edge or stream feeds is a source too, and would never drain.
-            fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
-            if loops or not (fed or any(self.plan.stages[stage].streams for stage in cycle)):
-                self._tell(frames.CLOSE, number)
+            raise GranulesError("the job has ended, so it takes no calls")
+
+    def release(self, values: list[Any], size: int) -> None:
+        with self.news:
+            self.reports.put(values, size)
+            self._announce()
 
     def fail(self, error: GranulesError | Failure) -> None:
         """Cancels the job's tasks. It ends when they have, or when their time is up."""
@@ -110,9 +132,10 @@ class Run:
         if buffers:
             values[-1] = attach(values[-1], own(buffers))
         try:
-            with self.news:
-                self.reports.put(values, size)
-                self._announce()
+            if self.incoming is self.reports:
+                self.release(values, size)
+            else:
+                self.incoming.put(values, size)
         except GranulesError as error:
             self.fail(error)
             self.runs.channels.pop(channel, None)  # what follows the gap must not be read
@@ -127,7 +150,7 @@ class Run:
         if not census.answer(rank, counts):
             return
         if census.quiet:
-            self._tell(frames.CLOSE, cycle)
+            self._close_cycle(cycle)
         else:  # the pause only keeps a busy loop from being asked all the time
             pause = self.pauses[cycle]
             self.pauses[cycle] = min(2 * pause, LONGEST_PAUSE)
@@ -168,10 +191,8 @@ class Run:
 
     def finish(self) -> None:
         if not self.finished:
-            for rank in self.ranks:
-                self.cluster.send(rank, (frames.FORGET, self.id))
-            self.cluster.timers.forget(self.id)
-            self.runs.remove(self)
+            self.detach()
+            self.cluster.timers.forget(self)
             self._unsubscribe(seal=False)
             for ticket in list(self.calls):
                 self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
@@ -189,6 +210,20 @@ class Run:
         self.news.notify_all()
         while self.listeners:
             self.listeners.pop()()
+
+    def _tell_stop(self, loops: bool) -> None:
+        self._tell(frames.STOP)
+        for number, cycle in enumerate(self.plan.cycles):
+            # A loop that no edge or stream feeds is a source too, and would never drain.
+            fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
+            if loops or not (fed or any(self.plan.stages[stage].streams for stage in cycle)):
+                self._close_cycle(number)
+
+    def _close_cycle(self, cycle: int) -> None:
+        self._tell(frames.CLOSE, cycle)
+
+    def _subscribe(self) -> None:
+        self.runs.broker.subscribe(self.subscriptions)
 
     def _unsubscribe(self, seal: bool) -> None:
         self.runs.broker.end([(one.id, None) for one in self.subscriptions], seal)
@@ -221,10 +256,10 @@ class Runs:
         cluster.handlers[frames.DATA] = self._on_data
         cluster.handlers[frames.PONG] = self._on_pong
         for kind, method in [
-            (frames.COUNTS, Run.on_counts),
-            (frames.FAILED, Run.on_failed),
-            (frames.DISAGREED, Run.on_disagreed),
-            (frames.DONE, Run.on_done),
+            (frames.COUNTS, "on_counts"),
+            (frames.FAILED, "on_failed"),
+            (frames.DISAGREED, "on_disagreed"),
+            (frames.DONE, "on_done"),
         ]:
             cluster.handlers[kind] = partial(self._on_job_frame, method)
 
@@ -243,13 +278,15 @@ class Runs:
         for channel in _report_channels(run.plan):
             self.channels.pop(channel, None)
 
-    def _on_job_frame(self, method: Any, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+    def _on_job_frame(self, method: str, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         if run := self.by_id.get(frame[1]):
-            method(run, rank, *frame[2:])
+            getattr(run, method)(rank, *frame[2:])
 
     def _on_data(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
         if run := self.channels.get(frame[1]):
             run.on_report(rank, frame, buffers)
+        elif type(frame[1]) is tuple:
+            self.broker.on_data(frame, buffers)
         elif frame[1] == frames.CHATTER:
             for entry in frame[2]:
                 if entry[0] == frames.EVENT and (run := self.by_id.get(entry[1])):

@@ -19,6 +19,7 @@ from granules.host.job import Job
 from granules.host.mapreduce import Result, map_reduce_graph
 from granules.host.observing import Audience
 from granules.host.planning import Planner, surroundings
+from granules.host.run import Run
 from granules.host.streams import Stream
 from granules.kernel.schedule import Schedule, seconds
 from granules.model.errors import GranulesError, GraphError, NodeLost
@@ -31,6 +32,8 @@ from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+    from granules.model.checkpoint import Checkpoint
 
 
 class Runtime:
@@ -158,6 +161,7 @@ class Runtime:
         observer: Any = None,
         metadata: Mapping[str, Any] | None = None,
         trace: bool = False,
+        checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> Job:
         """Deploys a graph, or a lone task with the options of `Graph.add`, and starts it.
@@ -173,18 +177,22 @@ class Runtime:
             raise GraphError(f"a graph takes no {', '.join(options)}: pass that to graph.add")
         else:
             graph = work
-        seed = int.from_bytes(os.urandom(16)) if seed is None else whole_number("seed", seed, 0)
+        seed = None if seed is None else whole_number("seed", seed, 0)
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]
         audience = Audience([*engine.observers, *(one for one in given if one is not None)])
-        planner = Planner(graph, engine, self._datasets, audience)
-        for last_try in (False, True):  # a node may have died while it was idle
-            try:
-                run = planner.deploy(seed, bool(trace))
-                break
-            except NodeLost:
-                if last_try:
-                    raise
+        planner = Planner(graph, engine, self._datasets, audience, bool(trace))
+        supervisor = None
+        if checkpoint is None:
+            run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
+        else:
+            from granules.host.identity import outline
+            from granules.host.supervisor import Supervisor
+            from granules.model.checkpoint import Checkpoint
+
+            saving = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+            supervisor = Supervisor(planner, saving, outline(graph, self._datasets), seed)
+            run = supervisor.run
         graph.freeze()
         job = self._job_type(run, graph, engine.shares, metadata)
         with cluster.lock:
@@ -193,7 +201,9 @@ class Runtime:
                 audience.end()
             run.start()
             if limit is not None:
-                cluster.at(monotonic() + limit, lambda: run.stop(loops=True), run.id)
+                cluster.at(monotonic() + limit, lambda: run.stop(loops=True), run)
+            if supervisor is not None:
+                supervisor.start()
         return job
 
     async def asubmit(self, work: Graph | Work, **options: Any) -> Job:
@@ -244,6 +254,17 @@ class Runtime:
         """A read-only copy that tasks can hold, of which each machine keeps only one."""
         self._cluster.ready()
         return self._engine.shares.share(array)
+
+
+def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:
+    run = planner.new_run(Run)
+    try:
+        planner.deploy(run, *planner.plan(seed))
+    except NodeLost:  # it may have died while it was idle
+        if tries == 1:
+            raise
+        return _deploy(planner, seed, tries - 1)
+    return run
 
 
 def _nodes(nodes: Any) -> int | list[str] | None:

@@ -9,13 +9,15 @@ from math import inf
 from time import monotonic
 from typing import Any, Self
 
-from granules.host.cluster import Cluster
+from granules.host.cluster import Cluster, own
+from granules.host.journal import Entry, Journal
 from granules.host.waiting import until
 from granules.kernel.schedule import seconds
-from granules.model.errors import GranulesError, NodeLost
+from granules.model.errors import CheckpointError, GranulesError, NodeLost
 from granules.wire import frames
-from granules.wire.codec import TOPIC, Encoded
+from granules.wire.codec import TOPIC, Encoded, copy
 from granules.wire.frames import HOST, Frame
+from granules.wire.plan import BACKLOG
 from granules.wire.streams import (
     Part,
     Publisher,
@@ -37,14 +39,37 @@ class Broker:
         self.room = threading.Condition(cluster.lock)
         self.listeners: set[Callable[[], None]] = set()
         cluster.handlers[frames.CREDIT] = self._on_credit
+        self.journals: dict[int, Journal] = {}  # by subscription
+        cluster.handlers[frames.SEAL] = self._on_seal
         cluster.handlers[frames.RETRACT] = self._on_retract
         cluster.on_joined.append(lambda rank: self._tell(self.publisher.targets.values(), [rank]))
         cluster.on_lost.append(self._on_lost)
 
-    def subscribe(self, subscriptions: Sequence[Subscription]) -> None:
-        for subscription in subscriptions:
-            self.publisher.subscribe(subscription)
-        self._tell([self.publisher.targets[s.id] for s in subscriptions], self.cluster.peers)
+    def subscribe(
+        self, subscriptions: Sequence[Subscription], journal: Journal | None = None
+    ) -> None:
+        publisher = self.publisher
+        for one in subscriptions:
+            if journal is not None:
+                one = one._replace(ranks=[HOST] * len(one.ranks), kept=True)
+                self.journals[one.id] = journal
+            publisher.subscribe(one)
+        if journal is not None:
+            for (id, index), line in journal.lines.items():
+                target = line.outlet.port = publisher.targets[id]
+                target.outlets[index] = line.outlet
+            for part in journal.ended:
+                publisher.unsubscribe(*part)
+        targets = [publisher.targets[s.id] for s in subscriptions if s.id in publisher.targets]
+        self._tell(targets, self.cluster.peers)
+
+    def drop(self, journal: Journal) -> None:
+        for id in journal.sizes:
+            self.journals.pop(id, None)
+
+    def on_data(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        if journal := self.journals.get(frame[1][0]):
+            journal.on_data(frame[1], frame[2], frame[3], own(buffers))
 
     def end(self, parts: Iterable[Part], seal: bool) -> None:
         """Ends subscriptions. With `seal`, their tasks see the end after the last value."""
@@ -59,7 +84,14 @@ class Broker:
             self.publisher.unsubscribe(id, index)
         nodes = [rank for rank, peer in self.cluster.peers.items() if peer.address]
         sealed = [rank for rank in nodes if rank in subscribers and seal]
+        kept = [part for part in parts if part[0] in self.journals]
+        for part in kept:
+            self.journals[part[0]].sealing[part] = {HOST, *nodes}
+            self.journals[part[0]].sealed([part], HOST)
+        parts = [part for part in parts if part[0] not in self.journals]
         for rank in nodes:
+            if kept:
+                self.cluster.send(rank, (frames.UNSUBSCRIBE, kept, [HOST]))
             self.cluster.send(rank, (frames.UNSUBSCRIBE, parts, sealed))
         for rank in sealed:
             self.cluster.send(rank, (frames.SEAL, parts, HOST, nodes))
@@ -84,10 +116,22 @@ class Broker:
         if not all(map(has_room, outlets)):
             return False
         encoded, size, buffers = value
+        if self.journals and any(
+            j.size > BACKLOG for o in outlets if (j := self.journals.get(o.id[0]))
+        ):
+            raise CheckpointError(
+                f"more than {BACKLOG:,} bytes of {topic!r} wait for a subscriber's next checkpoint"
+            )
         for outlet in outlets:
-            outlet.emitted += size
-            values = [(TOPIC, topic, encoded) if outlet.port.subscription.topics else encoded]
-            self.cluster.send(outlet.rank, (frames.DATA, outlet.id, values, size), buffers)
+            subscription = outlet.port.subscription
+            labelled = (TOPIC, topic, encoded) if subscription.topics else encoded
+            if subscription.kept:
+                journal = self.journals[subscription.id]
+                entry = Entry(labelled, size, [copy(buffer) for buffer in buffers], False)
+                journal.add(journal.lines[outlet.id[:2]], entry)
+            else:
+                outlet.emitted += size
+                self.cluster.send(outlet.rank, (frames.DATA, outlet.id, [labelled], size), buffers)
         return True
 
     def announce(self) -> None:
@@ -103,12 +147,21 @@ class Broker:
     def _on_credit(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         if outlet := self.publisher.outlet(frame[1]):
             outlet.returned = frame[2]
+            if journal := self.journals.get(frame[1][0]):
+                journal.credit(journal.lines[frame[1][:2]])
             self.announce()
+
+    def _on_seal(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+        for part in frame[1]:
+            if journal := self.journals.get(part[0]):
+                journal.sealed([part], rank)
 
     def _on_retract(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         self.end([(frame[1], frame[2])], seal=frame[2] is None)
 
     def _on_lost(self, rank: int, error: NodeLost) -> None:
+        for journal in set(self.journals.values()):
+            journal.sealed(list(journal.sealing), rank)
         for other in self.cluster.peers:
             self.cluster.send(other, (frames.GONE, rank))
 

@@ -77,8 +77,8 @@ class Inlet:
     """
 
     __slots__ = (
-        "arrived", "batches", "count", "duplicates", "edge", "ended", "finals", "id", "limit",
-        "owner", "prompt", "rank", "refused", "returned", "sender", "sequence", "taken",
+        "arrived", "batches", "count", "duplicates", "earlier", "edge", "ended", "finals", "id",
+        "limit", "owner", "prompt", "rank", "refused", "returned", "sender", "sequence", "taken",
         "threshold", "unread",
     )  # fmt: skip
 
@@ -92,6 +92,7 @@ class Inlet:
         self.batches: deque[tuple[list[Any], int]] = deque()
         self.arrived = self.taken = self.returned = 0  # bytes
         self.count = self.sequence = 0  # messages that arrived, and that were taken
+        self.earlier = 0  # of those that arrived, how many did so before a recovery
         self.finals = self.duplicates = self.unread = 0  # of those taken
         self.ended = False
         self.refused = False  # the sender has been told that the receiver has finished

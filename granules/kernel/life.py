@@ -47,7 +47,7 @@ class Life:
 
     __slots__ = (
         "alarm", "box", "earliest", "fixed", "grid", "held", "last", "left", "next_schedule",
-        "on_data", "passing", "round", "schedule", "state", "stopped",
+        "on_data", "passing", "resumed", "round", "schedule", "state", "stopped",
     )  # fmt: skip
 
     def __init__(self, schedule: Schedule, box: Mailbox) -> None:
@@ -64,6 +64,7 @@ class Life:
         self.alarm = inf  # when time alone changes the votes
         self.held = 0  # outputs that are full
         self.last = self.stopped = False
+        self.resumed: tuple[float, bool, float, float] | None = None
 
     def set_up(self) -> None:
         self.state = NEXT[self.state][SET_UP]
@@ -85,8 +86,21 @@ class Life:
             self.fixed |= DONE
         if schedule.at_start:
             self.passing |= READY | OPEN  # so the round at the start is never also the last
+        if self.resumed is not None:
+            (self.left, ready, tick, delay), self.resumed = self.resumed, None
+            self.passing = READY | OPEN if ready else 0
+            self.earliest = now + delay if delay else -inf
+            if self.grid:
+                self.grid.first = self.grid.due = now + tick
+            self.alarm = self.earliest if delay else self.grid.due if self.grid else inf
         if self.stopped:
             self.stop()
+
+    def resume(
+        self, schedule: Schedule, left: float, ready: bool, tick: float, delay: float
+    ) -> None:
+        """Has `start` go on from a checkpoint, with that long until the next tick and the delay."""
+        self.next_schedule, self.resumed = schedule, (left, ready, tick, delay)
 
     def votes(self, now: float) -> int:
         votes = self.fixed | self.passing

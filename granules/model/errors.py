@@ -15,6 +15,10 @@ class DatasetError(GranulesError):
     """Input that cannot be read, or output that cannot be written. One line names the cause."""
 
 
+class CheckpointError(GranulesError):
+    """A checkpoint cannot be taken, written or resumed from."""
+
+
 class NodeLost(GranulesError):
     """A node died, fell silent or could not be reached."""
 

@@ -35,6 +35,9 @@ class Task:
         """One round."""
         raise NotImplementedError(f"{type(self).__name__} has no run(self, ctx) method")
 
+    def restored(self, ctx: Context) -> None:
+        """Runs after a recovery, once `setup` has run and the saved attributes are back."""
+
     def teardown(self, ctx: Context) -> None:
         """Runs once for every `setup` that succeeded, after a failure or a cancel too."""
 

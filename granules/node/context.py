@@ -178,7 +178,8 @@ class Context(Collectives):
         instance = self._instance
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
-        instance.reports.put(instance.reports.outlets[0], *encode(value))
+        if not instance.restoring:  # or else its setup has reported this before
+            instance.reports.put(instance.reports.outlets[0], *encode(value))
 
     def publish(self, topic: str, value: Any, key: Any = None) -> None:
         """Publishes a value to a stream, once all its subscribers have room."""

@@ -36,6 +36,7 @@ class Control:
         self.verbs: dict[str, Callable[..., Any]] = {
             "advance": node.virtual.advance,
             "enter": lambda surroundings: len(self._enter(surroundings)),
+            "checkpoint": self._checkpoint,
             "counters": self._counters,
             "deploy": self._deploy,
             "list": self._list,
@@ -47,6 +48,7 @@ class Control:
             frames.ASK: self._on_ask,
             frames.START: self._for_job(Deployment.start),
             frames.STOP: self._for_job(Deployment.stop),
+            frames.RESUME: self._for_job(Deployment.resume),
             frames.CANCEL: self._for_job(Deployment.cancel),
             frames.FORGET: self._for_job(self._forget),
             frames.PROBE: self._for_job(self._probe),
@@ -157,14 +159,14 @@ class Control:
 
     def _list(
         self, surroundings: Surroundings, maker: bytes, instances: int
-    ) -> tuple[list[Partition], Failure | None]:
+    ) -> tuple[list[Partition], Failure | None, bool]:
         classes = self._enter(surroundings)
         dataset = pickle.loads(maker)()
         try:
             with located(self.node):
-                return list(dataset.partitions(instances)), None
+                return list(dataset.partitions(instances)), None, bool(dataset.follow)
         except Exception as error:
-            return [], describe(error, f"listing a {type(dataset).__name__}")
+            return [], describe(error, f"listing a {type(dataset).__name__}"), bool(dataset.follow)
         finally:
             del classes
 
@@ -172,6 +174,9 @@ class Control:
         job = Deployment(self.node, plan, self._enter(plan.surroundings))
         with self.node.lock:
             self.node.add(job)
+
+    def _checkpoint(self, id: int, step: str, *args: Any) -> Any:
+        return getattr(self.node.jobs[id].keeper, step)(*args)
 
     def _counters(self, id: int, spans: bool) -> dict[str, Any] | None:
         with self.node.lock:

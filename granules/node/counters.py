@@ -86,7 +86,9 @@ def _edge(job: Deployment, edge: EdgePlan, now: float) -> dict[str, float]:
     backlog = sum(inlet.count - inlet.sequence for inlet in living)
     late = sum(inlet.count - inlet.sequence for inlet in inlets) - backlog
     return {
-        "sent": sum(outlet.count * fan for outlet, fan in outlets) + refused,
+        "sent": sum(outlet.count * fan for outlet, fan in outlets)
+        + refused
+        + sum(i.earlier for i in inlets),
         "bytes": sum(outlet.flushed * fan for outlet, fan in outlets),
         "received": sum(i.sequence - i.duplicates - i.unread for i in inlets),
         "duplicates": sum(inlet.duplicates for inlet in inlets),

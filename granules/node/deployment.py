@@ -23,6 +23,7 @@ from granules.wire.frames import COUNTS, DONE, ENDED, FAILED, HOST, REFUSED
 from granules.wire.plan import GRACE, JobPlan
 
 if TYPE_CHECKING:
+    from granules.node.keeper import Keeper
     from granules.node.node import Node
 
 
@@ -55,6 +56,11 @@ class Deployment:
             for stage, members in zip(plan.stages, self.stages, strict=True)
             if stage.gang and members
         }
+        self.keeper: Keeper | None = None
+        if plan.writer is not None:
+            from granules.node.keeper import Keeper
+
+            self.keeper = Keeper(self, plan.writer)
 
     def start(self) -> None:
         if not self.cancelled:
@@ -65,6 +71,10 @@ class Deployment:
     def stop(self) -> None:
         for instance in self.instances:
             instance.stop()
+
+    def resume(self) -> None:
+        if self.keeper is not None:
+            self.keeper.resume()
 
     def fail(self, failure: Failure) -> None:
         if not self.cancelled:
@@ -78,6 +88,8 @@ class Deployment:
             self.cancelled = True
             for instance in self.instances:
                 instance.cancel()
+            if self.keeper is not None:
+                self.keeper.check()
             if self.alive:
                 self.node.pool.at(monotonic() + GRACE, self._abandon, self.id)
 
@@ -88,7 +100,7 @@ class Deployment:
                 instance.release()
         for crew in self.crews.values():
             crew.bulk.clear()
-        self.reported = True
+        self.reported, self.keeper = True, None
         self.plan.stages.clear()
 
     def ended(self, instance: Instance) -> None:
@@ -119,7 +131,9 @@ class Deployment:
 
     def answer_probes(self) -> None:
         for number in list(self.probes):
-            if (counts := self.cycles[number].counts()) is not None:
+            if number < 0 and self.keeper is not None:
+                self.keeper.check()
+            elif (counts := self.cycles[number].counts()) is not None:
                 self.probes.discard(number)
                 self.node.post(HOST, (COUNTS, self.id, number, counts))
 

@@ -128,6 +128,7 @@ class Feed(Input):
         self.parts = [_Part(partition) for partition in partitions]
         self.todo = deque(self.parts)  # those that may have records
         self.sink: Sink | None = None
+        self.held: Sink | None = None  # stands in for it, in a job with checkpoints
         self.untried = failure is not None
         self._count()
 
@@ -150,7 +151,7 @@ class Feed(Input):
         if self.sink is None:
             if self.was_read:
                 raise DatasetError(self.one_way())
-            self.sink = self.dataset.sink(self.instance.index, self.instance.size)
+            self.sink = self.held or self.dataset.sink(self.instance.index, self.instance.size)
             with self.instance.node.lock:
                 self.is_output = True
                 self.end()
@@ -177,6 +178,23 @@ class Feed(Input):
 
     def retire(self) -> None:
         self.end()
+
+    def cursors(self) -> dict[str, tuple[Any, bool]]:
+        """By partition, where it has got to and whether that is its end."""
+        follow = self.dataset.follow
+        return {p.partition.name: (p.cursor, not p.queued and not follow) for p in self.parts}
+
+    def seek(self, cursors: dict[str, tuple[Any, bool]]) -> None:
+        for part in self.parts:
+            if part.reader is not None:
+                part.reader.close()
+                part.reader = None
+        with self.instance.node.lock:
+            for part in self.parts:
+                part.cursor, ended = cursors[part.partition.name]
+                part.queued = not ended
+            self.todo = deque(part for part in self.parts if part.queued)
+            self._count()
 
     def is_absent(self) -> bool:
         return self.is_output or (self.failure is not None and not self.dataset.follow)

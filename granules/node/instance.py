@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from granules.node.deployment import Deployment
     from granules.node.feed import Input
     from granules.node.pool import Worker
+    from granules.node.snapshot import Snapshot
     from granules.plugin.dataset import Sink
 
 ONCE = Schedule(count=1)
@@ -40,9 +41,9 @@ ON_DATA = Schedule(on_data=True)
 class Instance:
     __slots__ = (
         "alarm", "awaited", "calls", "calls_waited", "ctx", "failures", "feeds", "index", "job",
-        "life", "meter", "node", "number", "observed", "orders", "outside", "plan", "ports",
-        "reports", "run", "seat", "size", "stage", "task", "unpublished", "votes", "waits_for",
-        "waits_since", "was_set_up", "work", "worker", "written",
+        "life", "meter", "node", "number", "observed", "orders", "outside", "paused", "plan",
+        "ports", "reports", "restoring", "run", "seat", "size", "snapshot", "stage", "task",
+        "unpublished", "votes", "waits_for", "waits_since", "was_set_up", "work", "worker", "written",
     )  # fmt: skip
 
     worker: Worker
@@ -75,13 +76,21 @@ class Instance:
         self.calls: list[tuple[int, str, Any]] = []
         self.calls_waited = False
         self.observed = self.plan.observed
-        self.was_set_up = False
+        self.was_set_up = self.paused = self.restoring = False
+        self.snapshot: Snapshot | None = None
         self.ctx = Context(self)
 
     def __str__(self) -> str:
         return f"{self.plan.name}[{self.index}]"
 
     def start(self) -> None:
+        if self.snapshot is not None:
+            if self.snapshot.was_over:
+                self._terminate()
+                return
+            for name in self.snapshot.ended_edges:
+                for outlet in self.ports[name].outlets:
+                    self.job.end_outlet(outlet)
         self.work = self._set_up
         self.node.ready.append(self)
         if self.observed is not None:
@@ -109,12 +118,12 @@ class Instance:
             verdict = VERDICT[life.votes(now)]
         elif self.orders is None:
             self.seat.crew.review()
-            if self.calls and self.work is None:
+            if self.calls and self.work is None and not self.paused:
                 self._queue_calls()
             return
         else:
             verdict = VERDICT[self.orders]
-        if self.calls and not self.job.cancelled:
+        if self.calls and not self.paused and not self.job.cancelled:
             # One round that is due goes first, so a call sees the data that was sent before it.
             if verdict != RUN or self.calls_waited:
                 self._queue_calls()
@@ -142,7 +151,7 @@ class Instance:
             self.alarm = life.alarm
             if self.alarm != inf:
                 self.node.at(self.alarm, self.review, self.job.id)
-        if life.held and self.meter.held_since == inf:
+        if life.held > self.paused and self.meter.held_since == inf:
             now = self.node.clock()
             if VERDICT[life.votes(now) & ~HELD] == RUN:
                 self.meter.held_since = now
@@ -170,6 +179,7 @@ class Instance:
 
     def release(self) -> None:
         del self.task, self.run
+        self.snapshot = None
         self.plan = self.plan._replace(task=b"", datasets={})
         self.feeds.clear()
         self.calls.clear()
@@ -240,7 +250,9 @@ class Instance:
         if isinstance(self.task, Task):
             self.task.setup(self.ctx)
             self.was_set_up = True
-            self._flush_sinks()
+        if self.snapshot is not None and self.restoring:
+            self.snapshot.finish_restoring()
+        self._flush_sinks()
 
     def _round(self) -> None:
         life, node = self.life, self.node

@@ -163,7 +163,7 @@ class Node:
     def _on_ended(self, frame: Frame, _: Sequence[Any]) -> None:
         if (inlet := self.inlets.get(frame[1])) is not None:
             instance = inlet.owner
-            if instance.life.state is TERMINATE:
+            if inlet.ended or instance.life.state is TERMINATE:  # a checkpoint may have had it
                 inlet.ended = True
             else:
                 instance.life.box.end(inlet)

@@ -57,7 +57,7 @@ class Port:
             life.held += 1 if held else -1
             self.full_for += max(now - self.full_since, 0)
             self.full_since = now if held else inf
-            if not life.held:
+            if life.held == self.instance.paused:
                 meter.held += max(now - meter.held_since, 0)
                 meter.held_since = inf
 

@@ -37,7 +37,7 @@ class Cycle:
                 self.busy = at
                 return None
         sent = sum(outlet.count + outlet.ended for outlet in self.outlets)
-        return sent, sum(inlet.count + inlet.ended for inlet in self.inlets)
+        return sent, sum(inlet.count - inlet.earlier + inlet.ended for inlet in self.inlets)
 
     def close(self) -> None:
         self.job.node.flush()
@@ -47,7 +47,7 @@ class Cycle:
 
 def standstill(job: Deployment) -> tuple[tuple[int, int], list[str]] | None:
     """None if the job can move on this node unaided. Else its counts, and who waits for what."""
-    if not job.started or job.cancelled:
+    if not job.started or job.cancelled or (job.keeper and job.keeper.paused):
         return None
     waits = []
     for instance in job.instances:
@@ -67,7 +67,9 @@ def standstill(job: Deployment) -> tuple[tuple[int, int], list[str]] | None:
     crews = job.crews.values()
     sent = sum(o.count + o.ended for o in outlets) + sum(crew.sent for crew in crews)
     sent += sum(inlet.returned + inlet.refused for inlet in inlets)
-    received = sum(i.count + i.ended for i in inlets) + sum(crew.received for crew in crews)
+    received = sum(i.count - i.earlier + i.ended for i in inlets) + sum(
+        crew.received for crew in crews
+    )
     received += sum(outlet.returned + outlet.closed for outlet in outlets)
     return (sent, received), waits[:5]
 

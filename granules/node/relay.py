@@ -24,7 +24,7 @@ class Relay:
     ) -> None:
         self.job, self.node, self.id, self.rank = job, job.node, id, rank
         self.outlets = [Outlet(channel, to, UNBOUNDED, self) for channel, to in receivers]
-        self.count = self.returned = 0
+        self.count = self.earlier = self.returned = 0
         self.ended = self.refused = False
 
     def forward(self, values: list[Any], size: int, buffers: Sequence[Any]) -> None:

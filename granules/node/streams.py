@@ -62,6 +62,8 @@ class StreamFeed(Input):
         if self.is_output:
             raise DatasetError(self.one_way())
         node = self.instance.node
+        if self.instance.restoring:  # what setup read the first time is in the saved state
+            return []
         with node.lock:
             self.was_read, self.ignored = True, False
             if taken := self.box.take(None, limit):
@@ -107,7 +109,7 @@ class StreamFeed(Input):
         self._count()
 
     def retire(self) -> None:
-        if not self.cut:
+        if not self.cut and not self.instance.job.cancelled:
             self.instance.node.streams.retract(self.plan.id, self.instance.index)
         self.skipped += sum(inlet.count - inlet.sequence for inlet in self.inlets.values())
         self.is_output = self.cut = True
@@ -177,8 +179,9 @@ class Streams:
                     self.waiting.pop(instance, None)
             for outlet in outlets:
                 outlet.emitted += size
-                labelled = outlet.port.subscription.topics
-                outlet.pending.append((TOPIC, topic, encoded) if labelled else encoded)
+                subscription = outlet.port.subscription
+                own = (TOPIC, topic, encoded) if subscription.topics else encoded
+                outlet.pending.append((instance.job.id, own, size) if subscription.kept else own)
                 if buffers or outlet.emitted >= outlet.mark:
                     node.flush_outlet(outlet, buffers)
                     node.pool.fill()

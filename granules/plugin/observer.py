@@ -14,6 +14,8 @@ class Event(NamedTuple):
     | `"error"` | a summary of what an instance raised |
     | `"dataset opened"`, `"dataset has data"`, `"dataset closed"` | the dataset's name |
     | `"node lost"` | what happened to it |
+    | `"checkpoint"`, `"recovered"`, `"resumed"` | the checkpoint's number |
+    | `"checkpoint failed"`, `"checkpoint damaged"` | why |
     | `"missed"` | how many events were dropped, as the observer was too slow |
     """
 

@@ -92,8 +92,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Describer(Pickler):
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
-        make, args, state, _, _, fill = reduced
-        return _make, (token, make, args), (fill, state), None, None, _fill
+        return describe_class(token, reduced)
+
+
+def describe_class(token: bytes, reduced: tuple[Any, ...]) -> Any:
+    """cloudpickle's recipe for a class, made to leave a known class alone.
+
+    Stored checkpoints refer to `_make` and `_fill`: they must stay where they are.
+    """
+    make, args, state, _, _, fill = reduced
+    return _make, (token, make, args), (fill, state), None, None, _fill
 
 
 class _Collector(Pickler):

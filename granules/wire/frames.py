@@ -72,3 +72,5 @@ GONE: Final = 35  # rank: it was lost, and will send no SEAL
 GREET: Final = 36  # from the host, which has called: send HELLO
 FETCH: Final = 37  # to the host: a module's name
 SOURCE: Final = 38  # the name, its source or None
+
+RESUME: Final = 39  # job: its checkpoint has been taken, or put off

@@ -58,6 +58,8 @@ class DatasetPlan(NamedTuple):
     maker: bytes
     shares: dict[int, Sequence[Partition]]  # by index, for the instances of one node
     failure: Failure | None
+    followed: bool
+    held: bool  # whether its records came with the job
 
 
 class StagePlan(NamedTuple):
@@ -69,6 +71,7 @@ class StagePlan(NamedTuple):
     on_error: str
     datasets: dict[str, DatasetPlan]
     streams: dict[str, StreamPlan]
+    saved: dict[int, dict[str, Any]]  # from a checkpoint, by index, for the instances of one node
     observed: frozenset[str] | None  # the transitions to tell of; None if there is no observer
     first: int  # the channel of instance 0's reports, which also names the gang
 
@@ -95,6 +98,7 @@ class JobPlan(NamedTuple):
     cycles: list[frozenset[int]]
     machines: dict[int, str]  # by rank
     traced: bool
+    writer: str | None = None  # with checkpoints, the name that the job keeps through recoveries
 
     def is_unfed(self, cycle: frozenset[int]) -> bool:
         """Whether no edge or dataset leads into a cycle."""

@@ -37,6 +37,7 @@ class Subscription(NamedTuple):
     topic: str
     ranks: Sequence[int]  # by index
     topics: bool  # whether values arrive as (topic, value)
+    kept: bool = False  # whether they go through the host, each with its job and its size
 
 
 def is_pattern(topic: str) -> bool:

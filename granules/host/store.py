@@ -1,0 +1,230 @@
+"""A folder of checkpoints. This is format 1.
+
+    lock                   locked by the host that uses the folder
+    checkpoint-00000007    a line of JSON with `format` and `sha256`, then a pickle of built-ins
+    blobs/<sha256>         each large block, once, however many checkpoints have it
+    read                   the job's identity, and how many reports the application has taken
+
+A file is written under another name, synced and renamed, and blobs come before the checkpoint that
+names them. So a crash or a full disk at any moment leaves the earlier checkpoints whole.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import pickle
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+from granules.model.errors import CheckpointError
+
+FORMAT: Final = 1
+KEPT: Final = 2
+_LOCK_PATIENCE: Final = 2.0  # a host that has just ended may not have let go yet
+
+_in_use: set[tuple[int, Path]] = set()  # the system's lock does not keep a process from itself
+_claiming = threading.Lock()
+
+
+class Damaged(Exception):
+    pass
+
+
+class Store:
+    """It holds the folder from when it is made until it is closed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._claim = folder, (os.getpid(), folder.resolve())
+        self._lock: int | None = None
+        self._sound: set[str] = set()  # blobs that this host has written or checked
+        self._kept: dict[int, set[str]] = {}  # by checkpoint, its blobs
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            while not self._take():
+                if time.monotonic() > deadline:
+                    raise CheckpointError(f"{folder} is in use by another job or host")
+                time.sleep(0.02)
+            (folder / "blobs").mkdir(0o700, exist_ok=True)
+            self._next = max(self._numbers(), default=-1) + 1
+        except OSError as error:
+            self.close()
+            raise CheckpointError(f"{folder} cannot hold checkpoints: {error.strerror}") from None
+
+    def close(self) -> None:
+        with _claiming:
+            if self._lock is not None:
+                os.close(self._lock)
+                self._lock = None
+                _in_use.discard(self._claim)
+
+    def latest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """The newest checkpoint that is whole, or None in a new folder."""
+        numbers = sorted(self._numbers(), reverse=True)
+        self._sound.clear()
+        for number in numbers:
+            try:
+                content = self._read(number)
+                for name in content["blobs"]:
+                    self.get(name)
+            except Damaged as damage:
+                warn(f"{self._file(number)} is damaged ({damage}), so the one before it is tried")
+            else:
+                self._kept = {number: set(content["blobs"])}
+                return content
+        if numbers:
+            raise CheckpointError(
+                f"no checkpoint in {self.folder} is whole: remove it to start again"
+            )
+        return None
+
+    def get(self, name: str) -> bytearray:
+        data = self._bytes(self.folder / "blobs" / name)
+        if hashlib.sha256(data).hexdigest() != name:
+            self._sound.discard(name)
+            raise Damaged(f"the checksum of blob {name[:12]} is wrong")
+        self._sound.add(name)
+        return data
+
+    def put(self, block: Any) -> str:
+        name = hashlib.sha256(block).hexdigest()
+        if name not in self._sound:
+            _publish(self.folder / "blobs" / name, [block])
+            self._sound.add(name)
+        return name
+
+    def write(self, content: dict[str, Any]) -> int:
+        """Commits a checkpoint, whose `"blobs"` have been `put`, and returns its number."""
+        number = content["number"] = self._next
+        data = pickle.dumps(content, 5)
+        head = json.dumps({"format": FORMAT, "sha256": hashlib.sha256(data).hexdigest()})
+        self._next += 1
+        _sync(self.folder / "blobs")
+        try:
+            _publish(self._file(number), [head.encode() + b"\n", data])
+            _sync(self.folder)
+        except OSError:
+            self._file(number).unlink(missing_ok=True)
+            raise
+        self._kept[number] = set(content["blobs"])
+        self._kept = dict(sorted(self._kept.items())[-KEPT:])
+        return number
+
+    def prune(self) -> None:
+        """Removes older checkpoints, and all that a failed write left."""
+        needed = set().union(*self._kept.values())
+        with suppress(OSError):
+            for file in self.folder.iterdir():
+                if (found := re.fullmatch(r"checkpoint-(\d+)(\.part)?", file.name)) and (
+                    found[2] or int(found[1]) not in self._kept
+                ):
+                    file.unlink()
+            for file in (self.folder / "blobs").iterdir():
+                if re.fullmatch(r"[0-9a-f]{64}(\.part)?", file.name) and file.name not in needed:
+                    self._sound.discard(file.name)
+                    file.unlink()
+
+    def _take(self) -> bool:
+        with _claiming:
+            if self._claim in _in_use:
+                return False
+            lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which a fork does not inherit
+            except OSError as error:
+                os.close(lock)
+                if isinstance(error, BlockingIOError | PermissionError):
+                    return False
+                raise
+            self._lock = lock
+            _in_use.add(self._claim)
+            return True
+
+    def _file(self, number: int) -> Path:
+        return self.folder / f"checkpoint-{number:08}"
+
+    def _numbers(self) -> list[int]:
+        names = (re.fullmatch(r"checkpoint-(\d+)", file.name) for file in self.folder.iterdir())
+        return [int(found[1]) for found in names if found]
+
+    def _read(self, number: int) -> dict[str, Any]:
+        line, _, data = self._bytes(self._file(number)).partition(b"\n")
+        try:
+            head = json.loads(line)
+            version, checksum = head["format"], head["sha256"]
+        except (ValueError, KeyError, TypeError):
+            raise Damaged("its first line cannot be read") from None
+        if version != FORMAT:
+            raise CheckpointError(
+                f"{self._file(number)} has format {version}, and this Granules reads {FORMAT}"
+            )
+        if hashlib.sha256(data).hexdigest() != checksum:
+            raise Damaged("its checksum is wrong")
+        content: dict[str, Any] = pickle.loads(data)
+        return content
+
+    def _bytes(self, path: Path) -> bytearray:
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_uid not in (os.geteuid(), 0):  # opening a pickle can run code
+                    raise CheckpointError(f"{path} belongs to another user, and is not trusted")
+                data = bytearray(status.st_size)
+                file.readinto(data)
+                return data
+        except FileNotFoundError:
+            raise Damaged(f"{path.name} is missing") from None
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+
+
+class Bookmark:
+    """How many reports have been taken. A write for each survives the host, if not the machine."""
+
+    def __init__(self, folder: Path, identity: str, least: int) -> None:
+        self._file = open(folder / "read", "r+b", 0, opener=_private)  # noqa: SIM115
+        self._prefix = f"{identity} ".encode()
+        stored = self._file.read(100).removeprefix(self._prefix)
+        self.count = max(least, int(stored)) if len(stored) == 20 and stored.isdigit() else least
+        self.advance(0)
+
+    def advance(self, count: int) -> None:
+        self.count += count
+        with suppress(OSError):  # it is in each checkpoint too
+            os.pwrite(self._file.fileno(), b"%s%020d" % (self._prefix, self.count), 0)
+
+    def __del__(self) -> None:
+        with suppress(AttributeError):
+            self._file.close()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def _publish(path: Path, blocks: Iterable[Any]) -> None:
+    part = path.with_name(path.name + ".part")
+    try:
+        with open(part, "wb", opener=_private) as file:
+            for block in blocks:
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+        part.replace(path)
+    except OSError:
+        part.unlink(missing_ok=True)
+        raise
+
+
+def _sync(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,90 @@
+"""Pickles that outlast the host: the parts of a checkpoint that hold the user's values.
+
+They must open in another process, so they hold no token. A class that came with the job is saved by
+name, and comes back as the class of that name in the job that resumes. So do the objects that the
+caller gives names. Stored checkpoints refer to `named` here: it must stay where it is.
+"""
+
+import pickle
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from types import CodeType
+from typing import Any, Final, TypeAlias
+
+from granules.model.errors import CheckpointError
+from granules.wire.code import Pickler, describe_class
+
+APART: Final = 64 << 10
+"""Blocks of this size stay outside the pickle, so that one which has not changed is kept once."""
+
+Saved: TypeAlias = tuple[bytes, Sequence[Any]]
+"""A pickle, and its large blocks."""
+
+_PYTHON: Final = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
+_loading = threading.local()
+
+
+def class_names(classes: Iterable[type]) -> dict[str, Any]:
+    """The classes whose names are their own. The module is left out, as a script's may change."""
+    classes = list(classes)
+    counts = Counter(cls.__qualname__ for cls in classes)
+    return {f"class {cls.__qualname__}": cls for cls in classes if counts[cls.__qualname__] == 1}
+
+
+class Saver(Pickler):
+    """With `apart`, the large blocks still alias the value. `arrays` are all that it met."""
+
+    def __init__(self, names: Mapping[str, Any], apart: bool = True) -> None:
+        blocks: list[pickle.PickleBuffer] = []
+
+        def in_band(block: pickle.PickleBuffer) -> bool:
+            if not apart or block.raw().nbytes < APART:
+                return True
+            blocks.append(pickle.PickleBuffer(block.raw()))
+            return False
+
+        super().__init__(on_buffer=in_band)
+        self.blocks = blocks
+        self.names = {id(value): name for name, value in names.items()}
+        self.arrays: list[Any] = []
+
+    def save(self, value: Any) -> Saved:
+        return self.dumps(value), self.blocks
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.names:
+            return named, (self.names[id(obj)],)
+        if type(obj) is CodeType:
+            return code_of, (_PYTHON, super().reducer_override(obj)[1][0])
+        if isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ())):
+            self.arrays.append(obj)
+        return super().reducer_override(obj)
+
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        return describe_class(token, reduced)
+
+
+def load(saved: Saved, names: Mapping[str, Any]) -> Any:
+    _loading.names = names
+    try:
+        return pickle.loads(saved[0], buffers=saved[1])
+    finally:
+        del _loading.names
+
+
+def named(name: str) -> Any:
+    if name not in _loading.names:
+        raise CheckpointError(f"the checkpoint refers to {name}, which this job does not have")
+    return _loading.names[name]
+
+
+def code_of(python: str, data: bytes) -> Any:
+    import marshal
+
+    if python != _PYTHON:
+        raise CheckpointError(
+            f"the checkpoint holds a function compiled by {python}, not {_PYTHON}"
+        )
+    return marshal.loads(data)
