@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from granules.kernel.state import NEXT
-from granules.model.errors import GraphError, unknown
-from granules.plugin.observer import Event, Observer
+from granules.plugin.observer import Event, Observer, check_observer, check_states
 
 MOST_WAITING: Final = 100_000
 PATIENCE: Final = 1.0
@@ -18,9 +17,8 @@ PATIENCE: Final = 1.0
 
 class _Listener:
     def __init__(self, observer: Observer | Callable[[Event], object]) -> None:
+        check_observer(observer)
         self.hear: Callable[[Event], object] = getattr(observer, "on_event", observer)  # type: ignore[arg-type]
-        if not callable(self.hear) or isinstance(observer, type):
-            raise GraphError(f"an observer is an Observer or a function, not {observer!r}")
         self.transitions = check_states(getattr(observer, "transitions", ()))
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.missed = 0
@@ -87,10 +85,3 @@ class Audience:
         for listener in self.listeners:
             if listener.thread.ident not in (None, threading.get_ident()):
                 listener.thread.join(max(self.deadline - time.monotonic(), 0))
-
-
-def check_states(states: Iterable[str]) -> frozenset[str]:
-    found = frozenset([states] if isinstance(states, str) else states)
-    for state in found - NEXT.keys():
-        raise GraphError(unknown("state", state, NEXT))
-    return found

@@ -11,13 +11,14 @@ from itertools import accumulate, count, pairwise
 from typing import Any, Final
 
 from granules.host.chatter import levels
-from granules.host.observing import Audience, check_states
+from granules.host.observing import Audience
 from granules.host.run import Run, Runs
 from granules.kernel.ending import cycles
 from granules.model.errors import DatasetError, GranulesError, GraphError, TaskError, unknown
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
 from granules.plugin.dataset import Partition
+from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
 from granules.wire import datasets
 from granules.wire.code import Bundle

@@ -2,19 +2,20 @@
 
 A plugin is a module or an object with some of these functions, each marked `@hookimpl`. It is
 found through an entry point in the group `granules`, or passed as `Runtime(plugins=[...])`, where
-its names win over installed ones. Hooks are called in the host, at most once for each runtime.
+its names win over installed ones. Hooks are called in the host, perhaps more than once, and never
+for a message. A plugin whose hook raises, or is not one of these, is set aside with a warning.
 
 Most map names to classes. In place of a class they may give `"module:Class"`, which is imported
 only if that name is used.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import pluggy
 
 from granules.plugin.dataset import Dataset
 from granules.plugin.launcher import Launcher
-from granules.plugin.observer import Observer
+from granules.plugin.observer import Event, Observer
 from granules.plugin.transport import Transport
 
 hookspec = pluggy.HookspecMarker("granules")
@@ -40,6 +41,6 @@ def granules_launchers() -> Mapping[str, type[Launcher] | str]:
 
 
 @hookspec
-def granules_observers() -> Iterable[Observer]:
-    """Observers for every job of the runtime."""
+def granules_observers() -> Iterable[Observer | Callable[[Event], object]]:
+    """Observers for every job of the runtime. Each job calls them from a thread of its own."""
     raise NotImplementedError

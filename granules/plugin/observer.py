@@ -1,7 +1,10 @@
 """The contract of an observer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
+
+from granules.kernel.state import NEXT
+from granules.model.errors import GraphError, unknown
 
 
 class Event(NamedTuple):
@@ -37,3 +40,17 @@ class Observer:
 
     def on_event(self, event: Event) -> None:
         raise NotImplementedError
+
+
+def check_observer(observer: Any) -> Any:
+    if not callable(getattr(observer, "on_event", observer)) or isinstance(observer, type):
+        raise GraphError(f"an observer is an Observer or a function, not {observer!r}")
+    check_states(getattr(observer, "transitions", ()))
+    return observer
+
+
+def check_states(states: Iterable[str]) -> frozenset[str]:
+    found = frozenset([states] if isinstance(states, str) else states)
+    for state in found - NEXT.keys():
+        raise GraphError(unknown("state", state, NEXT))
+    return found

@@ -11,6 +11,7 @@ import pluggy
 
 import granules.plugin.hooks
 from granules.model.errors import GranulesError, unknown
+from granules.plugin.observer import check_observer
 
 BUILT_IN = {"dataset": ["stream"]}
 """What the engine gives itself, as it rides on the transport."""
@@ -31,12 +32,14 @@ class Plugins:
         self._tables: dict[str, dict[str, tuple[str, Any]]] = {}
         for point in _installed():  # one by one, as pluggy's own scan stops at the first error
             try:
-                self.manager.register(point.load(), point.value)
-            except Exception as error:
+                self._register(point.load(), point.value)
+            except (Exception, SystemExit) as error:
                 self._set_aside(point.value, error)
         for plugin in given:
-            if not self.manager.is_registered(plugin):
-                self.manager.register(plugin)
+            name = getattr(plugin, "__name__", type(plugin).__name__)
+            self._register(
+                plugin, f"{name} {id(plugin)}" if self.manager.has_plugin(name) else name
+            )
 
     def table(self, what: str) -> dict[str, tuple[str, Any]]:
         """Each transport, dataset or launcher by name, with the plugin that gives it."""
@@ -44,7 +47,7 @@ class Plugins:
             found = self._tables[what] = {}
             for hook in getattr(self.manager.hook, f"granules_{what}s").get_hookimpls():
                 try:
-                    offered = dict(hook.function())
+                    offered = dict(hook.function() or {})
                 except Exception as error:
                     self._set_aside(hook.plugin_name, error)
                 else:
@@ -55,7 +58,8 @@ class Plugins:
         found: list[Any] = []
         for hook in self.manager.hook.granules_observers.get_hookimpls():
             try:
-                found += hook.function()  # type: ignore[arg-type]
+                offered = list(hook.function() or ())  # type: ignore[call-overload]
+                found += [check_observer(observer) for observer in offered]
             except Exception as error:
                 self._set_aside(hook.plugin_name, error)
         return found
@@ -75,7 +79,15 @@ class Plugins:
         except Exception as error:
             raise GranulesError(f"the {what} {name!r} cannot be loaded: {error}") from error
 
-    def _set_aside(self, plugin: str, error: Exception) -> None:
+    def _register(self, plugin: object, name: str) -> None:
+        if not self.manager.is_registered(plugin):
+            try:
+                self.manager.register(plugin, name)
+                self.manager.check_pending()  # a misspelt hook would never be called
+            except Exception as error:
+                self._set_aside(name, error)
+
+    def _set_aside(self, plugin: str, error: BaseException) -> None:
         self.broken[plugin] = f"{type(error).__name__}: {error}"
         if self.manager.has_plugin(plugin):
             self.manager.unregister(name=plugin)

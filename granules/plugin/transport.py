@@ -56,7 +56,10 @@ class Transport(ABC):
 
     @abstractmethod
     def wake(self) -> None:
-        """Ends the current `wait`, or else the next one."""
+        """Ends the current `wait`, or else the next one.
+
+        A finalizer may call it, in the middle of any other method, so it must not wait for a lock.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -1,6 +1,7 @@
 import pytest
 
 from granules import GranulesError, Runtime
+from granules.plugin import hookimpl
 
 
 def test_a_broken_entry_point_is_named_and_the_other_plugins_load(host, tmp_path):
@@ -27,3 +28,41 @@ def test_a_broken_entry_point_is_named_and_the_other_plugins_load(host, tmp_path
 def test_a_mistyped_transport_gets_a_suggestion():
     with pytest.raises(GranulesError, match="did you mean 'inproc'"):
         Runtime(transport="inprocc")
+
+
+class Misspelt:
+    @hookimpl
+    def granules_dataset(self):
+        return {}
+
+
+class Raising:
+    @hookimpl
+    def granules_transports(self):
+        raise KeyError("no")
+
+
+class NoObserver:
+    @hookimpl
+    def granules_observers(self):
+        return [17]
+
+
+@pytest.mark.parametrize("broken", [Misspelt, Raising, NoObserver])
+def test_a_plugin_with_a_bad_hook_is_named_and_breaks_no_other(broken, caplog, eventually):
+    events = []
+
+    class Good:
+        @hookimpl
+        def granules_observers(self):
+            return [events.append]
+
+        @hookimpl
+        def granules_transports(self):
+            return None
+
+    with Runtime(nodes=1, transport="inproc", plugins=[broken(), Good()]) as rt:
+        assert rt.bsp(lambda ctx: 1, size=1) == [1]
+    eventually(lambda: len(events) == 2)
+    (warning,) = caplog.messages
+    assert warning.startswith(f"plugin {broken.__name__} is broken")
