@@ -234,6 +234,7 @@ class Cluster:
             self._do_chores()
             with self.lock:
                 self.transport.close()
+            self._do_chores()  # `close` may have held the lock, and been adding its last ones
 
     def _do_chores(self) -> None:
         while self.chores:
@@ -333,6 +334,16 @@ def own(buffers: Sequence[Any]) -> list[bytearray]:
     return [buffer if type(buffer) is bytearray else copy(buffer) for buffer in buffers]
 
 
+def unpack_value(encoded: Any) -> Any:
+    """Decodes what a node has sent for the application."""
+    try:
+        return decode(encoded)
+    except Exception as error:
+        raise GranulesError(
+            f"a value from a node cannot be unpickled in the host: {type(error).__name__}: {error}"
+        ) from error
+
+
 def settle(
     future: Future[Any],
     result: Any,
@@ -344,7 +355,7 @@ def settle(
         future.set_exception(error if isinstance(error, GranulesError) else convert(revive(error)))
         return
     try:
-        value = decode(result)
+        value = unpack_value(result)
     except Exception as cause:
         future.set_exception(cause)
     else:

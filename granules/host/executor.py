@@ -71,6 +71,7 @@ class NodeExecutor(Executor):
         for future in queued:
             future.cancel()
         if wait:
+            self._cluster.check_may_wait()
             with self._drained:
                 self._drained.wait_for(lambda: not self._open)
 
@@ -87,8 +88,8 @@ class NodeExecutor(Executor):
                 continue
             rank = self._freest()
             if rank is None:
-                if not any(lane.out for lane in self._lanes.values()):  # a node is being replaced
-                    cluster.waiters.add(self._dispatch)
+                if sum(bool(peer.address) for peer in cluster.peers.values()) < len(cluster.nodes):
+                    cluster.waiters.add(self._dispatch)  # a node is being replaced
                 return
             future, call = queue.popleft()
             if not future.running() and not future.set_running_or_notify_cancel():

@@ -12,13 +12,14 @@ from datetime import timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from granules.host.cluster import unpack_value
 from granules.host.run import Run
 from granules.host.sharing import Shares
 from granules.host.waiting import until
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, whole_number
-from granules.wire.codec import ATTACHED, decode
+from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
 from granules.wire.frames import CALL, WAKE
 from granules.wire.keys import index_of
@@ -81,7 +82,7 @@ class Job:
             if encoded is _NOT_YET:
                 self._wait(self._has_news, inf)
             else:
-                yield decode(encoded)
+                yield unpack_value(encoded)
         self._run.audience.wait()
         self._raise()
 
@@ -94,7 +95,7 @@ class Job:
                 await until(self._has_news, self._run.news, self._run.listeners)
                 continue
             large = type(encoded) is tuple and encoded[0] == ATTACHED
-            yield await asyncio.to_thread(decode, encoded) if large else decode(encoded)
+            yield await asyncio.to_thread(unpack_value, encoded) if large else unpack_value(encoded)
             if not self._batch:
                 await asyncio.sleep(0)  # a busy job must not keep the loop to itself
         await asyncio.to_thread(self._run.audience.wait)
@@ -115,7 +116,7 @@ class Job:
         self._raise()
         with self._reading:
             while self._batch or self._refill():
-                self._values += [decode(encoded) for encoded in self._batch]
+                self._values += [unpack_value(encoded) for encoded in self._batch]
                 self._batch.clear()
             return list(self._values)
 

@@ -216,7 +216,12 @@ class Runtime:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
-        return await asyncio.to_thread(self.submit, work, **options)
+        submitted = asyncio.ensure_future(asyncio.to_thread(self.submit, work, **options))
+        try:
+            return await asyncio.shield(submitted)
+        except asyncio.CancelledError:  # nobody will have the job, so nobody else could end it
+            submitted.add_done_callback(_cancel_orphan)
+            raise
 
     def bsp(
         self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
@@ -269,6 +274,11 @@ def _in_event_loop() -> bool:
     except (KeyError, RuntimeError):
         return False
     return True
+
+
+def _cancel_orphan(submitted: Any) -> None:
+    if not submitted.cancelled() and submitted.exception() is None:
+        submitted.result().cancel()
 
 
 def _capture_copy(value: Any) -> Encoded:

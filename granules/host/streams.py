@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from math import inf
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Final, Self
 
 from granules.host.cluster import Cluster
 from granules.host.waiting import until
@@ -26,6 +26,9 @@ from granules.wire.streams import (
     is_pattern,
     matcher,
 )
+
+TURN: Final = 0.001
+"""Seconds for which a coroutine that publishes may keep the event loop."""
 
 
 class Broker:
@@ -120,6 +123,7 @@ class Stream:
         self.topic = check_topic(topic)
         self._broker, self._cluster, self._capture = broker, broker.cluster, capture
         self._closed = False
+        self._turn_ends = -inf
 
     def __enter__(self) -> Self:
         return self
@@ -140,6 +144,7 @@ class Stream:
             while not self._broker.offer(self.topic, key, encoded):
                 if (left := deadline - monotonic()) <= 0:
                     raise self._no_room()
+                self._cluster.check_may_wait()
                 self._broker.room.wait(min(left, 3600))
 
     async def apublish(
@@ -163,6 +168,9 @@ class Stream:
                 await until(offer, self._cluster.lock, broker.listeners)
         except TimeoutError:
             raise self._no_room() from None
+        if monotonic() > self._turn_ends:  # while there is room, nothing else would yield
+            await asyncio.sleep(0)
+            self._turn_ends = monotonic() + TURN
 
     def close(self) -> None:
         """Ends the input of this topic's subscribers, after all that has been published."""

@@ -28,6 +28,8 @@ class Control:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.tokens: set[bytes] = set()
+        self.chores = 0
+        self.forgotten: set[int] = set()  # jobs that a chore may still be loading
         self.verbs: dict[str, Callable[..., Any]] = {
             "advance": node.virtual.advance,
             "enter": lambda surroundings: len(self._enter(surroundings)),
@@ -41,7 +43,7 @@ class Control:
             frames.START: self._for_job(Deployment.start),
             frames.STOP: self._for_job(Deployment.stop),
             frames.CANCEL: self._for_job(Deployment.cancel),
-            frames.FORGET: self._for_job(self._forget),
+            frames.FORGET: self._on_forget,
             frames.PROBE: self._for_job(self._probe),
             frames.CLOSE: self._for_job(lambda job, cycle: job.cycles[cycle].close()),
             frames.PING: self._on_ping,
@@ -66,6 +68,12 @@ class Control:
                 act(job, *frame[2:])
 
         return handle
+
+    def _on_forget(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (job := self.node.jobs.get(frame[1])) is not None:
+            self._forget(job)
+        elif self.chores:
+            self.forgotten.add(frame[1])
 
     def _forget(self, job: Deployment) -> None:
         job.cancel()
@@ -114,9 +122,13 @@ class Control:
             except BaseException as error:
                 succeeded, result, buffers = False, describe(error, self._name), ()
             with self.node.lock:
+                self.chores -= 1
+                if not self.chores:
+                    self.forgotten.clear()
                 if not self.node.pool.closing:
                     self.node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
 
+        self.chores += 1
         threading.Thread(target=answer, name="granules-chore", daemon=True).start()
 
     @property
@@ -150,6 +162,8 @@ class Control:
         job = Deployment(self.node, plan, self._enter(plan.surroundings))
         with self.node.lock:
             self.node.add(job)
+            if job.id in self.forgotten:
+                self._forget(job)
 
     def _counters(self, id: int) -> dict[str, Any] | None:
         with self.node.lock:

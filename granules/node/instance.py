@@ -41,6 +41,7 @@ class Instance:
         "alarm",
         "awaited",
         "calls",
+        "calls_closed",
         "calls_waited",
         "ctx",
         "failures",
@@ -96,7 +97,7 @@ class Instance:
         self.alarm = inf
         self.failures = self.unpublished = 0
         self.calls: list[tuple[int, str, Any]] = []
-        self.calls_waited = False
+        self.calls_waited = self.calls_closed = False
         self.observed = self.plan.observed
         self.was_set_up = False
         self.ctx = Context(self)
@@ -136,9 +137,10 @@ class Instance:
             return
         else:
             verdict = VERDICT[self.orders]
-        if self.calls and not self.job.cancelled:
+        if self.calls and not self.job.cancelled and not self.calls_closed:
             # One round that is due goes first, so a call sees the data that was sent before it.
             if verdict != RUN or self.calls_waited:
+                self.calls_closed = verdict == STOP  # or a steady flow would keep it from ending
                 self._queue_calls()
                 return
             self.calls_waited = True

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,7 +25,9 @@ class InprocTransport(Transport):
         self._addresses: dict[int, bytes] = {}
         self._links: dict[int, InprocTransport | None] = {}  # None once the peer is lost
         self._inbox: deque[Arrival] = deque()
-        self._bell = threading.Event()
+        # Rung by releasing it. An Event would deadlock if a finalizer rang it from inside itself.
+        self._bell = threading.Lock()
+        self._bell.acquire()
         _ends[self.address] = self
 
     def connect(self, rank: int, address: bytes) -> None:
@@ -42,12 +45,12 @@ class InprocTransport(Transport):
         return [inbox.popleft() for _ in range(len(inbox))] if inbox else ()
 
     def wait(self, timeout: float | None) -> None:
-        if not self._inbox:
-            self._bell.wait(timeout)
-        self._bell.clear()
+        self._bell.acquire(timeout=0 if self._inbox else -1 if timeout is None else timeout)
 
     def wake(self) -> None:
-        self._bell.set()
+        if self._bell.locked():
+            with suppress(RuntimeError):  # another thread has just rung it
+                self._bell.release()
 
     def close(self) -> None:
         with _meeting:
@@ -70,4 +73,4 @@ class InprocTransport(Transport):
 
     def _deliver(self, arrival: Arrival) -> None:
         self._inbox.append(arrival)
-        self._bell.set()
+        self.wake()
