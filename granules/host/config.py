@@ -71,7 +71,7 @@ def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSp
             raise GranulesError("path must be a string, or a list of them")
         args = tuple(os.path.normpath(folder / os.path.expanduser(path)) for path in paths)
         cls = datasets.stream_options if kind == "stream" else plugins.load("dataset", kind)
-        datasets.check_arguments(kind, cls, args, options)
-    except GranulesError as error:
+        datasets.build(kind, cls, args, options)  # which checks its options, and touches nothing
+    except (GranulesError, TypeError, ValueError) as error:
         raise GranulesError(f"[datasets.{name}]: {error}") from None
     return DatasetSpec(kind, args, options)
