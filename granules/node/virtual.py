@@ -21,15 +21,13 @@ class VirtualClock:
     def read(self) -> float:
         return self.now
 
-    def advance(self, span: float | None) -> float:
-        """Runs all that is due in a span, or with None up to the next tick. Returns the time."""
+    def advance(self, until: float, one_tick: bool) -> float:
+        """Runs all that is due up to a time, or to the next tick before it. Returns the time."""
         node, timers = self.node, self.timers
         with node.lock:
             self._settle()
-            if span is not None:
-                until = self.now + span
-            else:
-                until = self.now if timers.next == inf else max(timers.next, self.now)
+            until = min(until, timers.next) if one_tick else until
+            until = self.now if until == inf else max(until, self.now)
             while timers.next <= until:
                 self.now = max(self.now, timers.next)
                 timers.fire(self.now)

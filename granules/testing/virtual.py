@@ -1,29 +1,36 @@
 """The real engine on a clock that a test moves, so that an hour of ticks takes no time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from math import inf
 from time import monotonic
 from typing import Any
 
 from granules.host.job import Job
 from granules.host.runtime import Runtime
 from granules.kernel.schedule import seconds
+from granules.kernel.timers import Timers
+from granules.model.graph import Graph, Work
 from granules.model.task import DatasetSpec
 
 
 class _VirtualJob(Job):
+    runtime: VirtualRuntime
+
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
-        cluster, deadline = self._cluster, monotonic() + timeout
-        (rank,) = cluster.ready() if not self.done() else [0]
-        now = None
+        runtime, deadline = self.runtime, monotonic() + timeout
         # The first question lets the node settle, so the clock moves only if nothing else would.
         while not condition() and monotonic() < deadline:
-            before, (now,) = now, cluster.ask("advance", [(rank, (0.0,))])
-            if not condition():
-                (now,) = cluster.ask("advance", [(rank, (None,))])
-            if now == before:
+            before = runtime.now
+            if not condition() and runtime._move(inf, one_tick=True) == before:
                 super()._wait(condition, 0.01)
         return condition()
+
+    def _expire(self) -> None:
+        with self._cluster.lock:
+            self._run.stop(loops=True)
 
 
 class VirtualRuntime(Runtime):
@@ -40,6 +47,19 @@ class VirtualRuntime(Runtime):
         self, plugins: Iterable[object] = (), datasets: Mapping[str, DatasetSpec] | None = None
     ) -> None:
         super().__init__(1, 1, "inproc", plugins=plugins, datasets=datasets)
+        self._time, self._deadlines = 0.0, Timers()
+
+    def submit(
+        self, work: Graph | Work, *, stop_after: float | timedelta | None = None, **options: Any
+    ) -> Job:
+        """As `Runtime.submit`, with `stop_after` on the virtual clock."""
+        limit = None if stop_after is None else seconds(stop_after)
+        job = super().submit(work, **options)
+        assert isinstance(job, _VirtualJob)
+        job.runtime = self
+        if limit is not None:
+            self._deadlines.add(self._time + limit, job._expire)
+        return job
 
     @property
     def now(self) -> float:
@@ -48,6 +68,14 @@ class VirtualRuntime(Runtime):
 
     def advance(self, time: float | timedelta) -> float:
         """Runs every round that is due in that much time, and returns the time then."""
+        until = self._time + seconds(time)
+        while self._deadlines.next <= until:
+            self._move(until)
+        return self._move(until)
+
+    def _move(self, until: float, one_tick: bool = False) -> float:
         (rank,) = self._cluster.ready()
-        answers: list[Any] = self._cluster.ask("advance", [(rank, (seconds(time),))])
-        return float(answers[0])
+        question = min(until, self._deadlines.next), one_tick
+        self._time = float(self._cluster.ask("advance", [(rank, question)])[0])
+        self._deadlines.fire(self._time)
+        return self._time
