@@ -158,7 +158,7 @@ class Life:
             return
         self.grid, self.earliest, self.alarm = None, -inf, inf
         self.fixed &= DONE
-        if self.on_data or self.box.inlets:
+        if self.on_data or self.box.inlets or self.box.live or self.box.stocked:
             self.on_data = DATA
             self.box.fresh = True
         else:
