@@ -12,13 +12,14 @@ from datetime import timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from granules.host.cluster import unpack_value
 from granules.host.run import Run
 from granules.host.sharing import Shares
 from granules.host.waiting import until
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, whole_number
-from granules.wire.codec import ATTACHED, decode
+from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
 from granules.wire.frames import CALL, WAKE
 from granules.wire.keys import index_of
@@ -55,7 +56,7 @@ class Job:
         self._taking = _Taking(run)
         self._reading = threading.RLock()
         self._batch: deque[Any] = deque()  # encoded
-        self._values: list[Any] = []  # decoded by `result`
+        self._values: list[Any] = []  # unpack_valued by `result`
         self._error: GranulesError | None = None
 
     def __repr__(self) -> str:
@@ -96,7 +97,7 @@ class Job:
                 self._wait(self._has_news, inf)
             else:
                 with self._taking:
-                    yield decode(encoded)
+                    yield unpack_value(encoded)
         self._run.audience.wait()
         self._raise()
 
@@ -109,7 +110,9 @@ class Job:
                 await until(self._has_news, self._run.news, self._run.listeners)
                 continue
             large = type(encoded) is tuple and encoded[0] == ATTACHED
-            value = await asyncio.to_thread(decode, encoded) if large else decode(encoded)
+            value = (
+                await asyncio.to_thread(unpack_value, encoded) if large else unpack_value(encoded)
+            )
             with self._taking:
                 yield value
             if not self._batch:
@@ -132,7 +135,7 @@ class Job:
         self._raise()
         with self._reading:
             while self._batch or self._refill():
-                self._values += [decode(encoded) for encoded in self._batch]
+                self._values += [unpack_value(encoded) for encoded in self._batch]
                 self._run.took(len(self._batch) if self._run.suspended else 0)
                 self._batch.clear()
             return list(self._values)

@@ -13,7 +13,7 @@ from typing import Any, Final, TypeVar
 
 from granules.host.chatter import levels
 from granules.host.engine import Engine
-from granules.host.observing import Audience, check_states
+from granules.host.observing import Audience
 from granules.host.placing import place, share_out
 from granules.host.run import Run
 from granules.kernel.ending import cycles
@@ -28,6 +28,7 @@ from granules.model.errors import (
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
 from granules.plugin.dataset import Partition
+from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
 from granules.wire import datasets
 from granules.wire.code import Bundle

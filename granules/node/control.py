@@ -33,6 +33,8 @@ class Control:
         self.node = node
         self.modules = HostModules(node)
         self.tokens: set[bytes] = set()
+        self.chores = 0
+        self.forgotten: set[int] = set()  # jobs that a chore may still be loading
         self.verbs: dict[str, Callable[..., Any]] = {
             "advance": node.virtual.advance,
             "enter": lambda surroundings: len(self._enter(surroundings)),
@@ -50,7 +52,7 @@ class Control:
             frames.STOP: self._for_job(Deployment.stop),
             frames.RESUME: self._for_job(Deployment.resume),
             frames.CANCEL: self._for_job(Deployment.cancel),
-            frames.FORGET: self._for_job(self._forget),
+            frames.FORGET: self._on_forget,
             frames.PROBE: self._for_job(self._probe),
             frames.CLOSE: self._for_job(lambda job, cycle: job.cycles[cycle].close()),
             frames.PING: self._on_ping,
@@ -81,6 +83,12 @@ class Control:
                 act(job, *frame[2:])
 
         return handle
+
+    def _on_forget(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (job := self.node.jobs.get(frame[1])) is not None:
+            self._forget(job)
+        elif self.chores:
+            self.forgotten.add(frame[1])
 
     def _forget(self, job: Deployment) -> None:
         job.cancel()
@@ -135,9 +143,13 @@ class Control:
             except BaseException as error:
                 succeeded, result, buffers = False, describe(error, self._name), ()
             with self.node.lock:
+                self.chores -= 1
+                if not self.chores:
+                    self.forgotten.clear()
                 if not self.node.pool.closing:
                     self.node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
 
+        self.chores += 1
         threading.Thread(target=answer, name="granules-chore", daemon=True).start()
 
     @property
@@ -174,6 +186,8 @@ class Control:
         job = Deployment(self.node, plan, self._enter(plan.surroundings))
         with self.node.lock:
             self.node.add(job)
+            if job.id in self.forgotten:
+                self._forget(job)
 
     def _checkpoint(self, id: int, step: str, *args: Any) -> Any:
         return getattr(self.node.jobs[id].keeper, step)(*args)

@@ -40,10 +40,11 @@ ON_DATA = Schedule(on_data=True)
 
 class Instance:
     __slots__ = (
-        "alarm", "awaited", "calls", "calls_waited", "ctx", "failures", "feeds", "index", "job",
-        "life", "meter", "node", "number", "observed", "orders", "outside", "paused", "plan",
-        "ports", "reports", "restoring", "run", "seat", "size", "snapshot", "stage", "task",
-        "unpublished", "votes", "waits_for", "waits_since", "was_set_up", "work", "worker", "written",
+        "alarm", "awaited", "calls", "calls_closed", "calls_waited", "ctx", "failures", "feeds",
+        "index", "job", "life", "meter", "node", "number", "observed", "orders", "outside",
+        "paused", "plan", "ports", "reports", "restoring", "run", "seat", "size", "snapshot",
+        "stage", "task", "unpublished", "votes", "waits_for", "waits_since", "was_set_up", "work",
+        "worker", "written",
     )  # fmt: skip
 
     worker: Worker
@@ -74,7 +75,7 @@ class Instance:
         self.alarm = inf
         self.failures = self.unpublished = 0
         self.calls: list[tuple[int, str, Any]] = []
-        self.calls_waited = False
+        self.calls_waited = self.calls_closed = False
         self.observed = self.plan.observed
         self.was_set_up = self.paused = self.restoring = False
         self.snapshot: Snapshot | None = None
@@ -123,9 +124,10 @@ class Instance:
             return
         else:
             verdict = VERDICT[self.orders]
-        if self.calls and not self.paused and not self.job.cancelled:
+        if self.calls and not (self.paused or self.job.cancelled or self.calls_closed):
             # One round that is due goes first, so a call sees the data that was sent before it.
             if verdict != RUN or self.calls_waited:
+                self.calls_closed = verdict == STOP  # or a steady flow would keep it from ending
                 self._queue_calls()
                 return
             self.calls_waited = True
