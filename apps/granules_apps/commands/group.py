@@ -10,7 +10,14 @@ import click
 from granules import DatasetError, GranulesError, TaskError, __version__
 from granules_apps.commands.terminal import printable
 
-COMMANDS = ("kmeans", "node", "plugins", "run", "secret", "wordcount")
+COMMANDS = (
+    "kmeans",
+    "node",
+    "plugins",
+    "run",
+    "secret",
+    "wordcount",
+)
 """Each is a module of this package, with a click command named `command`."""
 
 

@@ -39,6 +39,30 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_runtime
 
 
+def checkpoint_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --checkpoint. The command gets `checkpoint`: a `Checkpoint`, or None."""
+
+    @click.option(
+        "--checkpoint",
+        metavar="DIR",
+        help="Save progress here, survive a lost node, and resume when run again.",
+    )
+    @click.option(
+        "--checkpoint-every",
+        type=click.FloatRange(min=0),
+        default=10,
+        show_default=True,
+        metavar="S",
+        help="Seconds between checkpoints.",
+    )
+    @functools.wraps(command)
+    def with_checkpoint(checkpoint: str | None, checkpoint_every: float, **arguments: Any) -> None:
+        saving = None if checkpoint is None else granules.Checkpoint(checkpoint, checkpoint_every)
+        command(checkpoint=saving, **arguments)
+
+    return with_checkpoint
+
+
 def _count_or_addresses(ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
     if text is None or text.strip().lstrip("+-").isdecimal():
         return text and click.IntRange(min=1).convert(int(text), option, ctx)
