@@ -49,6 +49,7 @@ def run_once(contender, options):
     module = f"benchmarks.contenders.on_{contender.module}"
     command = [sys.executable, "-m", module, contender.function, arguments]
     environment = os.environ | contender.environment
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     if contender.module == "mpi":
         local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
         command = [str(Path(sys.executable).with_name("mpiexec")), *local, "-n", "2", *command]

@@ -10,7 +10,7 @@ from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
 from granules.node.crew import LOCAL
 from granules.node.reduce import ALONE, OPS, combine, pair_up
-from granules.wire.codec import decode, encode
+from granules.wire.codec import decode, encode, view_like
 
 if TYPE_CHECKING:
     from granules.node.crew import Letter, Seat
@@ -38,7 +38,9 @@ class Collectives:
         With `senders`, as `(index, value)` pairs. With `local`, only the members on this machine
         meet, and only what they sent each other is delivered.
         """
-        seat = self._seat("sync")
+        seat = self._instance.seat
+        if seat is None or self._instance.life.state is not ACTIVATED:
+            seat = self._seat("sync")
         if seat.outbox:
             seat.letters, seat.outbox = seat.outbox, []
             if local and seat.crew.spans:
@@ -72,6 +74,10 @@ class Collectives:
         else:
             commons = self._pool(seat, _ALLREDUCE[op], value)
         if len(commons) == 2:
+            # Two small arrays are the common case, and their sum needs a copy of neither.
+            theirs = commons[commons[0][0] == self._instance.index][1]
+            if op == "sum" and not crew.gathers and (other := view_like(theirs, value)) is not None:
+                return value + other
             return combine(fold, decode(commons[0][1]), decode(commons[1][1]))
         crowded = len(crew.seats) > 2  # then one member folds for all
         if crowded and (folded := crew.folded) and folded[0] == crew.barrier.step:

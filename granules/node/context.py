@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 class Context(Collectives):
     """One instance's view of its job. It belongs to the thread that runs the round."""
 
-    __slots__ = ("_direct", "_dirty", "_rng", "_seen", "index", "node", "size")
+    __slots__ = ("_box", "_direct", "_dirty", "_rng", "_seen", "index", "node", "size")
 
     def __init__(self, instance: Instance) -> None:
         self.index: int = instance.index
         self.size: int = instance.size
         self.node: int = instance.node.number
         self._instance = instance
+        self._box = instance.life.box
         self._lock = instance.node.lock
         self._dirty = instance.node.dirty
         self._direct: Outlet | None = None  # where all goes, if there is only one place
@@ -102,13 +103,26 @@ class Context(Collectives):
 
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
         """Takes the values that wait: all, or those of one edge, or at most `limit`."""
-        taken = self._take(edge, limit)
-        if len(taken) == 1:
-            values = taken[0][2]
-            if tuple not in map(type, values):
+        box, lone = self._box, None
+        if edge is None and limit is None and not box.unsettled:
+            with self._lock:
+                lone = box.take_lone()
+                if box.owed:
+                    self._repay()
+        if lone is None:
+            taken = self._take(edge, limit)
+        else:
+            inlet, values = lone
+            if type(values[0]) is not tuple and (
+                len(values) == 1 or tuple not in map(type, values)
+            ):
                 return values
+            taken = [(inlet, 0, values)]
         found: list[Any] = []
         for run in taken:
+            if tuple not in map(type, run[2]):
+                found += run[2]
+                continue
             for value in run[2]:
                 if type(value) is tuple:
                     if value[0] == ENVELOPE:
@@ -227,9 +241,12 @@ class Context(Collectives):
                 box.settle()
             taken = box.take(edge, limit)
             if box.owed:
-                instance.node.repay(box)
-                instance.node.pool.fill()
+                self._repay()
         return taken
+
+    def _repay(self) -> None:
+        self._instance.node.repay(self._box)
+        self._instance.node.pool.fill()
 
     def _admit(self, inlet: Any, envelope: tuple[Any, ...]) -> bool:
         """Notes what a message says of its sender. False means that it is a duplicate."""

@@ -18,7 +18,7 @@ from granules.kernel.tiers import Tiered
 from granules.node.meter import Steps
 from granules.node.sites import site
 from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
-from granules.wire.frames import BULK, DISAGREED, HOST, STEP
+from granules.wire.frames import BULK, DISAGREED, HOST, STEP, pack
 
 if TYPE_CHECKING:
     from granules.node.deployment import Deployment
@@ -73,6 +73,7 @@ class Crew:
         self.seat_of = {seat.member.index: seat for seat in self.seats}
         for seat in self.seats:
             seat.member.seat = seat
+        self.alone = len(self.seats) == 1
         self.arrived = 0
         self.call = RETURNED
         self.between = self.started = False  # between rounds; past the first ballot
@@ -88,21 +89,28 @@ class Crew:
 
     def meet(self, seat: Seat, call: str) -> None:
         """Holds a member until all have made their call."""
-        member = seat.member
-        member.check_live()
-        if self.node.dirty:
-            self.node.flush()
+        member, node, steps = seat.member, self.node, self.steps
+        if self.job.cancelled:
+            member.check_live()
+        if node.dirty:
+            node.flush()
         seat.call = member.waits_for = call
-        member.waits_since = now = self.node.clock()
+        member.waits_since = steps.entered = now = node.clock()
         worker = member.worker
         worker.blocked = True
-        self.arrived += 1
-        if self.arrived == len(self.seats):
-            self.steps.entered = now
-            self._enter(call)
-        self.node.pool.wait(worker)
+        if self.alone and not seat.letters:  # nothing to gather, and every call counts here
+            self.call, common, seat.common = call, seat.common, None
+            if common:
+                steps.h = seat.shared * (len(self.party_of) - 1)
+            if notes := self.barrier.enter(call, common, None):
+                self._leave(notes)
+        else:
+            self.arrived += 1
+            if self.arrived == len(self.seats):
+                self._enter(call)
+        node.pool.wait(worker)
         member.waits_for = None
-        member.meter.synced += self.steps.began - now
+        member.meter.synced += steps.began - now
         if self.job.cancelled:
             member.meter.synced += self.node.clock() - self.steps.began
             member.check_live()
@@ -186,7 +194,7 @@ class Crew:
 
     def _send(self, party: int, note: Note) -> None:
         self.sent += 1
-        self.node.post(self.ranks[party], (STEP, self.id, note))
+        self.node.transmit(self.ranks[party], pack((STEP, self.id, note)), ())
 
     def _enter(self, call: str) -> None:
         self.arrived, self.call = 0, call

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from granules.kernel.life import HELD, OPEN, RUN, STAYS, STOP, TIMER, VERDICT, WAIT, Life
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Schedule
-from granules.kernel.state import DORMANT, INITIALIZE, TERMINATE
+from granules.kernel.state import DORMANT, DUE, INITIALIZE, NEXT, TERMINATE
 from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.context import Context
@@ -145,6 +145,18 @@ class Instance:
             self.rest(life.box.lacking > 0)
             if self.job.probes:
                 self.job.answer_probes()
+
+    def on_data(self) -> None:
+        """A quick `review` for the usual case. The round judges for itself before it starts."""
+        life = self.life
+        usual = life.on_data and life.state is DORMANT and not (life.held or life.box.whole)
+        if usual and self.seat is None and not self.observed:
+            life.state = NEXT[DORMANT][DUE]
+            self.meter.since = self.node.clock()
+            self.work = self._round
+            self.node.ready.append(self)
+        else:
+            self.review()
 
     def rest(self, lacks: bool) -> None:
         """Nothing is due: makes sure that something will wake it when there is."""
@@ -287,8 +299,9 @@ class Instance:
             self._failed(error, f"round {life.round}", life.round)
         else:
             node.lock.acquire()
-        if node.dirty:
-            node.flush()
+        dirty = node.dirty
+        while dirty:
+            node.flush_outlet(dirty.popleft())
         if box.unsettled:
             box.settle()
             node.repay(box)

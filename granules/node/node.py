@@ -30,7 +30,7 @@ from granules.wire.plan import Settings
 class Node:
     def __init__(self, settings: Settings, transport: Transport) -> None:
         self.settings, self.transport = settings, transport
-        self._transmit: Callable[[int, bytes, Sequence[Any]], None] = transport.send
+        self.transmit: Callable[[int, bytes, Sequence[Any]], None] = transport.send
         self.number, self.rank = settings.number, settings.rank
         self.pool = Pool(
             transport, self.dispatch, self.flush, settings.threads, settings.capped, settings.spin
@@ -54,7 +54,6 @@ class Node:
             CREDIT: self._on_credit,
             ENDED: self._on_ended,
             REFUSED: self._on_refused,
-            STEP: self._on_step,
             BULK: self._on_bulk,
             **self.control.handlers,
             **self.calls.handlers,
@@ -88,18 +87,18 @@ class Node:
 
     def silence(self) -> None:
         """The transport is closing, and an abandoned round may still end after that."""
-        self._transmit = lambda rank, frame, buffers: None
+        self.transmit = lambda rank, frame, buffers: None
 
     def post(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         """Sends a frame to another rank."""
-        self._transmit(rank, pack(frame), buffers)
+        self.transmit(rank, pack(frame), buffers)
 
     def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         """Sends a frame to any rank. One for this node is handled at once."""
         if rank == self.rank:
             self.handlers[frame[0]](frame, buffers and [copy(buffer) for buffer in buffers])
         else:
-            self._transmit(rank, pack(frame), buffers)
+            self.transmit(rank, pack(frame), buffers)
 
     def dispatch(self, arrivals: Sequence[Arrival]) -> None:
         for rank, data, buffers in arrivals:
@@ -107,7 +106,10 @@ class Node:
                 self.control.lost(rank)
             else:
                 frame = unpack(data)
-                self.handlers[frame[0]](frame, buffers)
+                if frame[0] != STEP:
+                    self.handlers[frame[0]](frame, buffers)
+                elif (crew := self.crews.get(frame[1])) is not None:
+                    crew.receive(frame[2])
 
     def flush(self) -> bool:
         """Sends all pending messages, and says whether there were any."""
@@ -124,7 +126,10 @@ class Node:
         if values:
             if outlet.full != was_full:
                 outlet.port.changed(outlet.full - was_full)
-            self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
+            if outlet.rank == self.rank:
+                self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
+            else:
+                self.transmit(outlet.rank, pack((DATA, outlet.id, values, size)), buffers)
 
     def repay(self, box: Mailbox) -> None:
         while box.owed:
@@ -149,7 +154,7 @@ class Node:
         if not instance.life.box.put(inlet, values, size):
             self._overflow(inlet)
         elif instance.work is None:
-            instance.review()
+            instance.on_data()
 
     def _overflow(self, inlet: Inlet) -> None:
         instance = inlet.owner
@@ -197,10 +202,6 @@ class Node:
         if port.instance.waits_for is port:
             self.pool.resume(port.instance.worker)
         port.instance.review()
-
-    def _on_step(self, frame: Frame, _: Sequence[Any]) -> None:
-        if (crew := self.crews.get(frame[1])) is not None:
-            crew.receive(frame[2])
 
     def _on_bulk(self, frame: Frame, buffers: Sequence[Any]) -> None:
         if (crew := self.crews.get(frame[1])) is not None:

@@ -7,13 +7,15 @@ from typing import Any
 
 from granules.model.errors import GraphError
 
+_SERIES = (tuple, list)
+
 
 def _is_numpy(a: Any, b: Any) -> bool:
     return hasattr(a, "dtype") or hasattr(b, "dtype")
 
 
 def _sum(a: Any, b: Any) -> Any:
-    if getattr(a, "dtype", None) == "?":  # numpy adds booleans with `or`
+    if hasattr(a, "dtype") and a.dtype.kind == "b":  # numpy adds booleans with `or`
         a = a.astype(int)
     return a + b
 
@@ -57,7 +59,7 @@ ALONE: dict[str, Callable[[Any, Any], Any]] = {"sum": _sum_alone, "any": _any, "
 
 def combine(op: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """`op` on two values, or on each element of two tuples or lists."""
-    if isinstance(a, tuple | list) or isinstance(b, tuple | list):
+    if isinstance(a, _SERIES) or isinstance(b, _SERIES):
         if not isinstance(a, tuple | list) or not isinstance(b, tuple | list) or len(a) != len(b):
             raise GraphError(f"allreduce cannot combine {_outline(a)} with {_outline(b)}")
         items = [combine(op, x, y) for x, y in zip(a, b, strict=True)]

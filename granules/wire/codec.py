@@ -163,6 +163,15 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
     return decode(inner, map(copy, attached) if others_read else iter(attached))
 
 
+def view_like(encoded: Any, like: Any) -> Any:
+    """A read-only view of a small encoded array of numbers, if it is shaped as the array `like`."""
+    if type(like) is _ndarray and type(encoded) is tuple and encoded[0] == ARRAY:
+        _, letter, shape, data = encoded
+        if shape == like.shape and letter != "?" and like.dtype.char == letter:
+            return _ndarray(shape, letter, data)
+    return None
+
+
 def attach(encoded: Any, buffers: Sequence[Any]) -> Any:
     """An encoded value together with the buffers that arrived for it, ready for `decode`."""
     if not buffers:

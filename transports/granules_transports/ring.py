@@ -72,6 +72,12 @@ class Ring:
             self.fence()
         words[at] = length << 2 | kind
         self.at = end
+        # The reader raises its flag and then looks for a record; the writer has stored a record and
+        # will look for the flag. With a fence on both sides, at least one sees the other.
+        with self.lock:
+            pass
+        if not ORDERED:
+            self.fence()
         return True
 
     def _find_room(self, need: int) -> bool:
@@ -86,6 +92,19 @@ class Ring:
             self.at, self.lap, free_to = _FIRST, self.lap + _WORDS, free_to - _WORDS
         self.stop = min(free_to, _WORDS)
         return self.at + need < self.stop
+
+    def read_frame(self) -> bytes | None:
+        """The next record, if it is a whole frame and this processor needs no fence."""
+        at, words = self.at, self.words
+        header = words[at]
+        if header & 3 != FRAME or not ORDERED:
+            return None
+        start = at + 1 << 3
+        end = start + (header >> 2)
+        frame = self.memory[start:end]
+        self.at = at = end + 7 >> 3
+        words[READ] = self.lap + at
+        return frame
 
     def read(self) -> tuple[int, bytes]:
         """The kind and bytes of the next record, once its header is there. Kind 0 is no record."""

@@ -66,8 +66,10 @@ class ShmTransport(Transport):
             if link.trim_at < self._trim_at:
                 self._trim_at = link.trim_at
                 self._stir()
-        else:
-            link.put(FRAME, frame)
+        elif link.backlog or not link.ring.write(FRAME, frame):
+            link.backlog.append((FRAME, frame))
+        elif link.ring.words[ASLEEP]:
+            link.ring_bell()
         if link.backlog and link not in self._behind:
             self._behind.add(link)
             self._stir()
@@ -77,7 +79,11 @@ class ShmTransport(Transport):
         for link in self._in:
             ring = link.ring
             if ring.words[ring.at]:
-                self._drain(link)
+                # A lone small frame is what latency is about, and this saves it three calls.
+                if (frame := ring.read_frame()) is not None:
+                    arrivals.append((link.rank, frame, ()))
+                if ring.words[ring.at]:
+                    self._drain(link)
         if self._behind:
             self._move_on()
         if monotonic() >= self._glance_at:

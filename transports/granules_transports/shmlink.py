@@ -31,7 +31,6 @@ from granules_transports.ring import (
     FRAME,
     HEAD,
     LONGEST,
-    ORDERED,
     PIECE,
     SIZE,
     SLOT,
@@ -65,15 +64,8 @@ class Outbound:
         ring = self.ring
         if self.backlog or not ring.write(kind, data):
             self.backlog.append((kind, bytes(data)))
-            return
-        # The reader raises its flag and then looks for a record; this end has stored a record and
-        # now looks for the flag. With a fence on both sides, at least one sees the other.
-        with ring.lock:
-            pass
-        if not ORDERED:
-            ring.fence()
-        if ring.words[ASLEEP]:
-            self._ring_bell()
+        elif ring.words[ASLEEP]:
+            self.ring_bell()
 
     def put_large(self, frame: bytes, buffers: Sequence[Any]) -> None:
         if len(buffers) == 1 and isinstance(buffers[0], Segment) and len(frame) < LONGEST // 2:
@@ -102,9 +94,8 @@ class Outbound:
         backlog, ring = self.backlog, self.ring
         while backlog and ring.write(*backlog[0]):
             backlog.popleft()
-        ring.fence()
         if ring.words[ASLEEP]:
-            self._ring_bell()
+            self.ring_bell()
 
     def trim(self) -> None:
         """Gives back the memory of the free slots."""
@@ -115,7 +106,7 @@ class Outbound:
         kept = any(memory is not None for memory in self.slots)
         self.trim_at = monotonic() + _KEEP if kept else inf
 
-    def _ring_bell(self) -> None:
+    def ring_bell(self) -> None:
         self.ring.words[ASLEEP] = 0
         with suppress(OSError):  # full of bells already, or lost, which the socket will show
             self.sock.send(b".", QUIETLY)
