@@ -9,11 +9,14 @@ import click
 from benchmarks.harness import measure
 from benchmarks.isolation import isolate
 from benchmarks.workloads import workloads
+from granules import usable_cores
 
 NAMES = [workload.name for workload in workloads(quick=True)]
 
 
 def show(figure, unit):
+    if unit == "B":
+        return f"{figure / 1e6:.3g} MB"
     if unit != "s":
         return f"{figure:.3g} {unit}"
     scale, name = next((s, n) for s, n in [(1, "s"), (1e-3, "ms"), (0, "µs")] if figure >= s)
@@ -22,17 +25,20 @@ def show(figure, unit):
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--quick", is_flag=True, help="Smaller sizes, and fewer runs.")
+@click.option("--quick", is_flag=True, help="Smaller sizes, one run, and fewer peers.")
 @click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.  [default: 5]")
-@click.option("--json", "path", type=click.Path(path_type=Path), help="Write every figure here.")
-def main(names, quick, repeats, path):
+@click.option("--out", type=click.Path(path_type=Path), help="A folder for the JSON and the plot.")
+@click.option("--targets", is_flag=True, help="Only the peers that a target is set against.")
+def main(names, quick, repeats, out, targets):
     """Runs the named workloads, or all. A ratio is Granules' figure over the peer's."""
     isolate()
     found = {}
     for workload in workloads(quick):
         if names and workload.name not in names:
             continue
-        outcome = found[workload.name] = measure(workload, repeats or (2 if quick else 5))
+        if targets or (quick and not names):
+            workload = workload.with_targets_only()
+        outcome = found[workload.name] = measure(workload, repeats or (1 if quick else 5))
         click.echo(workload.title)
         for row in outcome["contenders"]:
             median, low, high = (show(x, workload.unit) for x in (row["median"], *row["spread"]))
@@ -42,9 +48,14 @@ def main(names, quick, repeats, path):
             if row["most"] is not None:
                 line += f"  at most {row['most']:.3g}: {'met' if row['met'] else 'MISSED'}"
             click.echo(line.rstrip())
-    if path:
+    if out:
+        from benchmarks.plots import plot_ratios
+
+        out.mkdir(parents=True, exist_ok=True)
         machine = {"python": platform.python_version(), "machine": platform.machine()}
-        path.write_text(json.dumps({**machine, "quick": quick, "workloads": found}, indent=1))
+        report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
+        (out / "results.json").write_text(json.dumps(report, indent=1))
+        plot_ratios(found, out / "ratios.png")
 
 
 main()

@@ -6,7 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
 
@@ -29,6 +29,7 @@ class Contender:
     options: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
     most: float | None = None
+    checked: bool = True  # whether it does the same work, and so must give the same result
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,14 @@ class Workload:
     most: float | None = None
     repeats: int | None = None
 
+    def with_targets_only(self):
+        ours, *peers = self.contenders
+        return replace(self, contenders=[ours, *(peer for peer in peers if peer.most is not None)])
+
 
 def run_once(contender, options):
-    arguments = json.dumps(options | contender.options)
+    options = options | contender.options
+    arguments = json.dumps({key: v() if callable(v) else v for key, v in options.items()})
     module = f"benchmarks.contenders.on_{contender.module}"
     command = [sys.executable, "-m", module, contender.function, arguments]
     environment = os.environ | contender.environment
@@ -66,12 +72,13 @@ def run_once(contender, options):
 
 def measure(workload, repeats):
     """A machine's speed drifts, so contenders take turns and each ratio is of neighbouring runs."""
-    options = {key: v() if callable(v) else v for key, v in workload.options.items()}
     figures = {contender.label: [] for contender in workload.contenders}
     for _ in range(min(repeats, workload.repeats or repeats)):
         results = {}
         for contender in workload.contenders:
-            figure, results[contender.label] = run_once(contender, options)
+            figure, result = run_once(contender, workload.options)
+            if contender.checked:
+                results[contender.label] = result
             figures[contender.label].append(figure)
         first, *others = results.values()
         if not all(_same(first, other) for other in others):

@@ -1,19 +1,11 @@
 """What is measured, beside whom, and the target of each."""
 
-from benchmarks import inputs
+from benchmarks import engine_workloads, inputs, strain_workloads
 from benchmarks.harness import Contender, Workload
 
 
 def ours(function, label="Granules", **options):
     return Contender(label, "granules", function, options)
-
-
-def mpi(function, most=None, label="mpi4py", **more):
-    return Contender(label, "mpi", function, most=most, **more)
-
-
-def stdlib(label, function, most=None, **more):
-    return Contender(label, "stdlib", function, most=most, **more)
 
 
 def data(function, label="Granules", most=None, **options):
@@ -28,75 +20,8 @@ def workloads(quick):
         return inputs.text(scaled(200))
 
     return [
-        Workload(
-            "superstep",
-            "Empty superstep",
-            {"n": scaled(100_000)},
-            [ours("superstep"), mpi("superstep", 3)],
-        ),
-        Workload(
-            "allreduce",
-            "All-reduce of a 16x8 array",
-            {"n": scaled(40_000)},
-            [
-                ours("allreduce"),
-                mpi("allreduce", 0.5, "mpi4py allreduce"),
-                mpi("allreduce_buffer", None, "mpi4py Allreduce"),
-            ],
-        ),
-        Workload(
-            "round-trip",
-            "Task-to-task round trip, 100 B",
-            {"n": scaled(60_000)},
-            [ours("round_trip"), mpi("round_trip", 7)],
-        ),
-        Workload(
-            "stream",
-            "Streaming, per 100 B message",
-            {"n": scaled(2_000_000)},
-            [ours("stream"), mpi("stream", 2)],
-        ),
-        Workload(
-            "array",
-            "64 MiB array between nodes",
-            {"n": scaled(80)},
-            [ours("array"), stdlib("np.copyto", "array", 1 / 0.7)],
-        ),
-        Workload(
-            "kmeans",
-            "k-means iteration, 1e6 x 8, k = 16",
-            {"count": 1_000_000, "n": scaled(80)},
-            [ours("kmeans"), mpi("kmeans", 1.1)],
-        ),
-        Workload(
-            "wordcount",
-            f"Word count of {scaled(200)} MB, whole run",
-            {"path": text},
-            [ours("wordcount"), stdlib("multiprocessing.Pool", "wordcount", 1.15)],
-        ),
-        Workload(
-            "start",
-            "Start, first result, exit",
-            {},
-            [ours("start"), stdlib("ProcessPoolExecutor", "start", 3)],
-        ),
-        Workload(
-            "timers",
-            "10,000 tasks every 4 s: worst error in a spacing",
-            {"tasks": 10_000, "period": 4, "rounds": 3 if quick else 17},
-            [ours("timers")],
-            most=0.1,
-            repeats=1,
-        ),
-        Workload(
-            "idle",
-            "An idle job",
-            {"seconds": scaled(12)},
-            [ours("idle")],
-            unit="cores",
-            most=0.01,
-            repeats=1,
-        ),
+        *engine_workloads.workloads(quick),
+        *strain_workloads.workloads(quick),
         Workload(
             "sqlite-read",
             f"Reading {scaled(1_000_000):,} SQLite rows into a task",

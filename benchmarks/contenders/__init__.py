@@ -38,7 +38,22 @@ def points(count, part=0, parts=1):
     return rows[count * part // parts : count * (part + 1) // parts], rows[:16].copy()
 
 
-def spacing(times, period):
-    """The worst error in the spacing of any timer's rounds, and how many rounds there were."""
-    worst = max(abs(b - a - period) for own in times for a, b in pairwise(own))
-    return worst, sum(map(len, times))
+def punctuality(times, period, figure):
+    """A figure of timers that each give their start and their ticks, and the count of ticks."""
+    if figure == "spacing":
+        found = max(abs(b - a - period) for own in times for a, b in pairwise(own[1:]))
+    else:
+        late = sorted(t - own[0] - n * period for own in times for n, t in enumerate(own) if n)
+        found = late[len(late) * 99 // 100]
+    return found, sum(len(own) - 1 for own in times)
+
+
+def submit_many(executor, n):
+    """The time for each of many calls that do nothing, all submitted and then all awaited."""
+
+    def burst():
+        futures = [executor.submit(abs, -1) for _ in range(n // 10)]
+        return sum(future.result() for future in futures)
+
+    seconds, total = each(burst, 10)
+    return seconds / (n // 10), total

@@ -2,7 +2,7 @@
 
 from time import monotonic, perf_counter, sleep
 
-from benchmarks.contenders import PAYLOAD, each, main, points, spacing
+from benchmarks.contenders import PAYLOAD, each, main, points, punctuality, submit_many
 from granules import Graph, Runtime, Schedule, Task
 
 
@@ -175,7 +175,7 @@ def start():
 
 class Ticker(Task):
     def setup(self, ctx):
-        self.times = []
+        self.times = [monotonic()]  # its grid starts when this returns
 
     def run(self, ctx):
         self.times.append(monotonic())
@@ -184,10 +184,52 @@ class Ticker(Task):
         ctx.report(self.times)
 
 
-def timers(tasks, period, rounds):
+def timers(tasks, period, rounds, figure):
     with runtime() as rt:
         job = rt.submit(Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds))
-        return spacing(job.result(), period)
+        return punctuality(job.result(), period, figure)
+
+
+class Counter(Task):
+    schedule = Schedule(on_data=True)
+
+    def echo(self, value):
+        return value
+
+    def run(self, ctx):
+        pass
+
+
+def call(n):
+    with runtime() as rt:
+        job = rt.submit(Counter())
+        return each(lambda: job.call(job.stage, "echo", 1).result(), n)
+
+
+def executor(n):
+    with runtime() as rt, rt.executor() as pool:
+        return submit_many(pool, n)
+
+
+def kmeans_fit(count):
+    from benchmarks.contenders.blobs import blobs
+    from granules_apps.kmeans import kmeans
+
+    rows, first = blobs(count)
+    with runtime() as rt:
+        kmeans(rows[:1000], 16, rt, init=first)  # as the peer, it has imported what it needs
+        start = perf_counter()
+        found = kmeans(rows, 16, rt, init=first)
+        return perf_counter() - start, float(abs(found.centroids).sum())
+
+
+def idle_memory():
+    from benchmarks.contenders.usage import proportional_memory
+
+    with runtime() as rt:
+        job = rt.submit(Counter(), instances=2)
+        job.call(job.stage, "echo", 1, index=1).result()
+        return proportional_memory(), None
 
 
 def idle(seconds):

@@ -18,3 +18,8 @@ def cpu_seconds():
 def peak_memory():
     lines = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in _family()).splitlines()
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def proportional_memory():
+    """Shared pages are divided among their users."""
+    return sum(process.memory_full_info().pss for process in _family())
