@@ -72,7 +72,7 @@ class Points:
             best += rounding * (radius + reach) ** 2
             np.less_equal(scores, best, out=near)
             if np.count_nonzero(near) != size:
-                _settle(near, self.rows[span], centroids)
+                settle(near, self.rows[span], centroids)
             np.copyto(scores, near)
             yield span, block, scores
 
@@ -93,7 +93,7 @@ class Points:
             self._blocks.append((slice(start, stop), block, radius))
 
 
-def _settle(near: NDArray[np.bool_], rows: Rows, centroids: Floats) -> None:
+def settle(near: NDArray[np.bool_], rows: Rows, centroids: Floats) -> None:
     """Leaves one centroid marked for each point that has several."""
     unsure = np.flatnonzero(near.sum(axis=0) > 1)
     points = rows[unsure]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from granules import Schedule, Task
-from granules_apps.kmeans.kernel import Floats, Points, Rows, means
+from granules_apps.kmeans.kernel import Floats, Rows, means
+from granules_apps.kmeans.pruning import resident
 
 if TYPE_CHECKING:
     from granules import Context
@@ -66,7 +67,7 @@ class Assign(Task):
         self.labels = labels
 
     def setup(self, ctx: Context) -> None:
-        self.points = Points(self.share(ctx), self.origin)
+        self.points = resident(self.share(ctx), self.origin)
 
     def run(self, ctx: Context) -> None:
         for request in ctx.receive():
