@@ -23,7 +23,7 @@ OTHER_SPACES = (
 
 
 class Count(Task):
-    """Counts a batch of lines in each round, and reports its counts in the last."""
+    """Counts a block of lines in each round, and reports its counts in the last."""
 
     def __init__(self, report_progress: bool = False) -> None:
         self.report_progress = report_progress
@@ -57,7 +57,7 @@ def wordcount(
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
-    text = dataset("text", *paths, encoding=encoding)
+    text = dataset("text", *paths, encoding=encoding, blocks=True)
     counts: Counter[str] = Counter()
     words = 0
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:

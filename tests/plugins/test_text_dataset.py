@@ -125,3 +125,13 @@ def test_a_file_cut_short_after_it_was_split_is_an_error(saved):
         pytest.raises(DatasetError, match="became shorter"),
     ):
         reader.read(None)
+
+
+@pytest.mark.parametrize("instances", [1, 3])
+def test_blocks_are_whole_lines_that_add_up_to_the_text(tmp_path, load_all, instances):
+    text = "".join(f"line {n} é\r\n" for n in range(30_000))
+    (tmp_path / "a.txt").write_bytes(text.encode("utf-8-sig"))
+    blocks = load_all(TextDataset(tmp_path / "a.txt", blocks=True), instances)
+    assert "".join(blocks) == text
+    assert 1 < len(blocks) < 100
+    assert all(block.endswith("\r\n") for block in blocks)

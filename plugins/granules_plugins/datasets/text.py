@@ -21,13 +21,19 @@ class TextDataset(LineDataset):
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
+        blocks: bool = False,
         **unknown: object,
     ) -> None:
-        refuse_unknown("text", unknown, ["encoding", "follow", "on_malformed"])
+        refuse_unknown("text", unknown, ["blocks", "encoding", "follow", "on_malformed"])
         super().__init__("text", paths, encoding, on_malformed, follow)
+        if blocks and (follow or on_malformed != "fail"):
+            raise DatasetError(
+                "dataset('text'): blocks= goes with neither follow= nor on_malformed="
+            )
+        self.blocks = blocks
 
     def reader(self, span: Span, cursor: int | None) -> SpanReader:
-        return LineReader(span, cursor)
+        return (BlockReader if self.blocks else LineReader)(span, cursor)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.file_sink import LineSink
@@ -81,6 +87,17 @@ class LineReader(SpanReader):
     def close(self) -> None:
         self._blocks.close()
         super().close()
+
+
+class BlockReader(LineReader):
+    """A record is many whole lines with their ends, for work that has no need to split them."""
+
+    def step(self, limit: int) -> list[Any]:
+        if (block := next(self._blocks, None)) is None:
+            self.more = False
+            return []
+        self.cursor, self.more = block.end, not block.last
+        return [block.text] if block.text else []
 
 
 def _line(record: object) -> str:
