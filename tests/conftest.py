@@ -3,6 +3,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import cloudpickle
@@ -29,10 +30,51 @@ def transport(request):
     return request.param
 
 
+class Kept:
+    """A runtime that serves one test after another, and what it held when it had started."""
+
+    def __init__(self, transport):
+        before = _resources()
+        self.runtime = Runtime(nodes=2, transport=transport)
+        self.resources = _resources() - before
+
+    def is_as_new(self):
+        engine = self.runtime._engine
+        used = engine.runs.by_id or engine.runs.broker.publisher.targets or engine.shares.tokens
+        return not (used or engine.cluster.asks) and set(engine.cluster.peers) == {1, 2}
+
+    def close(self):
+        self.runtime.close()
+        _wait_until_freed(lambda: _resources() & self.resources)
+
+
+@pytest.fixture(scope="module")
+def kept():
+    runtimes = {}
+    yield runtimes
+    with ExitStack() as stack:
+        for one in runtimes.values():
+            stack.callback(one.close)
+
+
 @pytest.fixture
-def rt(transport):
-    with Runtime(nodes=2, transport=transport) as runtime:
-        yield runtime
+def rt(transport, kept, nothing_leaks):
+    """Starting processes takes most of a test's time, so a module's tests share them.
+
+    A test that leaves anything new, in the runtime or in this process, has the runtime closed, and
+    is then checked for leaks like any other.
+    """
+    if transport == "inproc":
+        with Runtime(nodes=2, transport=transport) as runtime:
+            yield runtime
+        return
+    one = kept.pop(transport, None) or Kept(transport)
+    yield one.runtime
+    if one.is_as_new() and _resources() <= nothing_leaks | one.resources:
+        nothing_leaks |= one.resources
+        kept[transport] = one
+    else:
+        one.close()
 
 
 @pytest.fixture
@@ -70,13 +112,17 @@ def _resources():
     return found
 
 
-@pytest.fixture(autouse=True)
-def nothing_leaks():
-    """Fails a test that leaves a process, thread, descriptor or segment behind."""
-    before = _resources()
-    yield
+def _wait_until_freed(held):
     deadline = time.monotonic() + 10
-    while leaked := _resources() - before:
+    while leaked := held():
         assert time.monotonic() < deadline, f"leaked: {sorted(leaked)}"
         time.sleep(0.01)
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks():
+    """Fails a test that leaves a process, thread, descriptor or segment behind."""
+    allowed = _resources()
+    yield allowed
+    _wait_until_freed(lambda: _resources() - allowed)

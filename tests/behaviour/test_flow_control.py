@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from granules import GranulesError, Graph, Runtime, Schedule
-from granules.node import deployment
+from granules.node import wiring
 
 
 def test_an_empty_edge_admits_a_message_of_any_size(rt, pair):
@@ -82,7 +82,7 @@ def test_the_senders_of_an_all_task_that_lacks_a_message_do_not_wait(rt):
 
 
 def test_the_backlog_of_an_all_task_has_a_cap_too(monkeypatch):
-    monkeypatch.setattr(deployment, "BACKLOG", 100_000)
+    monkeypatch.setattr(wiring, "BACKLOG", 100_000)
     graph = Graph()
     joined = graph.add(lambda ctx: None, schedule=Schedule(on_data="all"))
     graph.connect(graph.add(lambda ctx: None, schedule=Schedule(every=3600)), joined)
