@@ -311,7 +311,7 @@ class Cluster:
             if peer.silent_beats:  # it may be computing in C, where it cannot answer
                 before, peer.cpu_time = peer.cpu_time, peer.handle.cpu_time()
                 if peer.cpu_time is None or peer.cpu_time != before:
-                    peer.silent_beats = 1
+                    peer.silent_beats = 0
             if peer.handle.ended() or peer.silent_beats * BEAT >= self.node_timeout:
                 self._lose(peer.rank, f"was silent and idle for {self.node_timeout:g} s")
             else:

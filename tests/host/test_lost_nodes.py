@@ -113,7 +113,7 @@ def test_a_node_that_computes_in_c_with_the_gil_held_is_not_lost():
                 return "done"
             count = int(count * 5 / took)
 
-    with Runtime(nodes=1, node_timeout=2) as rt:
+    with Runtime(nodes=1, node_timeout=1) as rt:
         assert rt.bsp(hog, size=1) == ["done"]
 
 
