@@ -1,18 +1,18 @@
 """The server behind `granules node`: starts fresh nodes for each host, and passes callers to them.
 
 One thread meets all strangers, and never waits for any. Each costs a socket and a handshake's
-buffers, has a few seconds, and is pushed out by newer ones. A host that has proved itself gets a
-thread.
+buffers, and is pushed out by newer ones. None has a deadline, since a real node may call and then
+be busy in C for long. A host that has proved itself gets a thread.
 """
 
 import os
+import resource
 import selectors
 import socket
 import ssl
 import sys
 import threading
 from contextlib import suppress
-from time import monotonic
 from typing import Any, Final
 
 from granules import GranulesError, usable_cores
@@ -21,14 +21,12 @@ from granules_transports.standalone.session import Doors, Session
 from granules_transports.tls import derive, find_secret
 
 MOST_STRANGERS: Final = 512
-PATIENCE: Final = 10.0
 
 
 class _Stranger:
     def __init__(self, sock: socket.socket) -> None:
         self.sock: Any = sock
         self.route = b""
-        self.deadline = monotonic() + PATIENCE
 
 
 class Server:
@@ -65,6 +63,8 @@ class Server:
         self._alarm, self._button = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Stranger, None] = {}
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # hosts need some too
+        self._most_strangers = min(MOST_STRANGERS, descriptors // 2)
         self._sessions: list[Session] = []
 
     def serve(self) -> None:
@@ -91,7 +91,7 @@ class Server:
             self._button.send(b".")
 
     def _turn(self) -> bool:
-        for key, _ in self._selector.select(1 if self._strangers else None):
+        for key, _ in self._selector.select():
             if key.fileobj is self._alarm:
                 return False
             if key.data is None:
@@ -101,12 +101,10 @@ class Server:
                     self._meet(key.data)
                 except OSError:
                     self._dismiss(key.data)
-        while self._strangers and (oldest := next(iter(self._strangers))).deadline < monotonic():
-            self._dismiss(oldest)
         return True
 
     def _accept(self, listener: socket.socket) -> None:
-        if len(self._strangers) >= MOST_STRANGERS:
+        if len(self._strangers) >= self._most_strangers:
             self._dismiss(next(iter(self._strangers)))
         try:
             stranger = _Stranger(listener.accept()[0])
