@@ -53,6 +53,9 @@ class Modules:
                     offered.update(islice(_inside(Path(file).parent, f"{name}."), MOST_MODULES))
                 while "." in name:
                     offered.setdefault(name := name.rpartition(".")[0], (None, True))
+            elif remote and not file and (inside := _in_namespace(name, spec)):
+                offered.update(inside)
+                offered[name] = None, True
         if remote and sys.path and not os.path.join(sys.path[0], "").startswith(_installed()):
             beside = _inside(Path(sys.path[0]).absolute(), "")
             offered.update(islice(beside, MOST_MODULES))
@@ -74,6 +77,14 @@ def _is_own(name: str, file: str) -> bool:
     if name.partition(".")[0] in _OURS or name.partition(".")[0] in sys.stdlib_module_names:
         return False
     return not file.startswith(_installed()) and "-packages" + os.sep not in file
+
+
+def _in_namespace(name: str, spec: object) -> list[tuple[str, Module]]:
+    """The modules of a package that has no `__init__.py`."""
+    with suppress(KeyError):  # its parent has been unloaded
+        folders = getattr(spec, "submodule_search_locations", None) or ()
+        return [m for f in folders for m in islice(_inside(Path(f), f"{name}."), MOST_MODULES)]
+    return []
 
 
 def _inside(folder: Path, prefix: str) -> Iterator[tuple[str, Module]]:

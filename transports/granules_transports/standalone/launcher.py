@@ -9,6 +9,7 @@ import queue
 import socket
 import ssl
 import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,6 +30,20 @@ from granules_transports.tcplink import tune
 from granules_transports.tls import derive, find_secret
 
 CONNECT_TIMEOUT: Final = 4.0
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A server keeps the nodes until its connection closes, which a fork must not put off."""
+    for sock in _sockets:
+        if sock.fileno() >= 0:  # its object still owns the number, so that must stay taken
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+    _sockets.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class StandaloneLauncher(Launcher):
@@ -104,6 +119,7 @@ class _Machine:
             doing = "does not answer as `granules node` would"
             self.sock.sendall(SERVER)
             self.sock = self.context.wrap_socket(self.sock)
+            _sockets.add(self.sock)
             self.stream = cast(IO[bytes], self.sock.makefile("rwb"))
             hello = hear(self.stream)
         except (OSError, ValueError) as error:
