@@ -148,6 +148,12 @@ class Bundle:
         return data
 
 
+def travels_by_name(data: bytes) -> bool:
+    """Whether a plain pickle of the host's means the same on a node, and has no shared array."""
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return not by_value and b"__main__" not in data and b"numpy" not in data
+
+
 def _lookup(token: bytes) -> type:
     if (cls := _classes.get(token)) is None:
         raise GranulesError("a value's class belongs to a job that has ended")

@@ -97,13 +97,14 @@ def _stands_alone(array: Any, among: tuple[Any, ...]) -> bool:
 
 def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded:
     found: list[pickle.PickleBuffer] = []
-    data = None
-    if pickler is None:
-        try:
-            data = pickle.dumps(value, 5, buffer_callback=found.append)
-            if code.beside_host and b"__main__" in data:  # the name may come to mean another class
-                data = None
-        except Exception:  # a class that cannot be imported, or what the next try will explain
+    data: bytes | None
+    try:
+        data = pickle.dumps(value, 5, buffer_callback=found.append)
+    except Exception:  # a class that cannot be imported, or what the next try will explain
+        data = None
+    else:
+        stale = code.beside_host and b"__main__" in data  # the name may come to mean another class
+        if stale or (pickler is not None and not code.travels_by_name(data)):
             data = None
     if data is None or (found and any(buffer.raw().readonly for buffer in found)):
         found.clear()
