@@ -30,3 +30,13 @@ def text(megabytes):
         while file.tell() < megabytes * 1_000_000:
             file.write(block)
     return str(path)
+
+
+@functools.cache
+def matrix(order):
+    """A .npy file of a square of random doubles."""
+    import numpy as np
+
+    path = folder() / f"matrix-{order}.npy"
+    np.save(path, np.random.default_rng(order).random((order, order)))
+    return str(path)

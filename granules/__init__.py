@@ -18,7 +18,10 @@ from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Message, Task, Upstream, dataset
 
 if TYPE_CHECKING:
+    from granules.host.calibration import Calibration
     from granules.host.cores import usable_cores
+    from granules.host.costs import Step
+    from granules.host.forecast import Loading, Prediction
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Calibration",
     "Cancelled",
     "Checkpoint",
     "CheckpointError",
@@ -40,12 +44,15 @@ __all__ = [
     "Graph",
     "GraphError",
     "Job",
+    "Loading",
     "Message",
     "NoSubscriber",
     "NodeLost",
+    "Prediction",
     "Runtime",
     "Schedule",
     "Stage",
+    "Step",
     "Stream",
     "Task",
     "TaskError",
@@ -58,10 +65,14 @@ __all__ = [
 
 # Imports are most of the start-up time, so a node loads no host code and the host no node code.
 _LATE = {
+    "Calibration": "granules.host.calibration",
     "Checkpoint": "granules.model.checkpoint",
     "Context": "granules.node.context",
     "Job": "granules.host.job",
+    "Loading": "granules.host.forecast",
+    "Prediction": "granules.host.forecast",
     "Runtime": "granules.host.runtime",
+    "Step": "granules.host.costs",
     "Stream": "granules.host.streams",
     "map_reduce_graph": "granules.host.mapreduce",
     "usable_cores": "granules.host.cores",

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from time import perf_counter
 from typing import Any, Final, NamedTuple
 
 from granules.host.cluster import Cluster
@@ -37,6 +38,7 @@ class Engine:
     """Once it is made, its nodes are up."""
 
     def __init__(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
+        began = perf_counter()
         self.plugins = Plugins(wishes.plugins)
         self.observers = self.plugins.observers()
         transport, self.launcher = self._choose(wishes)
@@ -57,6 +59,7 @@ class Engine:
             self.cluster.start()
             self.cluster.ready()
             on_error.pop_all()
+        self.launch_time = perf_counter() - began
 
     def close(self) -> None:
         cluster, closed = self.cluster, "the Runtime was closed while the job ran"

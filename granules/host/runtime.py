@@ -33,6 +33,7 @@ from granules.wire.recipes import Program
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+    from granules.host.calibration import Calibration
     from granules.model.checkpoint import Checkpoint
 
 
@@ -259,6 +260,12 @@ class Runtime:
         """A read-only copy that tasks can hold, of which each machine keeps only one."""
         self._cluster.ready()
         return self._engine.shares.share(array)
+
+    def calibrate(self, passes: int = 3) -> Calibration:
+        """Measures the BSP parameters, in a few seconds. The result has `predict`."""
+        from granules.host.calibrating import calibrate
+
+        return calibrate(self, self._engine, passes)
 
 
 def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:

@@ -11,7 +11,9 @@ from granules import DatasetError, GranulesError, TaskError, __version__
 from granules_apps.commands.terminal import printable
 
 COMMANDS = (
+    "calibrate",
     "kmeans",
+    "matmul",
     "node",
     "plugins",
     "run",

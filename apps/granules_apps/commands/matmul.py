@@ -1,0 +1,71 @@
+"""`granules matmul`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import click
+
+from granules_apps.commands.options import runtime_options
+from granules_apps.commands.terminal import note, output, progress
+
+if TYPE_CHECKING:
+    from granules import Runtime
+
+
+@click.command("matmul")
+@click.argument("a")
+@click.argument("b")
+@click.option("-o", "--output", "out", metavar="C.npy", help="Where the product goes.")
+@click.option(
+    "--mode",
+    type=click.Choice(["bsp", "stream"]),
+    default="bsp",
+    show_default=True,
+    help="A gang, or maps that wake as rows and columns arrive.",
+)
+@click.option(
+    "--maps",
+    type=click.IntRange(1, 16_000),
+    metavar="N",
+    help="The most maps in stream mode.  [default: one for each tile of 512 x 512]",
+)
+@click.option(
+    "--predict", "forecast", is_flag=True, help="First predict the time. Without -o, only that."
+)
+@runtime_options
+def command(
+    a: str,
+    b: str,
+    out: str | None,
+    mode: str,
+    maps: int | None,
+    forecast: bool,
+    start: Callable[[], Runtime],
+) -> None:
+    """Multiply the matrices in the .npy files A and B."""
+    if out is None and not forecast:
+        raise click.UsageError("give -o C.npy, or --predict to only predict the time")
+    if maps is not None and mode != "stream":
+        raise click.UsageError("--maps goes with --mode stream")
+    with start() as runtime:
+        if not forecast:  # the nodes import numpy while the host does
+            runtime.submit(lambda ctx: __import__("numpy"), instances=runtime.nodes, name="imports")
+        from granules_apps.matmul import matmul, predict
+
+        cold = 0.0
+        if forecast:
+            with progress("Calibrating", ""):
+                predicted = predict(a, b, runtime, to_file=True, mode=mode, maps=maps)
+            cold = sum(predicted.startup_parts[part] for part in ("launching", "connecting"))
+            # The product may be on its way to standard output.
+            tell = (lambda line: output([line])) if out != "/dev/stdout" else note
+            tell(f"predicted {predicted}")
+        if out is not None:
+            began = perf_counter()
+            with progress("Multiplying", "%") as show:
+                matmul(a, b, runtime, out=out, mode=mode, maps=maps, progress=show)
+            if forecast:
+                tell(f"measured {cold + perf_counter() - began:.3g} s")

@@ -1,0 +1,154 @@
+"""The two factors, and the place where the product goes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from tokenize import TokenError
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from granules import DatasetError
+
+Matrix: TypeAlias = NDArray[Any]
+
+
+class Factor(NamedTuple):
+    """`path` is that of a file which a node may map for itself."""
+
+    name: str
+    array: Matrix
+    path: str | None
+
+
+def open_factor(given: Any, name: str) -> Factor:
+    path = None
+    if isinstance(given, str | os.PathLike):
+        name = os.fspath(given)
+        given, path = map_npy(name), os.path.realpath(name)
+    if np.ma.isMaskedArray(given):
+        raise DatasetError(f"{name}: is a masked array; fill it first")
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise DatasetError(f"{name}: its rows differ in length") from None
+    if array.dtype.kind not in "biufc":
+        raise DatasetError(f"{name}: holds {array.dtype}; a matrix holds real or complex numbers")
+    if array.ndim not in (1, 2):
+        raise DatasetError(f"{name}: has shape {array.shape}; give a matrix or a vector")
+    return Factor(name, array, path)
+
+
+def map_npy(path: str) -> Matrix:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise DatasetError(f"{path}: not a regular file")
+        with open(path, "rb") as file:
+            magic = file.read(len(npy_format.MAGIC_PREFIX))
+        if magic.startswith(b"PK"):
+            raise DatasetError(f"{path}: a zip or .npz archive; save one array with numpy.save")
+        if magic != npy_format.MAGIC_PREFIX:
+            raise DatasetError(f"{path}: not a .npy file, as numpy.save writes them")
+        return np.asarray(npy_format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise DatasetError(f"{path}: {error.strerror}") from None
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DatasetError(f"{path}: not a whole .npy file of numbers ({cause})") from None
+
+
+class Problem:
+    """`a` is m by k and `b` is k by n. A vector is a row on the left and a column on the right."""
+
+    def __init__(self, a: Any, b: Any) -> None:
+        left, right = self.factors = open_factor(a, "a"), open_factor(b, "b")
+        if left.array.shape[-1] != right.array.shape[0]:
+            raise DatasetError(
+                f"cannot multiply {left.name} {left.array.shape} by {right.name} "
+                f"{right.array.shape}: {left.array.shape[-1]} columns need as many rows, "
+                f"not {right.array.shape[0]}"
+            )
+        self.shape = (*left.array.shape[:-1], *right.array.shape[1:])
+        self.a, self.b = as_matrices(left.array, right.array)
+        (self.m, self.k), self.n = self.a.shape, self.b.shape[1]
+        self.dtype: np.dtype[Any] = (self.a[:0, :0] @ self.b[:0, :0]).dtype
+
+
+def as_matrices(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+    return np.atleast_2d(a), b if b.ndim == 2 else b[:, None]
+
+
+class InMemory:
+    def __init__(self, problem: Problem) -> None:
+        self.array = np.zeros((problem.m, problem.n), problem.dtype)
+
+    def put(self, row: int, column: int, tile: Matrix) -> None:
+        self.array[row : row + tile.shape[0], column : column + tile.shape[1]] = tile
+
+
+class InFile(NamedTuple):
+    """Any process of this machine may put tiles. It maps nothing, so a full disk is an error."""
+
+    name: str
+    path: str
+    offset: int
+    columns: int
+
+    def put(self, row: int, column: int, tile: Matrix) -> None:
+        runs = tile.reshape(1, -1) if tile.shape[1] == self.columns else tile
+        with _writing(self.name), open(self.path, "r+b") as file:
+            for number, run in enumerate(runs, row):
+                file.seek(self.offset + (number * self.columns + column) * tile.itemsize)
+                file.write(np.ascontiguousarray(run).view(np.uint8).data)
+
+
+@contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DatasetError(f"{name}: cannot be written: {error.strerror}") from None
+
+
+def _write_header(file: BinaryIO, problem: Problem) -> None:
+    descr = npy_format.dtype_to_descr(problem.dtype)
+    header = {"descr": descr, "fortran_order": False, "shape": problem.shape}
+    npy_format.write_array_header_1_0(file, header)
+
+
+@contextmanager
+def destination(problem: Problem, path: str | None) -> Iterator[InMemory | InFile]:
+    """Zeros, to put tiles in. They take the place of the file at `path` if the block succeeds."""
+    if path is None:
+        yield InMemory(problem)
+        return
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe is written, not replaced
+        with _writing(path), open(path, "wb") as stream:
+            yield (memory := InMemory(problem))
+            _write_header(stream, problem)
+            stream.write(memory.array.ravel().view(np.uint8).data)
+        return
+    target = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(target), f".granules-{os.urandom(6).hex()}")
+    try:
+        with _writing(path), open(temporary, "xb") as file:
+            with suppress(FileNotFoundError):  # a private file stays private
+                os.chmod(temporary, os.stat(target).st_mode & 0o777 | 0o600)
+            _write_header(file, problem)
+            offset = file.tell()
+            file.truncate(offset + problem.m * problem.n * problem.dtype.itemsize)
+        yield InFile(path, temporary, offset, problem.n)
+        with _writing(path):
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, temporary)
+            os.replace(temporary, target)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
