@@ -4,7 +4,7 @@ from benchmarks import inputs
 from benchmarks.harness import Contender, Workload
 
 
-def matmul_workloads(quick):
+def workloads(quick):
     def workload(name, title, order, flags, most=None, repeats=None):
         return Workload(
             name,

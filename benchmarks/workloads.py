@@ -1,6 +1,6 @@
 """What is measured, beside whom, and the target of each."""
 
-from benchmarks import engine_workloads, inputs, strain_workloads
+from benchmarks import engine_workloads, inputs, matmul_workloads, strain_workloads
 from benchmarks.harness import Contender, Workload
 
 
@@ -22,6 +22,7 @@ def workloads(quick):
     return [
         *engine_workloads.workloads(quick),
         *strain_workloads.workloads(quick),
+        *matmul_workloads.workloads(quick),
         Workload(
             "sqlite-read",
             f"Reading {scaled(1_000_000):,} SQLite rows into a task",
