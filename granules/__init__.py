@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
+    from granules.host.stats import JobStats
     from granules.host.streams import Stream
+    from granules.host.tracing import write_trace
     from granules.model.checkpoint import Checkpoint
     from granules.node.context import Context
 
@@ -44,6 +46,7 @@ __all__ = [
     "Graph",
     "GraphError",
     "Job",
+    "JobStats",
     "Loading",
     "Message",
     "NoSubscriber",
@@ -61,6 +64,7 @@ __all__ = [
     "dataset",
     "map_reduce_graph",
     "usable_cores",
+    "write_trace",
 ]
 
 # Imports are most of the start-up time, so a node loads no host code and the host no node code.
@@ -69,6 +73,7 @@ _LATE = {
     "Checkpoint": "granules.model.checkpoint",
     "Context": "granules.node.context",
     "Job": "granules.host.job",
+    "JobStats": "granules.host.stats",
     "Loading": "granules.host.forecast",
     "Prediction": "granules.host.forecast",
     "Runtime": "granules.host.runtime",
@@ -76,6 +81,7 @@ _LATE = {
     "Stream": "granules.host.streams",
     "map_reduce_graph": "granules.host.mapreduce",
     "usable_cores": "granules.host.cores",
+    "write_trace": "granules.host.tracing",
 }
 
 

@@ -70,6 +70,7 @@ class Engine:
                     run.fail(Cancelled(closed))
             for run in runs:
                 run.wait(5)
+                run.audience.wait()
         finally:
             cluster.close()
             self.launcher.close()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +23,14 @@ if TYPE_CHECKING:
     from granules.host.job import Job
 
 
-def gather(job: "Job", run: Run, counters: Mapping[int, Mapping[str, Any]]) -> JobStats:
-    """`counters` are by rank."""
-    plan, nodes = run.plan, list(counters.values())
+def gather(job: "Job", run: Run) -> JobStats:
+    while True:  # counters from before the end, or a recovery, must not pass for those after it
+        state, plan = job.state, run.plan
+        counters = job._counters(spans=False)
+        if state == job.state and plan is run.plan:
+            break
+    nodes, ended = list(counters.values()), None if state == "running" else run.ended or time.time()
+    started = run.started or ended or time.time()
     rows: dict[str, list[list[Any]]] = {}
     for kind in "instances", "datasets", "gangs":
         rows[kind] = [[] for _ in plan.stages]
@@ -45,43 +50,50 @@ def gather(job: "Job", run: Run, counters: Mapping[int, Mapping[str, Any]]) -> J
         total: Any = Counter()
         for node in nodes:
             total.update(node["edges"][number])
-        if run.finished:  # some were still on their way when their receiver's node counted
+        if ended:  # some were still on their way when their receiver's node counted
             total["dropped"] = max(total["sent"] - total["received"] - total["duplicates"], 0)
         ends = plan.stages[edge.source].name, plan.stages[edge.target].name
         edges.append(EdgeStats(edge.name, *ends, **total))
     return JobStats(
         id=job.id,
         version=granules.__version__,
-        state=job.state,
+        state=state,
         metadata=job.metadata,
         submitted=run.submitted,
-        started=run.started,
-        ended=run.ended,
-        elapsed=(run.ended or time.time()) - run.started,
+        started=started,
+        ended=ended,
+        elapsed=max((ended or time.time()) - started, 0.0),
         stages=stages,
         edges=edges,
         nodes=[
             NodeStats(node["node"][0], plan.machines[rank], *node["node"][1:])
             for rank, node in sorted(counters.items(), key=lambda item: item[1]["node"])
         ],
+        cores=job._cores,
     )
 
 
 def _datasets(rows: Sequence[Sequence[Any]]) -> dict[str, DatasetStats]:
-    totals: dict[str, list[Any]] = {}
-    for name, *numbers in rows:
-        totals[name] = [a + b for a, b in zip(totals.get(name, [0] * 4), numbers, strict=True)]
-    return {
-        name: DatasetStats(records, skipped, done / weight if weight else None)
-        for name, (records, skipped, done, weight) in totals.items()
-    }
+    by_name: dict[str, list[Sequence[Any]]] = {}
+    for name, *fields in rows:
+        by_name.setdefault(name, []).append(fields)
+    found = {}
+    for name, feeds in by_name.items():
+        progress, *counts = zip(*feeds, strict=True)
+        records, skipped, size, backlog = map(sum, counts)
+        share = None
+        if None not in progress:
+            done, weight = map(sum, zip(*progress, strict=True))
+            share = done / weight if weight else 1.0
+        found[name] = DatasetStats(records, skipped, share, size, backlog)
+    return found
 
 
 def _gang(nodes: Sequence[Sequence[Any]]) -> GangStats:
     steps = []
     for step in zip(*(kept for kept, _, _ in nodes), strict=False):
         _, work, wait, h = zip(*step, strict=True)
-        steps.append(Superstep(max(work), max(h), min(wait), fmean(work)))
+        steps.append(Superstep(max(work), max(h), min(wait), sum(work) / len(work)))
     # Of later steps each node has only totals, and their maximum is a little under the true sum.
     work, wait, h = zip(*([rest for _, _, rest in nodes] or [(0, 0, 0)]), strict=True)
     every = [*steps, Superstep(max(work), int(max(h)), min(wait), fmean(work))]

@@ -47,11 +47,11 @@ class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
 
     def __init__(
-        self, run: Run, graph: Graph, shares: Shares, metadata: Mapping[str, Any] | None
+        self, run: Run, graph: Graph, shares: Shares, metadata: Mapping[str, Any] | None, cores: int
     ) -> None:
         self.id = os.urandom(8).hex()
         self.metadata = dict(metadata or {})
-        self._shares, self._stages = shares, graph.stages
+        self._shares, self._stages, self._cores = shares, graph.stages, cores
         self._run, self._cluster, self.graph = run, run.cluster, graph
         self._taking = _Taking(run)
         self._reading = threading.RLock()
@@ -216,7 +216,17 @@ class Job:
         """What the job has done, so far or in all."""
         from granules.host.gathering import gather
 
-        return gather(self, self._run, self._counters(spans=False))
+        return gather(self, self._run)
+
+    def explain(self) -> str:
+        """A sentence that names the bottleneck, with its numbers and what to do."""
+        return self.stats().explain()
+
+    def trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a timeline that opens in Perfetto, if the job was submitted with `trace=True`."""
+        from granules.host.tracing import write_trace
+
+        write_trace(path, [self])
 
     def _counters(self, spans: bool) -> dict[int, dict[str, Any]]:
         self._cluster.check()

@@ -20,6 +20,7 @@ class _Listener:
         check_observer(observer)
         self.hear: Callable[[Event], object] = getattr(observer, "on_event", observer)  # type: ignore[arg-type]
         self.transitions = check_states(getattr(observer, "transitions", ()))
+        self.traces = bool(getattr(observer, "trace", False))
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.missed = 0
         self.thread = threading.Thread(target=self._listen, name="granules-observer", daemon=True)
@@ -51,6 +52,7 @@ class Audience:
     def __init__(self, observers: Iterable[Observer | Callable[[Event], object]]) -> None:
         self.listeners = [_Listener(observer) for observer in observers]
         self.transitions = frozenset().union(*(one.transitions for one in self.listeners))
+        self.traces = any(one.traces for one in self.listeners)
         self.job: Any = None  # held from its start to its end
         self.deadline = 0.0
 

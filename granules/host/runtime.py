@@ -109,10 +109,11 @@ class Runtime:
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """A runtime with the options and the named datasets of a TOML file."""
+        """A runtime with the options and the named datasets of a TOML file. Plugins add up."""
         from granules.host.config import read_config
 
         options = read_config(path)
+        overrides["plugins"] = [*options["plugins"], *overrides.get("plugins", ())]
         try:
             return cls(**{**options, **overrides})
         except ValueError as error:
@@ -182,7 +183,7 @@ class Runtime:
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]
         audience = Audience([*engine.observers, *(one for one in given if one is not None)])
-        planner = Planner(graph, engine, self._datasets, audience, bool(trace))
+        planner = Planner(graph, engine, self._datasets, audience, bool(trace) or audience.traces)
         supervisor = None
         if checkpoint is None:
             run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
@@ -195,7 +196,7 @@ class Runtime:
             supervisor = Supervisor(planner, saving, outline(graph, self._datasets), seed)
             run = supervisor.run
         graph.freeze()
-        job = self._job_type(run, graph, engine.shares, metadata)
+        job = self._job_type(run, graph, engine.shares, metadata, engine.cores)
         with cluster.lock:
             audience.start(job)
             if run.finished:

@@ -1,6 +1,7 @@
 """What a job has done so far. Times are in seconds."""
 
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any, NamedTuple
 
 import attrs
@@ -10,8 +11,9 @@ import attrs
 class InstanceStats:
     """`busy` is the time in rounds, of which `cpu` was computing and `synced` in a gang's calls.
 
-    `held` is the time that a full output kept it back, inside rounds or before them. `resident`
-    counts from its setup, and `total` from the job's start.
+    `held` is the time that a full output kept it back, of which `blocked` was inside rounds.
+    `resident` counts from its setup, and `total` from the job's start. `messages_in` and its kin
+    count what travels along edges.
     """
 
     index: int
@@ -31,18 +33,32 @@ class InstanceStats:
     bytes_in: int
     messages_out: int
     bytes_out: int
+    blocked: float = 0.0
+    teardown: float = 0.0
+    reports: int = 0
+    report_bytes: int = 0
+    published: int = 0
+    published_bytes: int = 0
+
+    @property
+    def work(self) -> float:
+        """The time in its own code, less that spent waiting for other instances."""
+        return self.setup + max(self.busy - self.synced - self.blocked, 0) + self.teardown
 
 
 @attrs.frozen
 class DatasetStats:
     """`skipped` records were malformed, or were left in a stream at the end.
 
-    `share` is the part that has been read, from 0 to 1, or None for input with no end.
+    `share` is the part that has been read, from 0 to 1, or None for input with no end. For a
+    stream, `bytes` have been read and a `backlog` of values waits.
     """
 
     records: int
     skipped: int
     share: float | None
+    bytes: int = 0
+    backlog: int = 0
 
 
 class Superstep(NamedTuple):
@@ -68,6 +84,9 @@ class GangStats:
     mean_w: float
 
 
+_NUMBERS = [field.name for field in attrs.fields(InstanceStats)[3:]] + ["work"]
+
+
 @attrs.frozen
 class StageStats:
     """It has each number of `InstanceStats` too: summed, or for `resident` and `total` the most."""
@@ -77,7 +96,7 @@ class StageStats:
     gang: GangStats | None
 
     def __getattr__(self, name: str) -> Any:
-        if name not in attrs.fields_dict(InstanceStats) or name in ("index", "node", "state"):
+        if name not in _NUMBERS:
             raise AttributeError(name)
         values = [getattr(instance, name) for instance in self.instances]
         return max(values, default=0) if name in ("resident", "total") else sum(values)
@@ -114,9 +133,9 @@ class NodeStats:
     memory: int
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class JobStats:
-    """`submitted`, `started` and `ended` are in seconds since the epoch."""
+    """`submitted`, `started` and `ended` are in seconds since the epoch. It prints as a table."""
 
     id: str
     version: str
@@ -129,3 +148,51 @@ class JobStats:
     stages: dict[str, StageStats]
     edges: list[EdgeStats]
     nodes: list[NodeStats]
+    cores: int = 1
+
+    def __repr__(self) -> str:
+        from granules.host.showing import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from granules.host.showing import as_html
+
+        return as_html(self)
+
+    def explain(self) -> str:
+        """A sentence that names the bottleneck, with its numbers and what to do."""
+        from granules.host.explaining import explain
+
+        return explain(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every number, and each stage's totals, in the types that JSON has."""
+        found: dict[str, Any] = _plain(self)
+        return found
+
+    def to_json(self, indent: int | None = None) -> str:
+        """`to_dict`, as text."""
+        import json
+
+        return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    """Metadata may hold anything. What JSON cannot becomes text."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Superstep):
+        return value._asdict()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if type(value).__module__ == __name__:
+        names = [field.name for field in attrs.fields(type(value))]
+        names += {StageStats: _NUMBERS, InstanceStats: ["work"]}.get(type(value), [])
+        return {name: _plain(getattr(value, name)) for name in names}
+    plain = value.tolist() if type(value).__module__ == "numpy" else value
+    return str(value) if type(plain) is type(value) else _plain(plain)

@@ -173,6 +173,12 @@ class Graph:
             raise GraphError(f"{edge!r} is no edge of this graph: pass one of graph.edges")
         self._edges.remove(edge)
 
+    def mermaid(self) -> str:
+        """A picture of the graph, as the text of a Mermaid flowchart."""
+        from granules.model.picture import flowchart
+
+        return flowchart(self)
+
     def freeze(self) -> None:
         """Refuses all further changes. Submitting the graph does this."""
         self._frozen = True

@@ -8,7 +8,8 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from granules.kernel.state import ACTIVATED, TERMINATE
+from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
+from granules.node.meter import MOST_SPANS
 
 if TYPE_CHECKING:
     from granules.node.deployment import Deployment
@@ -17,23 +18,48 @@ if TYPE_CHECKING:
 
 
 def counters(job: Deployment, spans: bool) -> dict[str, Any]:
-    node, now = job.node, job.node.clock()
+    node, now, wall = job.node, job.node.clock(), time.time()
     return {
         "node": (node.number, os.getpid(), time.process_time() - job.cpu_at_start, _memory()),
-        "epoch": time.time() - now,  # added to a time of this node, gives one since the epoch
+        "epoch": wall - now,  # added to a time of this node, gives one since the epoch
         "instances": [(i.number, *_instance(i, now)) for i in job.instances],
         "edges": [_edge(job, edge, now) for edge in job.plan.edges],
         "datasets": [
-            (instance.number, feed.name, feed.records, feed.skipped, *feed.progress())
-            for instance in job.instances
-            for feed in instance.feeds.values()
+            (i.number, feed.name, feed.progress(), feed.records, feed.skipped, *feed.traffic())
+            for i in job.instances
+            for feed in i.feeds.values()
         ],
-        "gangs": [
-            (crew.seats[0].member.number, crew.steps.kept, crew.steps.count, crew.steps.rest)
+        "gangs": [  # copies, as they are encoded once the node's lock has been let go
+            (crew.seats[0].member.number, crew.steps.kept[:], crew.steps.count, crew.steps.rest[:])
             for crew in job.crews.values()
         ],
-        "spans": (job.spans or []) if spans else [],
+        "spans": _spans(job, now) if spans else [],
+        "spans_cut": len(job.spans or ()) >= MOST_SPANS,
     }
+
+
+def _spans(job: Deployment, now: float) -> list[tuple[Any, ...]]:
+    """Those that have ended, and up to now those that have not."""
+    if job.spans is None:
+        return []
+    begun = [(instance, _under_way(instance)) for instance in job.instances]
+    return job.spans + [(i.number, i.index, *span, now) for i, span in begun if span]
+
+
+def _under_way(instance: Instance) -> tuple[int | str, float] | None:
+    """The round, setup or teardown that has begun and not ended, and when it began."""
+    life, meter = instance.life, instance.meter
+    if life.state is ACTIVATED:
+        worker = getattr(instance, "worker", None)
+        if worker is None or worker.item is not instance:
+            return None
+        # A worker that has been handed the round has yet to wake.
+        return None if worker.go and instance.waits_for is None else (life.round, meter.since)
+    if life.state is INITIALIZE and meter.set_up != inf:
+        return "setup", meter.set_up
+    if life.state is not TERMINATE and meter.torn_down != inf:
+        return "teardown", meter.torn_down
+    return None
 
 
 def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
@@ -41,10 +67,10 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
     life, meter = instance.life, instance.meter
     queued, busy, cpu = meter.queued, meter.busy, meter.busy - meter.off_cpu
     if life.state is ACTIVATED:
-        worker = getattr(instance, "worker", None)
-        if worker is None or worker.item is not instance:
+        if _under_way(instance) is None:
             queued += now - meter.since
         else:
+            worker: Any = instance.worker
             busy += now - meter.since
             with suppress(AttributeError, OSError):
                 used = time.clock_gettime(time.pthread_getcpuclockid(worker.thread.ident))
@@ -53,6 +79,7 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
     in_gang = instance.seat is not None and instance.seat.call is instance.waits_for
     outlets = [outlet for port in instance.ports.values() for outlet in port.outlets]
     fans, end = instance.job.fans, min(meter.ended, now)
+    blocked, reports = meter.blocked + (0 if in_gang else waiting), instance.reports.outlets[0]
     return (
         instance.index,
         instance.node.number,
@@ -62,15 +89,21 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
         queued,
         max(cpu, 0.0),
         busy,
-        meter.setup,
-        meter.held + meter.blocked + max(now - meter.held_since, 0) + (0 if in_gang else waiting),
+        max(now - meter.set_up, 0.0) if life.state is INITIALIZE else meter.setup,
+        meter.held + max(now - meter.held_since, 0) + blocked,
         meter.synced + (waiting if in_gang else 0),
         max(end - meter.set_up, 0.0),
         end - min(instance.job.started_at, end),
         sum(inlet.sequence for inlet in life.box.inlets),
         sum(inlet.taken for inlet in life.box.inlets),
-        sum(outlet.count * fans.get(outlet.id, 1) for outlet in outlets),
+        sum((outlet.count + outlet.dropped) * fans.get(outlet.id, 1) for outlet in outlets),
         sum(outlet.flushed * fans.get(outlet.id, 1) for outlet in outlets),
+        blocked,
+        max(end - meter.torn_down, 0.0),
+        reports.count,
+        reports.flushed,
+        meter.published,
+        meter.published_bytes,
     )
 
 

@@ -68,8 +68,12 @@ class Input(ABC):
     def close(self) -> None:  # noqa: B027 (most hold nothing)
         """Frees what is open."""
 
-    def progress(self) -> tuple[float, float]:
-        """The weight that has been read, and the whole: none for input that has no end."""
+    def progress(self) -> tuple[float, float] | None:
+        """The weight that has been read, and the whole. None for input that has no end."""
+        return None
+
+    def traffic(self) -> tuple[int, int]:
+        """Of a stream, the bytes that have been read and the values that wait."""
         return 0, 0
 
     def is_absent(self) -> bool:
@@ -98,13 +102,14 @@ class Input(ABC):
 
 
 class _Part:
-    __slots__ = ("cursor", "news", "partition", "queued", "reader")
+    __slots__ = ("cursor", "news", "partition", "queued", "reader", "share")
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
         self.reader: Reader | None = None
         self.cursor: Any = None
         self.queued = True
+        self.share = 0.0
         self.news = False  # notified since its last read began
 
 
@@ -202,10 +207,11 @@ class Feed(Input):
     def has_data(self) -> bool:
         return bool(self.todo)
 
-    def progress(self) -> tuple[float, float]:
-        parts = [] if self.dataset.follow or self.is_output else self.parts
-        shares = [reader.progress if (reader := part.reader) else not part.queued for part in parts]
-        weights = [float(part.partition.weight) for part in parts]
+    def progress(self) -> tuple[float, float] | None:
+        if self.dataset.follow or self.is_output or self.failure is not None:
+            return None
+        shares = [min(float(part.share), 1) if part.queued else 1 for part in self.parts]
+        weights = [float(part.partition.weight) for part in self.parts]
         return float(sum(map(mul, shares, weights))), sum(weights)
 
     def _check_readable(self) -> None:
@@ -228,6 +234,7 @@ class Feed(Input):
         skipped = part.reader.skipped
         records, part.cursor, more = part.reader.read(limit)
         self.records += len(records)
+        part.share = part.reader.progress
         self.skipped += part.reader.skipped - skipped
         if not more and not self.dataset.follow:
             reader, part.reader = part.reader, None

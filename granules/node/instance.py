@@ -346,7 +346,9 @@ class Instance:
             self.written.pop().flush()
 
     def _close(self) -> None:
-        start = self.node.clock()
+        start = self.meter.torn_down = self.node.clock()
+        self.meter.held += max(start - self.meter.held_since, 0)
+        self.meter.held_since = inf
         self._call("teardown", self._teardown)
         self._span("teardown", start)
         self.work = None

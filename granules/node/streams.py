@@ -43,6 +43,7 @@ class StreamFeed(Input):
         self.inlets: dict[int, Inlet] = {}
         self.is_output = self.cut = plan.id is None
         self.ignored = False
+        self.taken = 0  # bytes, of the inlets that it has let go
         # A task with no schedule and no edge gets a first round, in which it may prove a source.
         self.untried = instance.plan.schedule is None and not instance.job.sources[instance.number]
         self._count()
@@ -113,7 +114,12 @@ class StreamFeed(Input):
             self.instance.node.streams.retract(self.plan.id, self.instance.index)
         self.skipped += sum(inlet.count - inlet.sequence for inlet in self.inlets.values())
         self.is_output = self.cut = True
+        self.taken = self.traffic()[0]
         self.box, self.inlets = Mailbox(), {}
+
+    def traffic(self) -> tuple[int, int]:
+        inlets = self.inlets.values()
+        return self.taken + sum(i.taken for i in inlets), sum(i.count - i.sequence for i in inlets)
 
     def _changed(self) -> None:
         self.instance.life.box.fresh = True
@@ -177,6 +183,8 @@ class Streams:
                     instance.wait_for(f"publishing to {topic!r}")
                 finally:
                     self.waiting.pop(instance, None)
+            instance.meter.published += 1
+            instance.meter.published_bytes += size
             for outlet in outlets:
                 outlet.emitted += size
                 subscription = outlet.port.subscription

@@ -40,6 +40,9 @@ class Observer:
     transitions: Collection[str] = ()
     """The states whose entry it hears of, beside those that a task asks for."""
 
+    trace: bool = False
+    """Whether its jobs record each round for `Job.trace`, as if submitted with `trace=True`."""
+
     def on_event(self, event: Event) -> None:
         raise NotImplementedError
 

@@ -29,12 +29,26 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
         "--transport", metavar="NAME", help="shm, inproc, tcp or a plugin's name.  [default: shm]"
     )
     @click.option("--config", metavar="FILE", help="A TOML file of runtime options and datasets.")
+    @click.option("--watch", is_flag=True, help="Show live stats, and then name the bottleneck.")
+    @click.option("--trace", metavar="FILE", help="Write a timeline that opens in Perfetto.")
     @functools.wraps(command)
     def with_runtime(
-        nodes: int | list[str] | None, transport: str | None, config: str | None, **arguments: Any
+        nodes: int | list[str] | None,
+        transport: str | None,
+        config: str | None,
+        watch: bool,
+        trace: str | None,
+        **arguments: Any,
     ) -> None:
         start = functools.partial(_start, config, nodes=nodes, transport=transport)
-        command(start=start, **arguments)
+        if not watch and trace is None:
+            command(start=start, **arguments)
+            return
+
+        from granules_apps.commands.diagnostics import diagnostics
+
+        with diagnostics(watch, trace) as plugin:
+            command(start=functools.partial(start, plugins=[plugin]), **arguments)
 
     return with_runtime
 

@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print each reported value as a JSON line.")
 @click.option("--seed", type=click.IntRange(min=0), help="Fixes every task's ctx.rng.")
 @click.option("--stop-after", type=click.FloatRange(min=0), metavar="S", help="Stop in S seconds.")
+@click.option("--mermaid", is_flag=True, help="Print a picture of the graph, and do not run it.")
 @runtime_options
 def command(
     target: str,
     as_json: bool,
     seed: int | None,
     stop_after: float | None,
+    mermaid: bool,
     start: Callable[[], Runtime],
 ) -> None:
     """Run a graph, and print what it reports.
@@ -41,6 +43,12 @@ def command(
     Ctrl-C or SIGTERM stops the job and lets it drain. A second one cancels it.
     """
     work = _load(target)
+    if mermaid:
+        if isinstance(work, Task):
+            task, work = work, Graph()
+            work.add(task)
+        output([work.mermaid()])
+        return
     with start() as runtime:
         job = runtime.submit(work, seed=seed, stop_after=stop_after)
         _stop_on_signals(job)

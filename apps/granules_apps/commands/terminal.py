@@ -3,10 +3,14 @@
 import io
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+watched = threading.Event()
+"""Set under --watch, whose view takes the place of the line of progress."""
 
 
 def printable(text: str) -> str:
@@ -30,7 +34,7 @@ def note(text: str) -> None:
 @contextmanager
 def progress(title: str, unit: str) -> Iterator[Callable[[int], None] | None]:
     """Shows a line of progress, and gives a function that sets its count. Off a terminal, None."""
-    if not sys.stderr.isatty():
+    if watched.is_set() or not sys.stderr.isatty():
         yield None
         return
 

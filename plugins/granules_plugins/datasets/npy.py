@@ -105,6 +105,7 @@ class ArrayReader(Reader):
     def read(self, limit: int | None) -> Batch:
         start, size = self._cursor, len(self._array)
         self._cursor = min(start + (self._handy if limit is None else limit), size)
+        self.progress = self._cursor / max(size, 1)
         return Batch(self._array[start : self._cursor], self._cursor, self._cursor < size)
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ class SpanReader(Reader):
 
     def __init__(self, span: Span, cursor: int | None) -> None:
         self.cursor = span.start if cursor is None else cursor
-        self.more = True
+        self.more, self._span = True, span
         self.first_skipped = ""
         self._failure: DatasetError | None = None
 
@@ -106,6 +106,9 @@ class SpanReader(Reader):
         except DatasetError as error:
             self._failure = error
             raise
+        file, start, end, _ = self._span
+        if (whole := (end or file.length) - start) > 0:
+            self.progress = min(max((self.cursor - start) / whole, self.progress), 1.0)
         return Batch(records, self.cursor, self.more)
 
 

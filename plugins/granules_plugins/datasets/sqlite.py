@@ -64,8 +64,9 @@ class SqliteDataset(Dataset):
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:
             return TableFollower(self._request, partition.detail, cursor, notify)
-        kind = RangeReader if partition.detail["by"] == "rowid" else SnapshotReader
-        return kind(self._request, partition.detail, cursor)
+        if partition.detail["by"] == "rowid":
+            return RangeReader(self._request, partition.detail, cursor, partition.weight)
+        return SnapshotReader(self._request, partition.detail, cursor)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         table = self._request.table

@@ -122,6 +122,10 @@ class RangeReader(_Pager):
     _relation: Relation | None = None
     _schema: int | None = None
 
+    def __init__(self, request: Request, detail: dict[str, Any], cursor: Any, rows: float) -> None:
+        super().__init__(request, detail, cursor)
+        self.rows = max(rows, 1)
+
     def page(self, limit: int) -> Batch:
         first, last = self.detail["first"], self.detail["last"]
         with self.database.transaction():
@@ -139,6 +143,10 @@ class RangeReader(_Pager):
             with self.database.naming():
                 rows = self.database.connection.execute(f"SELECT * {rest}", [start, end])
                 records = self._relation.dicts(rows)
+        if self.cursor is not None and not self.progress:  # it was opened part of the way through
+            self.progress = (self.cursor - first + 1) / (last - first + 1)
+        # Rowids may have wide gaps, so rows are counted.
+        self.progress = min(self.progress + len(records) / self.rows, 1.0)
         return Batch(records, end, end != last)
 
     def _describe(self, schema: int) -> Relation:
@@ -172,6 +180,7 @@ class SnapshotReader(_Pager):
         sql = "SELECT * FROM temp._granules_rows WHERE rowid > ? ORDER BY rowid LIMIT ?"
         rows = self.database.rows(sql, [done, limit])
         done += len(rows)
+        self.progress = done / max(self._count, 1)
         cursor = (done, digest(rows[-1])) if rows else self.cursor
         return Batch(self._relation.dicts(rows), cursor, done < self._count)
 

@@ -9,6 +9,7 @@ goes back and counts them.
 """
 
 import codecs
+import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -72,6 +73,8 @@ class TextFile:
         self.path, self.encoding, self.lenient = path, encoding, lenient
         self.damaged = False
         """Whether such bytes have been met."""
+        self.length = 0.0
+        """The place of its end, once reading has begun. Unless it is `splittable`, an estimate."""
 
     @property
     def splittable(self) -> bool:
@@ -125,7 +128,12 @@ class TextFile:
                 source, at = self._recode(source), 0
             else:
                 at = stream.seek(max(start - 1, 0))  # a byte early, to notice a file cut short
+            self.length = size = os.fstat(stream.fileno()).st_size
+            converted = not self.splittable
             for chunk in source:
+                if converted:  # the rest is taken to unpack as what has been read did
+                    used = os.lseek(stream.fileno(), 0, os.SEEK_CUR)
+                    self.length = (at + len(chunk)) * size / max(used, 1)
                 if wanted := chunk[max(start - at, 0) : None if end is None else end - at]:
                     yield wanted
                 at += len(chunk)

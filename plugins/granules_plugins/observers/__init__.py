@@ -1,0 +1,1 @@
+"""Observers that come with Granules."""
