@@ -33,8 +33,8 @@ def explain(stats: JobStats) -> str:
         return f"Too short to judge: the job {took} only {duration(case.time)}."
     rules = (
         case.traffic, case.full_edge, case.full_stream, case.exchanges, case.small_rounds,
-        case.straggler, case.uneven_steps, case.idle, case.setup, case.one_lock, case.waiting,
-        case.too_few,
+        case.straggler, case.uneven_steps, case.idle, case.setup, case.crowded, case.one_lock,
+        case.waiting, case.too_few,
     )  # fmt: skip
     return next(filter(None, (rule() for rule in rules)), None) or case.none()
 
@@ -192,6 +192,20 @@ class _Case:
             "more instances, or keep the job running and give it more to do."
         )
 
+    def crowded(self) -> str | None:
+        nodes = self.stats.nodes
+        waited = sum(node.crowded for node in nodes) / len(nodes)
+        # Many sleepers add up to a long wait too, but they have no use for a core.
+        if waited < MATTERS * self.time or self.stage.cpu < 0.05 * self.time:
+            return None
+        if self.cores_used >= 0.75 * self.stats.cores:  # its own threads are the crowd
+            return None
+        return (
+            f"A crowded machine: the job got {self.cores_used:.1f} of "
+            f"{_some(self.stats.cores, 'core')}, and each node waited for one for "
+            f"{self._share(waited)}, so run fewer other programs beside it."
+        )
+
     def one_lock(self) -> str | None:
         """Threads of one process that take turns keep it at about one core."""
         processes, stage = len(self.processes), self.stage
@@ -256,6 +270,8 @@ class _Case:
         worst = max(stage.instances, key=attrgetter("work"))
         others = max(stage.work - worst.work, 0) / (len(stage.instances) - 1)
         stands_out = worst.work >= SKEW * others and worst.work - others >= MATTERS * self.time
+        if self.crowded():  # then one may only have been unlucky, unless it also computed more
+            stands_out &= worst.cpu * (len(stage.instances) - 1) >= SKEW * (stage.cpu - worst.cpu)
         return (worst, others) if stands_out else None
 
     def _fullness(self, edge: EdgeStats) -> float:

@@ -118,10 +118,10 @@ def _everything(stats: JobStats) -> Iterator[Table]:
     ]
     yield Table(["gang", "supersteps", "w", "mean w", "h", "wait"], rows)
     rows = [
-        [str(n.node), _name(n.machine), str(n.pid), _time(n.cpu), _size(n.memory)]
+        [str(n.node), _name(n.machine), str(n.pid), _time(n.cpu), _time(n.crowded), _size(n.memory)]
         for n in stats.nodes
     ]
-    yield Table(["node", "machine", "pid", "cpu", "memory"], rows, 2)
+    yield Table(["node", "machine", "pid", "cpu", "crowded", "memory"], rows, 2)
 
 
 def _stage(name: str, stage: StageStats, each: bool) -> Iterator[list[str]]:

@@ -124,13 +124,17 @@ class EdgeStats:
 
 @attrs.frozen
 class NodeStats:
-    """The process's `cpu` time since the job began, for any job, and its resident `memory`."""
+    """The process's `cpu` time since the job began, for any job, and its resident `memory`.
+
+    `crowded` is the time that its workers waited for a core, summed. Only Linux measures it.
+    """
 
     node: int
     machine: str
     pid: int
     cpu: float
     memory: int
+    crowded: float = 0.0
 
 
 @attrs.frozen(repr=False)

@@ -14,13 +14,16 @@ from granules.node.meter import MOST_SPANS
 if TYPE_CHECKING:
     from granules.node.deployment import Deployment
     from granules.node.instance import Instance
+    from granules.node.node import Node
     from granules.wire.plan import EdgePlan
 
 
 def counters(job: Deployment, spans: bool) -> dict[str, Any]:
     node, now, wall = job.node, job.node.clock(), time.time()
+    cpu, before = time.process_time() - job.cpu_at_start, job.delays_at_start
+    crowded = sum(max(delay - before.get(id, 0), 0) for id, delay in delays(node).items())
     return {
-        "node": (node.number, os.getpid(), time.process_time() - job.cpu_at_start, _memory()),
+        "node": (node.number, os.getpid(), cpu, _memory(), crowded / 1e9),
         "epoch": wall - now,  # added to a time of this node, gives one since the epoch
         "instances": [(i.number, *_instance(i, now)) for i in job.instances],
         "edges": [_edge(job, edge, now) for edge in job.plan.edges],
@@ -130,6 +133,19 @@ def _edge(job: Deployment, edge: EdgePlan, now: float) -> dict[str, float]:
         "backlog_bytes": sum(inlet.arrived - inlet.taken for inlet in living),
         "full": sum(p.full_for + (now - p.full_since if p.full_since != inf else 0) for p in ports),
     }
+
+
+def delays(node: Node) -> dict[int | None, int]:
+    """By worker, the nanoseconds for which it could have run and had no core. Only Linux tells.
+
+    Nothing else sets a round that sleeps apart from one that other programs crowd out.
+    """
+    found = {}
+    for worker in list(node.pool.workers):
+        id = worker.thread.native_id if worker.thread else None
+        with suppress(OSError), open(f"/proc/self/task/{id}/schedstat", "rb", 0) as file:
+            found[id] = int(file.read(100).split()[1])
+    return found
 
 
 def _memory() -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from granules.kernel.flow import Inlet, Outlet
 from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
-from granules.node.counters import counters
+from granules.node.counters import counters, delays
 from granules.node.crew import Crew
 from granules.node.feed import Feed
 from granules.node.instance import Instance
@@ -35,6 +35,7 @@ class Deployment:
         self.started = self.cancelled = self.reported = False
         self.abandoned: list[str] = []
         self.started_at, self.cpu_at_start = inf, process_time()
+        self.delays_at_start = delays(node)
         self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
         self.probes: set[int] = set()
         self.inlets: dict[int, Inlet] = {}

@@ -239,3 +239,20 @@ def test_the_share_read_rises_evenly_in_every_kind_of_dataset(tmp_path):
         assert shares == pytest.approx([0.25, 0.5, 0.75, 1], abs=slack), name
         assert all(a < b for a, b in pairwise(shares)) and seen[-1][name].records == rows
     assert seen[-1]["empty"].share == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux measures it")
+def test_nodes_on_one_core_count_the_time_that_they_waited_for_it():
+    def work(ctx):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        ctx.sync()
+        compute(0.2)
+
+    with Runtime(nodes=2) as rt:
+        job = rt.submit(work, instances=2, gang=True)
+        job.result()
+        later = rt.submit(lambda ctx: None, instances=2)
+        later.result()
+    assert sum(node.crowded for node in job.stats().nodes) > 0.1
+    stats = later.stats()
+    assert all(node.crowded < 2 * (stats.ended - stats.submitted) + 0.05 for node in stats.nodes)

@@ -24,17 +24,19 @@ def run():
         yield run
 
 
-def timed(job, total, used, cores=4, processes=None, gang=None, **stages):
+def timed(job, total, used, cores=4, processes=None, gang=None, crowded=0, first=None, **stages):
     """The job's stats, had it taken `total` s on `used` cores, with these times in each stage."""
     stats, changed = job.stats(), {}
     for name, stage in stats.stages.items():
         zero = dict.fromkeys(["busy", "setup", "teardown", "queued", "blocked", "synced"], 0)
         times = {**zero, "cpu": stages[name].get("busy", 0), "total": total, **stages[name]}
         instances = [attrs.evolve(one, **times) for one in stage.instances]
+        instances[0] = attrs.evolve(instances[0], **first or {})
         steps = stage.gang and attrs.evolve(stage.gang, **gang)
         changed[name] = attrs.evolve(stage, instances=instances, gang=steps)
     count = processes or cores
-    nodes = [attrs.evolve(stats.nodes[0], pid=n, cpu=used * total / count) for n in range(count)]
+    node = attrs.evolve(stats.nodes[0], cpu=used * total / count, crowded=crowded)
+    nodes = [attrs.evolve(node, pid=pid) for pid in range(count)]
     edges = [attrs.evolve(edge, full=0) for edge in stats.edges]
     return attrs.evolve(stats, stages=changed, nodes=nodes, edges=edges, cores=cores).explain()
 
@@ -166,3 +168,13 @@ def test_idle_cores_are_blamed_on_too_few_instances_or_the_global_lock(run):
     assert timed(job, 1, 2, 2, x=busy).startswith("No one bottleneck: the tasks kept 2.0 of 2")
     assert timed(job, 1, 7.5, 8, x=busy).startswith("No one bottleneck")  # a library's threads
     assert timed(job, 1, 1, 2, processes=1, x=turns).startswith("Python's global lock")
+
+
+def test_rounds_that_are_crowded_out_are_not_taken_for_sleepers(run):
+    job, slow = run(lambda ctx: None, name="x", instances=2), {"busy": 1, "cpu": 0.2}
+    assert timed(job, 1, 0.4, 2, x=slow).startswith("Rounds that wait")
+    assert timed(job, 1, 0.4, 2, crowded=0.8, x=slow).startswith("A crowded machine")
+    quick = {"busy": 0.4, "cpu": 0.2}
+    assert timed(job, 1, 0.4, 2, crowded=0.5, first=slow, x=quick).startswith("A crowded machine")
+    heavy = {"busy": 1, "cpu": 0.5}
+    assert timed(job, 1, 0.7, 2, crowded=0.4, first=heavy, x=quick).startswith("A straggler")
