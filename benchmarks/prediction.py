@@ -43,7 +43,8 @@ def families():
     return [
         Family("matmul", Product, "shift", (3, 2, 2), 8, (800, 2), [(1200, 2), (2000, 1)]),
         Family("matmul", thin_product, "shift", (2, 2, 2), 8, (800, 10), [(1100, 30), (1400, 20)]),
-        Family("k-means", Means, "allreduce", (1, 0, 1), 64, (2**18, 10), [(2**19, 30), (2**21, 8)]),
+        Family("matmul", Product, "shift", (3, 2, 2), 4, (8, 300), [(12, 2000)]),
+        Family("k-means", Means, "allreduce", (1, 0, 1), 64, (2**18, 8), [(2**19, 20), (2**21, 8)]),
         Family("k-means", Means, "allreduce", (1, 0, 1), 64, (256, 300), [(512, 1500)]),
         Family("heat", Heat, "halo", (2, 1, 2), 4, (800, 30), [(1200, 80), (2000, 30)]),
         Family("heat", Heat, "halo", (2, 1, 2), 4, (8, 600), [(16, 4000)]),
