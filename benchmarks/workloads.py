@@ -1,6 +1,12 @@
 """What is measured, beside whom, and the target of each."""
 
-from benchmarks import engine_workloads, inputs, matmul_workloads, strain_workloads
+from benchmarks import (
+    engine_workloads,
+    graph_exec_workloads,
+    inputs,
+    matmul_workloads,
+    strain_workloads,
+)
 from benchmarks.harness import Contender, Workload
 
 
@@ -21,6 +27,7 @@ def workloads(quick):
 
     return [
         *engine_workloads.workloads(quick),
+        *graph_exec_workloads.workloads(quick),
         *strain_workloads.workloads(quick),
         *matmul_workloads.workloads(quick),
         Workload(

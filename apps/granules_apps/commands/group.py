@@ -12,6 +12,9 @@ from granules_apps.commands.terminal import printable
 
 COMMANDS = (
     "calibrate",
+    "exec",
+    "graph",
+    "grep",
     "kmeans",
     "matmul",
     "node",

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -24,6 +25,16 @@ def output(lines: Iterable[str]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
     sys.stdout.writelines(f"{line}\n" for line in lines)
     sys.stdout.flush()
+
+
+def write_through(stream: TextIO, data: bytes) -> None:
+    """Passes on bytes as they are. On a terminal they take the place of the line of progress."""
+    if not data:
+        return
+    if stream.isatty() and sys.stderr.isatty():
+        data = b"\r\x1b[K" + data.removesuffix(b"\n") + b"\n"
+    stream.buffer.write(data)
+    stream.buffer.flush()
 
 
 def note(text: str) -> None:

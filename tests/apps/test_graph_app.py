@@ -1,0 +1,181 @@
+import gzip
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from granules import Checkpoint, CheckpointError, DatasetError, Runtime
+from granules_apps.graph import UNREACHED, analyse
+
+GRAPH = [sys.executable, "-m", "granules_apps", "graph"]
+CLEAN = "1 2 0.5\n2 3 1.25\n1 3 2\n7 3 1\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def rt():
+    with Runtime(nodes=3, transport="inproc") as runtime:
+        yield runtime
+
+
+def save(text, name="edges.txt"):
+    Path(name).write_bytes(gzip.compress(text.encode()) if ".gz" in name else text.encode())
+    return name
+
+
+def as_dict(result):
+    return dict(zip(result.vertices.tolist(), result.values.tolist(), strict=True))
+
+
+def test_the_graphalytics_examples_are_reproduced(rt, data):
+    for kind, source in ("directed", 1), ("undirected", 2):
+        stem = data / "graphs" / f"example-{kind}"
+        for name, suffix, options in [
+            ("pagerank", "PR", {"iterations": 2}),
+            ("bfs", "BFS", {"source": source}),
+            ("sssp", "SSSP", {"source": source}),
+            ("wcc", "WCC", {}),
+        ]:
+            options |= {"vertices": f"{stem}.v", "undirected": kind == "undirected"}
+            result = analyse(name, f"{stem}.e", rt, **options)
+            expected = np.loadtxt(f"{stem}-{suffix}")
+            np.testing.assert_allclose(np.c_[result.vertices, result.values], expected, rtol=1e-12)
+
+
+def test_a_random_graph_with_sparse_ids_agrees_with_plain_loops(rt, monkeypatch):
+    monkeypatch.setattr("granules_apps.graph.algorithms.BLOCK", 50)
+    monkeypatch.setattr("granules_apps.graph.algorithms.BAND", 16)
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 2**64, 300, np.uint64).tolist()
+    edges = [(ids[a], ids[b], rng.random()) for a, b in rng.integers(0, 290, (450, 2))]
+    path, source = save("".join(f"{a}\t{b}\t{w}\n" for a, b, w in edges)), edges[0][0]
+    vertices = save("\n".join(map(str, ids)), "vertices.txt")
+
+    hops = dict.fromkeys(ids, UNREACHED) | {source: 0}
+    distances = dict.fromkeys(ids, np.inf) | {source: 0}
+    labels, ranks = {v: v for v in ids}, dict.fromkeys(ids, 1 / 300)
+    degrees = {v: sum(a == v for a, _, _ in edges) for v in ids}
+    for _ in range(200):
+        dangling = sum(ranks[v] for v in ids if not degrees[v])
+        old, ranks = ranks, dict.fromkeys(ids, (0.15 + 0.85 * dangling) / 300)
+        for a, b, weight in edges:
+            ranks[b] += 0.85 * old[a] / degrees[a]
+            hops[b] = min(hops[b], hops[a] + 1)
+            distances[b] = min(distances[b], distances[a] + weight)
+            labels[a] = labels[b] = min(labels[a], labels[b])
+
+    def ours(name, **options):
+        return as_dict(analyse(name, path, rt, vertices=vertices, **options))
+
+    assert ours("pagerank") == pytest.approx(ranks, rel=1e-7)
+    assert ours("bfs", source=source) == hops
+    assert ours("sssp", source=source) == distances
+    assert ours("wcc") == labels
+
+
+def test_a_long_chain_is_one_component_after_few_rounds(rt):
+    chain = np.random.default_rng(0).permutation(5000)
+    np.savetxt("edges.txt", np.c_[chain[:-1], chain[1:]], "%d")
+    result = analyse("wcc", "edges.txt", rt)
+    assert result.values.tolist() == [0] * 5000
+    assert result.iterations < 20
+
+
+def test_edge_lists_as_people_save_them_give_the_clean_result(rt):
+    for name, text in [
+        (
+            "snap.txt",
+            "# Nodes: 4\r\n# From\tTo\r\n" + CLEAN.replace(" ", "\t").replace("\n", "\r\n"),
+        ),
+        ("konect.txt", "% asym\n" + CLEAN.replace("\n", " 1700000000\n")),
+        ("header.csv", "\ufeffsource,target,weight\n" + CLEAN.replace(" ", ", ") + ",,\n"),
+        ("excel.csv", CLEAN.replace(" ", ";").replace(".", ",")),
+        ("quoted.csv", re.sub(r"(\S+)", r'"\1"', CLEAN).replace(" ", ",")),
+        ("loose.txt", "\n  " + CLEAN.replace("\n", "  # note\n\n").rstrip()),
+        ("packed.txt.gz", CLEAN),
+    ]:
+        result = analyse("sssp", save(text, name), rt, source=1)
+        assert as_dict(result) == {1: 0, 2: 0.5, 3: 1.75, 7: np.inf}, name
+    assert as_dict(analyse("wcc", save("-5 4\n"), rt)) == {-5: -5, 4: -5}
+
+
+def test_bad_input_is_named_with_its_line(rt):
+    many = CLEAN * 5000
+    for text, cause in [
+        (many + "4\n" + many + "5\n", "line 20001: an edge needs a source and a target"),
+        (many + "a b c\n" + many, "line 20001: a vertex must be a whole number, not 'a'"),
+        ("1 2 1\nx y z\n", "line 2: a vertex must be a whole number, not 'x'"),
+        ("1.5 2 1\n", "line 1: a vertex must be a whole number, not '1.5'"),
+        ("1,,2,3\n", "line 1: a vertex must be a whole number, not ''"),
+        (f"1 {2**64} 1\n", "does not fit in 64 bits"),
+        (f"1 {2**63} 1\n1 -1 1\n", "both negative and above"),
+        (many + "1 2 -3\n", "line 20001: the weight -3 is negative"),
+        ("1 2 nan\n", "line 1: a weight must be a finite number"),
+        ("1 2 0,5\n", "line 1: a weight must be a finite number"),
+        ("1 2\n", "line 1: the edge has no weight"),
+        (",a,b\n0,1,2\n", "line 1: the columns must start with source, target"),
+        ("target,source,weight\n0,1,2\n", "line 1: the columns must start with source, target"),
+        ("%%MatrixMarket matrix\n2 2 1\n1 2 1\n", "Matrix Market"),
+        ("# nothing\n", "has no edges"),
+        ("", "has no edges"),
+        ("0 2 1\n", "the source 1 is no vertex"),
+    ]:
+        with pytest.raises(DatasetError, match=re.escape(cause)):
+            analyse("sssp", save(text), rt, source=1)
+    with pytest.raises(DatasetError, match="the vertex 7 is not in v"):
+        analyse("wcc", save(CLEAN), rt, vertices=save("1\n2\n3\n", "v"))
+
+
+def test_the_command_prints_vertex_value_lines_or_one_line_of_error():
+    def run(*arguments):
+        done = subprocess.run([*GRAPH, *arguments], capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    path = save("1 2 0.5\n3 1 1\n")
+    lines = "1 0.000000000000000e+00\n2 5.000000000000000e-01\n3 Infinity\n"
+    assert run("sssp", path, "--source", "1") == (0, lines, "")
+    error = "Error: edges.txt: the source 9 is no vertex of the graph\n"
+    assert run("bfs", path, "--source", "9") == (1, "", error)
+    assert run("bfs", path)[0] == 2
+
+
+def test_a_finished_checkpoint_gives_its_answer_again_but_not_for_changed_edges(rt):
+    path, saving, seen = save(CLEAN), Checkpoint("saved"), []
+    first = analyse("pagerank", path, rt, checkpoint=saving, progress=seen.append)
+    assert seen[-1] == first.iterations
+    assert as_dict(analyse("pagerank", path, rt, checkpoint=saving)) == as_dict(first)
+    with pytest.raises(CheckpointError, match=r"edges\.txt"):
+        analyse("pagerank", save(CLEAN + "3 1\n"), rt, checkpoint=saving)
+
+
+def test_killing_a_node_and_then_the_host_changes_no_distance(eventually):
+    length = 2500
+    save("".join(f"{v} {v + 1}\n" for v in range(length)))
+    command = [*GRAPH, "bfs", "edges.txt", "--source", "0", "--nodes", "2"]
+    command += ["--checkpoint", "saved", "--checkpoint-every", "0.01"]
+
+    def two_more_checkpoints():
+        for _ in range(2):
+            known = set(Path("saved").glob("checkpoint-*[0-9]"))
+            eventually(lambda known=known: set(Path("saved").glob("checkpoint-*[0-9]")) - known)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as host:
+        try:
+            two_more_checkpoints()
+            nodes = set(psutil.Process(host.pid).children())
+            next(iter(nodes)).kill()
+            eventually(lambda: set(psutil.Process(host.pid).children()) - nodes)
+            two_more_checkpoints()
+        finally:
+            host.kill()
+        assert host.stdout.read() == b""
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == "".join(f"{v} {v}\n" for v in range(length + 1))
