@@ -100,6 +100,7 @@ def test_edge_lists_as_people_save_them_give_the_clean_result(rt):
         ("excel.csv", CLEAN.replace(" ", ";").replace(".", ",")),
         ("quoted.csv", re.sub(r"(\S+)", r'"\1"', CLEAN).replace(" ", ",")),
         ("loose.txt", "\n  " + CLEAN.replace("\n", "  # note\n\n").rstrip()),
+        ("floats.txt", re.sub(r"\S+", lambda cell: f"{float(cell[0]):.18e}", CLEAN)),
         ("packed.txt.gz", CLEAN),
     ]:
         result = analyse("sssp", save(text, name), rt, source=1)
@@ -114,6 +115,7 @@ def test_bad_input_is_named_with_its_line(rt):
         (many + "a b c\n" + many, "line 20001: a vertex must be a whole number, not 'a'"),
         ("1 2 1\nx y z\n", "line 2: a vertex must be a whole number, not 'x'"),
         ("1.5 2 1\n", "line 1: a vertex must be a whole number, not '1.5'"),
+        ("1.23E+11 2 1\n", "line 1: a vertex must be a whole number"),
         ("1,,2,3\n", "line 1: a vertex must be a whole number, not ''"),
         (f"1 {2**64} 1\n", "does not fit in 64 bits"),
         (f"1 {2**63} 1\n1 -1 1\n", "both negative and above"),
@@ -156,11 +158,12 @@ def test_a_finished_checkpoint_gives_its_answer_again_but_not_for_changed_edges(
         analyse("pagerank", save(CLEAN + "3 1\n"), rt, checkpoint=saving)
 
 
-def test_killing_a_node_and_then_the_host_changes_no_distance(eventually):
-    length = 2500
+def test_killing_a_node_and_then_the_host_changes_no_distance(eventually, monkeypatch):
+    length = 4000
     save("".join(f"{v} {v + 1}\n" for v in range(length)))
-    command = [*GRAPH, "bfs", "edges.txt", "--source", "0", "--nodes", "2"]
-    command += ["--checkpoint", "saved", "--checkpoint-every", "0.01"]
+    command = [*GRAPH, "bfs", "edges.txt", "--source", "0", "--config", "two.toml"]
+    command += ["--checkpoint", "saved", "--checkpoint-every", "0"]
+    save("nodes = 2\nthreads = 1\n", "two.toml")
 
     def two_more_checkpoints():
         for _ in range(2):
@@ -177,5 +180,7 @@ def test_killing_a_node_and_then_the_host_changes_no_distance(eventually):
         finally:
             host.kill()
         assert host.stdout.read() == b""
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout == "".join(f"{v} {v}\n" for v in range(length + 1))
+    monkeypatch.delattr("granules_apps.graph.algorithms.Distances.first")  # it cannot start afresh
+    with Runtime(nodes=2, threads=1, transport="inproc") as rt:
+        result = analyse("bfs", "edges.txt", rt, source=0, checkpoint=Checkpoint("saved"))
+    assert result.values.tolist() == list(range(length + 1))

@@ -138,9 +138,7 @@ class Share:
         return True
 
     def _id(self, cell: str) -> int:
-        if not _ID.fullmatch(cell):
-            raise ValueError(_not_an_id(cell))
-        value = int(cell)
+        value = int(cell) if _ID.fullmatch(cell) else _whole(cell)
         if not -(2**63) <= value < 2**64:
             raise ValueError(f"the vertex {value} does not fit in 64 bits")
         self.negative |= value < 0
@@ -169,13 +167,22 @@ def _delimiter(line: str) -> str | None:
     return found[1] if found else None
 
 
+def _whole(cell: str) -> int:
+    """An id that was saved as a float, such as 12.0, unless that may have lost digits."""
+    if len(cell) <= 30 and _NUMBER.fullmatch(cell) and abs(float(cell)) < 2**53:
+        digits, _, exponent = cell.lower().partition("e")
+        if float(cell).is_integer() and 0 <= int(exponent or 0) <= len(digits.partition(".")[2]):
+            return int(float(cell))
+    raise ValueError(_not_an_id(cell))
+
+
 def _not_an_id(cell: str) -> str:
     return f"a vertex must be a whole number, not {cell[:40]!r}"
 
 
 def _weight(cells: list[str], delimiter: str | None) -> float:
     if len(cells) < 3 or not cells[2]:
-        raise ValueError("the edge has no weight; for a graph without weights, use bfs")
+        raise ValueError("the edge has no weight in column 3; without weights, use bfs")
     text = cells[2].replace(",", ".") if delimiter == ";" else cells[2]
     if not _NUMBER.fullmatch(text) or float(text) == np.inf:
         raise ValueError(f"a weight must be a finite number such as 0.5, not {cells[2][:40]!r}")
