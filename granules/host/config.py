@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Final
 
+from granules.host.brokered import anchor
 from granules.model.errors import GranulesError, unknown
 from granules.model.task import DatasetSpec
 from granules.plugin.registry import Plugins
@@ -20,6 +21,7 @@ KEYS: Final[dict[str, tuple[type, ...]]] = {
     "plugins": (list,),
     "node_timeout": (int, float),
     "datasets": (dict,),
+    "streams": (dict,),
 }
 
 
@@ -32,7 +34,9 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
                 raise GranulesError("keep the secret in a file of its own, named by secret_file")
             if key not in KEYS:
                 raise GranulesError(unknown("key", key, KEYS))
-            if type(value) not in KEYS[key]:
+            if key == "streams":
+                options[key] = anchor(value, Path(path).absolute().parent)
+            elif type(value) not in KEYS[key]:
                 kinds = " or ".join(kind.__name__ for kind in KEYS[key])
                 raise GranulesError(f"{key} must be of type {kinds}, not {value!r}")
         options["plugins"] = [_plugin(name) for name in options.get("plugins", ())]

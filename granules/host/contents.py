@@ -1,6 +1,7 @@
 """What a checkpoint holds, in built-in types. The keys here are part of the stored format.
 
 id, seed      of the job, for as long as the folder lasts
+position      where its subscriptions started, if its streams are on a broker
 graph         facts that tell it from another graph
 instances     by stage and index, what its node saved, with each large block as a blob's name
 partitions    by stage and dataset, each instance's partitions, for those that have been read
@@ -44,21 +45,24 @@ class Contents:
         facts: dict[str, str],
         seed: int | None,
         saved: Mapping[str, Any] | None,
+        position: Any,
     ) -> None:
         self.run, self.store = run, store
         self.names = class_names(run.bundle.classes)
         self.shares: dict[tuple[int, str], DatasetPlan] = {}
-        self.own = {"id": os.urandom(8).hex(), "seed": seed, "graph": facts}
+        self.own = {"id": os.urandom(8).hex(), "seed": seed, "graph": facts, "position": position}
         if saved is not None:
             why = difference(saved["graph"], facts)
             if seed not in (None, saved["seed"]):
                 why = why or f"the seed was {saved['seed']}, and is {seed}"
+            if (saved.get("position") is None) != (position is None):
+                why = why or f"its streams were {'on a broker' if position is None else 'built in'}"
             if why:
                 raise CheckpointError(
                     f"{store.folder} holds a checkpoint of another graph: {why}. Submit the same "
                     "graph, or use another folder"
                 )
-            self.own = {key: saved[key] for key in self.own}
+            self.own = {key: saved.get(key) for key in self.own}
         elif seed is None:
             self.own["seed"] = int.from_bytes(os.urandom(16))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
@@ -15,6 +15,7 @@ from granules.host.modules import Modules
 from granules.host.run import Runs
 from granules.host.sharing import Shares
 from granules.model.errors import Cancelled
+from granules.plugin.broker import Broker
 from granules.plugin.launcher import Launcher, Place
 from granules.plugin.registry import Plugins
 from granules.wire.plan import Settings
@@ -32,6 +33,7 @@ class Wishes(NamedTuple):
     plugins: Sequence[object]
     node_timeout: float
     virtual: bool
+    streams: Mapping[str, Any] | None
 
 
 class Engine:
@@ -44,6 +46,15 @@ class Engine:
         transport, self.launcher = self._choose(wishes)
         with ExitStack() as on_error:
             on_error.callback(self.launcher.close)
+            self.outside: Broker | None = None
+            self._broker: Callable[[], Broker] | None = None
+            if wishes.streams is not None:
+                from granules.host.brokered import maker
+
+                self._broker = maker(wishes.streams, self.plugins)
+                self.outside = self._broker()
+                on_error.callback(self.outside.close)
+                self.outside.open()
             places = self.launcher.open(wishes.nodes, secret, wishes.node_timeout)
             self.places = _on_this_machine(wishes.nodes) if places is None else places
             self.remote = any(place.remote for place in self.places)
@@ -74,6 +85,8 @@ class Engine:
         finally:
             cluster.close()
             self.launcher.close()
+            if self.outside is not None:
+                self.outside.close()
             with cluster.lock:
                 self.runs.broker.announce()
                 self.shares.clear()
@@ -109,6 +122,7 @@ class Engine:
             virtual=wishes.virtual,
             machine=place.machine,
             remote=place.remote,
+            broker=self._broker,
         )
 
 

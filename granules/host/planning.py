@@ -76,6 +76,9 @@ class Planner:
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
         self.surroundings = surroundings(engine, definitions)
+        self.position: Any = None  # where its subscriptions start, if streams are on a broker
+        if engine.outside is not None and self.streams:
+            self.position = engine.outside.position()
 
     def new_run(self, kind: type[R]) -> R:
         run = kind(self.engine.runs, self.bundle, self.audience, self.asked)
@@ -104,7 +107,8 @@ class Planner:
             subscriptions = count(self.subscriptions)
         stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
         for (stage, name), (stream, subscribes) in self.streams.items():
-            id = next(subscriptions) if subscribes else None
+            id = next(subscriptions) if subscribes and self.position is None else None
+            stream = stream._replace(position=self.position if subscribes else None)
             stages[self.numbers[stage]].streams[name] = stream._replace(id=id)
         edges = [
             EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)

@@ -43,6 +43,7 @@ class Runtime:
     `nodes` is a count, by default of the usable cores, or the addresses of running `granules node`
     servers, which need the `secret` or its file. `threads` is a hard cap on the rounds that run at
     once on each node. A node that neither answers nor computes for `node_timeout` is lost.
+    `streams` names a broker plugin to carry the streams, with its options.
     """
 
     _job_type: ClassVar[type[Job]] = Job
@@ -58,12 +59,20 @@ class Runtime:
         plugins: Iterable[object] = (),
         node_timeout: float | timedelta = 15,
         datasets: Mapping[str, DatasetSpec] | None = None,
+        streams: Mapping[str, Any] | None = None,
     ) -> None:
         threads = None if threads is None else whole_number("threads", threads)
         if (timeout := seconds(node_timeout)) < 1:
             raise GraphError(f"node_timeout must be at least a second, not {node_timeout!r}")
         wishes = Wishes(
-            _nodes(nodes), threads, transport, launcher, list(plugins), timeout, self._virtual
+            _nodes(nodes),
+            threads,
+            transport,
+            launcher,
+            list(plugins),
+            timeout,
+            self._virtual,
+            streams,
         )
         self._pid = os.getpid()
         self._datasets = dict(datasets or {})
@@ -247,6 +256,10 @@ class Runtime:
 
     def stream(self, topic: str) -> Stream:
         """A topic to publish to."""
+        if (outside := self._engine.outside) is not None:
+            from granules.host.brokered import BrokerStream
+
+            return BrokerStream(outside, self._cluster, topic)
         return Stream(self._engine.runs.broker, topic, _capture_copy)
 
     def executor(self) -> Executor:

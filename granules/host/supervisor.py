@@ -40,7 +40,8 @@ class Supervisor:
         self.thread = threading.Thread(target=self._watch, name="granules-checkpoints", daemon=True)
         try:
             content = self.store.latest(self._damaged)
-            self.contents = Contents(run, self.store, facts, seed, content)
+            self.contents = Contents(run, self.store, facts, seed, content, planner.position)
+            planner.position = self.contents.own["position"]
             if content is None:
                 content = self.contents.first()
             run.bookmark = Bookmark(options.path, content["id"], content["taken"])

@@ -161,7 +161,7 @@ class Deployment:
             return {}
         datasets = {name: pickle.loads(plan.maker)() for name, plan in stage.datasets.items()}
         inputs = bool(datasets or self.sources[number])
-        inputs |= any(stream.id is not None for stream in stage.streams.values())
+        inputs |= any(stream.subscribes for stream in stage.streams.values())
         instances = {}
         for index in indices:
             instance = Instance(self, number, index, pickle.loads(stage.task), inputs)
@@ -171,7 +171,7 @@ class Deployment:
                 share = plan.shares.get(index, ())
                 instance.feeds[name] = Feed(instance, name, datasets[name], share, plan.failure)
             for name, stream in stage.streams.items():
-                feed = instance.feeds[name] = StreamFeed(instance, name, stream)
+                feed = instance.feeds[name] = self.node.streams.feed(instance, name, stream)
                 self.streams.append(feed)
         return instances
 

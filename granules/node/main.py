@@ -28,6 +28,8 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
             node.silence()
             transport.close()
         idle = [worker.thread for worker in node.pool.workers if worker.item is None]
+    if node.streams.outside is not None:
+        node.streams.outside.close()
     for thread in idle:
         if thread is not None:
             thread.join()

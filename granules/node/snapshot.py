@@ -17,6 +17,7 @@ from granules.kernel.schedule import Schedule
 from granules.kernel.state import TERMINATE
 from granules.model.errors import CheckpointError
 from granules.model.task import Task
+from granules.node.brokered import BrokerFeed
 from granules.node.feed import Feed
 from granules.node.held import Held
 from granules.node.state import State
@@ -35,6 +36,7 @@ class Snapshot:
         self.instance, self.classes = instance, classes
         self.state = State(instance, classes)
         self.feeds = {n: feed for n, feed in instance.feeds.items() if isinstance(feed, Feed)}
+        self.brokered = {n: f for n, f in instance.feeds.items() if isinstance(f, BrokerFeed)}
         self.held: dict[str, Held] = {}
         for name, feed in self.feeds.items():
             own = f"{writer}-{instance.number}-{instance.index}-{name}"
@@ -93,6 +95,7 @@ class Snapshot:
             "letters": [(to, decode(value)) for to, _, value in letters],
             "ended edges": [name for name, port in ports if port.outlets[0].ended],
             "outputs": [name for name, feed in instance.feeds.items() if feed.is_output],
+            "positions": {name: feed.place() for name, feed in self.brokered.items()},
             "cursors": {name: feed.cursors() for name, feed in self.feeds.items() if feed.was_read},
         }
 
@@ -132,6 +135,8 @@ class Snapshot:
             ctx.rng.bit_generator.state = engine["rng"]
         for name, cursors in engine["cursors"].items():
             self.feeds[name].seek(cursors)
+        for name, feed in self.brokered.items():
+            feed.seek(*engine["positions"][name])
         for name in engine["outputs"]:
             instance.feeds[name].write([])
         for name in record["read"]:

@@ -28,6 +28,7 @@ from granules.wire.streams import (
 )
 
 if TYPE_CHECKING:
+    from granules.node.brokered import Outside
     from granules.node.instance import Instance
     from granules.node.node import Node
 
@@ -41,12 +42,18 @@ class StreamFeed(Input):
         self.key: Callable[[Any], Any] | None = pickle.loads(plan.key) if plan.key else None
         self.box = Mailbox()
         self.inlets: dict[int, Inlet] = {}
-        self.is_output = self.cut = plan.id is None
+        self.is_output = self.cut = not plan.subscribes
         self.ignored = False
         self.taken = 0  # bytes, of the inlets that it has let go
         # A task with no schedule and no edge gets a first round, in which it may prove a source.
         self.untried = instance.plan.schedule is None and not instance.job.sources[instance.number]
         self._count()
+
+    def attach(self) -> None:
+        """Its job is now on the node."""
+
+    def detach(self) -> None:
+        """The node forgets its job."""
 
     def put(self, channel: tuple[int, int, int], values: list[Any], size: int) -> None:
         if self.is_output:
@@ -140,6 +147,11 @@ class Streams:
         self.expected: dict[Part, set[int]] = {}
         self.gone: set[int] = set()
         self.waiting: dict[Instance, int] = {}  # with the job that each waits for
+        self.outside: Outside | None = None
+        if node.settings.broker is not None:
+            from granules.node.brokered import Outside
+
+            self.outside = Outside(node.settings.broker)
         self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
             frames.SUBSCRIBE: self._on_subscribe,
             frames.UNSUBSCRIBE: self._on_unsubscribe,
@@ -147,11 +159,16 @@ class Streams:
             frames.GONE: self._on_gone,
         }
 
+    def feed(self, instance: Instance, name: str, plan: StreamPlan) -> StreamFeed:
+        return (self.outside.feed if self.outside else StreamFeed)(instance, name, plan)
+
     def add(self, feed: StreamFeed) -> None:
+        feed.attach()
         if feed.plan.id is not None:
             self.feeds.setdefault(feed.plan.id, {})[feed.instance.index] = feed
 
     def remove(self, feed: StreamFeed) -> None:
+        feed.detach()
         if feed.plan.id in self.feeds:
             del self.feeds[feed.plan.id]
             for part in [part for part in self.seals if part[0] == feed.plan.id]:
@@ -160,6 +177,9 @@ class Streams:
 
     def publish(self, instance: Instance, topic: str, value: Any, key: Any) -> None:
         """It is called without the node's lock, and waits until every subscriber has room."""
+        if self.outside is not None:
+            self.outside.publish(instance, topic, [(value, key)])
+            return
         if instance.life.state is INITIALIZE:
             raise GraphError("setup cannot publish: use Schedule(at_start=True)")
         encoded, size, buffers = encode(value)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from granules.plugin.broker import Broker, Selection, Subscription
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Sink
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
 from granules.plugin.observer import Event, Observer
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Arrival",
     "Batch",
+    "Broker",
     "Dataset",
     "Event",
     "Launcher",
@@ -25,7 +27,9 @@ __all__ = [
     "Plugins",
     "Reader",
     "Segment",
+    "Selection",
     "Sink",
+    "Subscription",
     "Transport",
     "hookimpl",
 ]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import pluggy
 
+from granules.plugin.broker import Broker
 from granules.plugin.dataset import Dataset
 from granules.plugin.launcher import Launcher
 from granules.plugin.observer import Event, Observer
@@ -37,6 +38,12 @@ def granules_datasets() -> Mapping[str, type[Dataset] | str]:
 @hookspec
 def granules_launchers() -> Mapping[str, type[Launcher] | str]:
     """Launchers, by the name that `Runtime(launcher=)` takes."""
+    raise NotImplementedError
+
+
+@hookspec
+def granules_brokers() -> Mapping[str, type[Broker] | str]:
+    """Brokers, by the name that `Runtime(streams={"broker": name})` takes."""
     raise NotImplementedError
 
 

@@ -42,7 +42,7 @@ class Plugins:
             )
 
     def table(self, what: str) -> dict[str, tuple[str, Any]]:
-        """Each transport, dataset or launcher by name, with the plugin that gives it."""
+        """Each transport, dataset, launcher or broker by name, with the plugin that gives it."""
         if what not in self._tables:
             found = self._tables[what] = {}
             for hook in getattr(self.manager.hook, f"granules_{what}s").get_hookimpls():

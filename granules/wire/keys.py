@@ -13,6 +13,14 @@ _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
+class Digest(int):
+    """Stands for a key that could not travel, and goes where that key would."""
+
+
+def digest_of(key: Any) -> int:
+    return _digest(key) & _MASK
+
+
 def index_of(key: Any, size: int) -> int:
     """The index, below `size`, that `key` belongs to."""
     # Mixed, so that keys with a common stride do not all meet at one instance.
@@ -34,6 +42,8 @@ def _digest(key: Any) -> int:
         return total
     if isinstance(key, bytes):
         return crc32(key)
+    if type(key) is Digest:
+        return key
     if key is None:
         return 0x4E6F6E65
     if (numpy := sys.modules.get("numpy")) and isinstance(key, numpy.generic):

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     virtual: bool  # whether schedules follow a clock that the host moves
     machine: str
     remote: bool
+    broker: Any = None  # makes the plugin that carries the streams, if one does
 
     @property
     def name(self) -> str:

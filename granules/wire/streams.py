@@ -23,12 +23,17 @@ _MOST_CACHED: Final = 200_000
 
 
 class StreamPlan(NamedTuple):
-    """A stage's use of a stream. Without an `id` it only writes."""
+    """A stage's use of a stream. It subscribes with an `id`, or on a broker at a `position`."""
 
     topic: str
     topics: bool
     key: bytes | None
     id: int | None
+    position: Any = None
+
+    @property
+    def subscribes(self) -> bool:
+        return self.id is not None or self.position is not None
 
 
 class Subscription(NamedTuple):

@@ -1,4 +1,4 @@
-"""Registers the built-in datasets and launchers, as any plugin would."""
+"""Registers the built-in datasets, brokers and launchers, as any plugin would."""
 
 from granules.plugin import hookimpl
 
@@ -13,6 +13,11 @@ def granules_datasets() -> dict[str, str]:
         "sqlite": "granules_plugins.datasets.sqlite:SqliteDataset",
         "text": "granules_plugins.datasets.text:TextDataset",
     }
+
+
+@hookimpl
+def granules_brokers() -> dict[str, str]:
+    return {"nats": "granules_plugins.nats.broker:NatsBroker"}
 
 
 @hookimpl

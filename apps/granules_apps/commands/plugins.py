@@ -11,11 +11,11 @@ from granules_apps.commands.terminal import output, printable
 
 @click.command("plugins")
 def command() -> None:
-    """List the installed transports, datasets and launchers, and any plugin that is broken."""
+    """List the installed transports, datasets, launchers and brokers, and any broken plugin."""
     logging.getLogger("granules").setLevel(logging.ERROR)  # the list says what its warnings would
     plugins = Plugins()
     rows, faults = [("dataset", "stream", "granules")], []
-    for what in "transport", "dataset", "launcher":
+    for what in "transport", "dataset", "launcher", "broker":
         for name, (plugin, _) in plugins.table(what).items():
             rows.append((what, name, plugin))
             try:

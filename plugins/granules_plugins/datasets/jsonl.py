@@ -33,7 +33,7 @@ class JsonlDataset(LineDataset):
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.file_sink import LineSink
 
-        return LineSink(self.output(index), writer, _line)
+        return LineSink(self.output(index), writer, json_line)
 
 
 class ValueReader(LineReader):
@@ -73,7 +73,7 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
 
 
-def _line(record: object) -> str:
+def json_line(record: object) -> str:
     try:
         line = _encode(record)
     except (ValueError, TypeError, RecursionError) as error:

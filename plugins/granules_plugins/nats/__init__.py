@@ -1,0 +1,1 @@
+"""Streams on NATS JetStream. Only `link` and `subscription` need nats-py."""
