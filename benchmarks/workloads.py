@@ -5,6 +5,7 @@ from benchmarks import (
     graph_exec_workloads,
     inputs,
     matmul_workloads,
+    nats_workloads,
     strain_workloads,
 )
 from benchmarks.harness import Contender, Workload
@@ -29,6 +30,7 @@ def workloads(quick):
         *engine_workloads.workloads(quick),
         *graph_exec_workloads.workloads(quick),
         *strain_workloads.workloads(quick),
+        *nats_workloads.workloads(quick),
         *matmul_workloads.workloads(quick),
         Workload(
             "sqlite-read",

@@ -64,7 +64,7 @@ def into_task(n):
 
 
 def bare_pull(n):
-    """At its fastest: in large batches, and acknowledging nothing."""
+    """With `fetch`, in large batches, and acknowledging nothing."""
 
     async def consume(url):
         total, left, config = 0, n, ConsumerConfig(ack_policy=AckPolicy.NONE)
