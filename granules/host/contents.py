@@ -72,16 +72,19 @@ class Contents:
         self.store.write(content)
         return content
 
-    def cut_streams(self, instances: Records) -> Lines:
-        if self.run.journal is None:
+    def cut_streams(self, instances: Records, last: bool) -> Lines:
+        if (journal := self.run.journal) is None:
             return {}
+        withdrawn = set(journal.withdrawn)
+        if last:  # nothing published may be left out
+            self.run.seal_streams(journal)
         taken = {
             (id, index): None if record["over"] else record["taken"][name]
             for stage, index, record in instances
             for name, stream in self.run.plan.stages[stage].streams.items()
             if (id := stream.id) is not None
         }
-        return self.run.journal.cut(taken)
+        return journal.cut(taken, withdrawn)
 
     def build(
         self,
@@ -106,7 +109,7 @@ class Contents:
                     plain = [unpack_value(attach(entry.value, entry.buffers)) for entry in entries]
                     values[stage, name, index] = self._put(Saver(self.names).save(plain))
             assert self.run.journal is not None
-            ended += [(stage, name, n) for of, n in list(self.run.journal.ended) if of == id]
+            ended += [(stage, name, n) for of, n in self.run.journal.ended_at_cut if of == id]
         taken = self.run.bookmark.count
         return self._content(records, partitions, (values, ended), stopped, reports, taken)
 

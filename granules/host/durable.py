@@ -31,7 +31,7 @@ class DurableRun(Run):
         self.journal: Journal | None = None
         self.loss: NodeLost | None = None  # of the present attempt
         self.deferred: list[Callable[[], None]] | None = None  # while a checkpoint is taken
-        self.suspending = self.loops = False
+        self.suspending = self.loops = self.replay = False
         self.restore_streams: Callable[[Journal], None] = lambda journal: None
 
     def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
@@ -45,6 +45,8 @@ class DurableRun(Run):
             super().start()
             if self.stopped:
                 self._unsubscribe(seal=True)
+        elif self.error is None:
+            self._open_journal()  # the application may publish as soon as it has the job
 
     def stop(self, loops: bool = False) -> None:
         if self.deferred is not None:
@@ -58,7 +60,8 @@ class DurableRun(Run):
         self.changed.notify_all()
 
     def took(self, count: int) -> None:
-        self.bookmark.advance(count)
+        if not self.replay:
+            self.bookmark.advance(count)
 
     def fail(self, error: GranulesError | Failure) -> None:
         super().fail(error)
@@ -66,9 +69,15 @@ class DurableRun(Run):
         if not self.pending or not self.attached:
             self.finish()
 
-    def wind_up(self) -> None:
+    def seal_streams(self, journal: Journal) -> None:
+        """Takes no more values, and waits for those on their way. The job's own tasks rest."""
+        self.runs.broker.withdraw([(id, None) for id in journal.sizes], seal=True)
+        while journal.sealing and self.error is None and not self.cluster.closed:
+            self.changed.wait(0.002)
+
+    def wind_up(self, over: bool) -> None:
         """The last checkpoint has been taken: ends the tasks that are left."""
-        self.suspended = bool(self.pending)
+        self.suspended = not over
         self._tell(frames.CANCEL)
         self.cluster.at(monotonic() + GRACE * 1.5, self.finish, self.id)
         if not self.pending:
@@ -120,12 +129,16 @@ class DurableRun(Run):
         else:
             self.deferred.append(partial(self._close_cycle, cycle))
 
-    def _subscribe(self) -> None:
+    def _open_journal(self) -> None:
         if self.journal is None and self.subscriptions:
             sizes = {one.id: len(one.ranks) for one in self.subscriptions}
             self.journal = Journal(self.cluster, sizes)
             self.restore_streams(self.journal)
             self.runs.broker.subscribe(self.subscriptions, self.journal)
+
+    def _subscribe(self) -> None:
+        self._open_journal()
         if self.journal:
+            self.runs.broker.renew(self.subscriptions, self.journal)
             self.journal.replay(self.id, {one.id: one.ranks for one in self.subscriptions})
             self.runs.broker.announce()

@@ -48,7 +48,10 @@ class Journal:
         self.attempts: list[int] = []  # the job's ids, the present one last
         self.ended: set[Part] = set()
         self.sealing: dict[Part, set[int]] = {}  # the ranks that may still send to each
-        self.ending = True  # whether a seal ends the input, or only makes the line complete
+        # Those that the job itself gave up, which a recovery undoes, and the topics closed since.
+        self.withdrawn: set[Part] = set()
+        self.closed: set[str] = set()
+        self.ended_at_cut: set[Part] = set()
 
     def add(self, line: Line, entry: Entry) -> None:
         line.entries.append(entry)
@@ -78,15 +81,15 @@ class Journal:
             self.sealing[part].discard(rank)
             if not self.sealing[part]:
                 del self.sealing[part]
-                if self.ending:
+                if part not in self.withdrawn:
                     self.ended.add(part)
-                    self._seal(part)
+                self._seal(part)
 
     def cut(
-        self, taken: Mapping[tuple[int, int], int | None]
+        self, taken: Mapping[tuple[int, int], int | None], withdrawn: set[Part]
     ) -> dict[Any, tuple[int, list[Entry]]]:
         """For each line, its instance's position and what follows. None has taken all it will."""
-        cuts = {}
+        cuts, self.ended_at_cut = {}, self.ended | withdrawn
         for key, line in self.lines.items():
             count = taken[key]
             at = line.first + len(line.entries) if count is None else line.origin + count
@@ -94,6 +97,8 @@ class Journal:
         return cuts
 
     def commit(self, cuts: Mapping[Any, tuple[int, list[Entry]]]) -> None:
+        self.ended |= self.ended_at_cut
+        self.withdrawn -= self.ended_at_cut
         for key, (at, rest) in cuts.items():
             line = self.lines[key]
             self.size -= sum(line.entries.popleft().size for _ in range(at - line.first))

@@ -39,6 +39,7 @@ class Pauser:
 
     def pause(self) -> None:
         """Returns with no round running, and no message on its way."""
+        started = time.monotonic()
         while late := self._try():
             started = time.monotonic()
             self.resume()
@@ -48,6 +49,9 @@ class Pauser:
                 logging.getLogger("granules").warning(message, ", ".join(late))
             self.ask("outlast")
             self.patience = 2 * (self.patience + time.monotonic() - started)
+            started = time.monotonic()
+        # One long round, such as a setup, must not let every later one hold the job as long.
+        self.patience = max(FIRST_PATIENCE, self.patience / 2, 2 * (time.monotonic() - started))
         ranks = sorted(self.run.working)
         census = Census(ranks)
         while not census.quiet:

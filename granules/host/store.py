@@ -77,6 +77,9 @@ class Store:
                 warn(f"{self._file(number)} is damaged ({damage}), so the one before it is tried")
             else:
                 self._kept = {number: set(content["blobs"])}
+                for earlier in [n for n in numbers if n < number][: KEPT - 1]:
+                    with suppress(Damaged):
+                        self._kept[earlier] = set(self._read(earlier)["blobs"])
                 return content
         if numbers:
             raise CheckpointError(
@@ -86,16 +89,16 @@ class Store:
 
     def get(self, name: str) -> bytearray:
         data = self._bytes(self.folder / "blobs" / name)
-        if hashlib.sha256(data).hexdigest() != name:
-            self._sound.discard(name)
+        if name not in self._sound and hashlib.sha256(data).hexdigest() != name:
             raise Damaged(f"the checksum of blob {name[:12]} is wrong")
         self._sound.add(name)
         return data
 
     def put(self, block: Any) -> str:
         name = hashlib.sha256(block).hexdigest()
-        if name not in self._sound:
-            _publish(self.folder / "blobs" / name, [block])
+        file = self.folder / "blobs" / name
+        if name not in self._sound or not file.exists():
+            _publish(file, [block])
             self._sound.add(name)
         return name
 
@@ -103,7 +106,7 @@ class Store:
         """Commits a checkpoint, whose `"blobs"` have been `put`, and returns its number."""
         number = content["number"] = self._next
         data = pickle.dumps(content, 5)
-        head = json.dumps({"format": FORMAT, "sha256": hashlib.sha256(data).hexdigest()})
+        head = json.dumps({"format": FORMAT, "sha256": _checksum(data)})
         self._next += 1
         _sync(self.folder / "blobs")
         try:
@@ -160,11 +163,12 @@ class Store:
             version, checksum = head["format"], head["sha256"]
         except (ValueError, KeyError, TypeError):
             raise Damaged("its first line cannot be read") from None
-        if version != FORMAT:
+        whole = _checksum(data) == checksum
+        if version != FORMAT and not whole:
             raise CheckpointError(
                 f"{self._file(number)} has format {version}, and this Granules reads {FORMAT}"
             )
-        if hashlib.sha256(data).hexdigest() != checksum:
+        if version != FORMAT or not whole:
             raise Damaged("its checksum is wrong")
         content: dict[str, Any] = pickle.loads(data)
         return content
@@ -202,6 +206,13 @@ class Bookmark:
     def __del__(self) -> None:
         with suppress(AttributeError):
             self._file.close()
+
+
+def _checksum(data: bytes | bytearray) -> str:
+    """It covers the format too, so damage to that number is not taken for another format."""
+    digest = hashlib.sha256(b"granules %d\n" % FORMAT)
+    digest.update(data)
+    return digest.hexdigest()
 
 
 def _private(path: str, flags: int) -> int:

@@ -61,10 +61,31 @@ class Broker:
             for (id, index), line in journal.lines.items():
                 target = line.outlet.port = publisher.targets[id]
                 target.outlets[index] = line.outlet
-            for part in journal.ended:
+            for part in [*journal.ended, *journal.sealing]:
                 publisher.unsubscribe(*part)
         targets = [publisher.targets[s.id] for s in subscriptions if s.id in publisher.targets]
         self._tell(targets, self.cluster.peers)
+
+    def withdraw(self, parts: Sequence[Part], seal: bool) -> None:
+        """Ends subscriptions at their own job's wish."""
+        for id, index in parts:
+            target = self.publisher.targets.get(id)
+            if target and index not in target.ended and id in self.journals:
+                self.journals[id].withdrawn.add((id, index))
+        self.end(parts, seal)
+
+    def renew(self, subscriptions: Sequence[Subscription], journal: Journal) -> None:
+        """A job has gone back to a checkpoint, so it wants again what it has withdrawn from."""
+        if journal.withdrawn:
+            for part in journal.withdrawn:
+                journal.sealing.pop(part, None)
+            for (id, _), line in journal.lines.items():
+                if id not in self.publisher.targets:  # its publishers will count from nothing
+                    line.owed.clear()
+            closed, journal.closed, journal.withdrawn = journal.closed, set(), set()
+            self.subscribe(subscriptions, journal)
+            for topic in closed:
+                self.end([p for p in self._fed_by(topic) if p[0] in journal.sizes], seal=True)
 
     def drop(self, journal: Journal) -> None:
         for id in journal.sizes:
@@ -102,15 +123,18 @@ class Broker:
 
     def close(self, topic: str) -> None:
         """Ends each subscription that can get nothing but this topic, or this pattern's topics."""
-        parts: list[Part]
+        for journal in self.journals.values():
+            if journal.withdrawn:
+                journal.closed.add(topic)
+        self.end(self._fed_by(topic), seal=True)
+
+    def _fed_by(self, topic: str) -> list[Part]:
         if is_pattern(topic):
             covers = matcher(topic.replace("{index}", "*")).fullmatch
             targets = self.publisher.targets.items()
-            parts = [(id, None) for id, target in targets if covers(target.subscription.topic)]
-        else:
-            found = [(t.subscription, index) for t, index in self.publisher.matches(topic)]
-            parts = [(s.id, index) for s, index in found if "*" not in s.topic]
-        self.end(parts, seal=True)
+            return [(id, None) for id, target in targets if covers(target.subscription.topic)]
+        found = [(t.subscription, index) for t, index in self.publisher.matches(topic)]
+        return [(s.id, index) for s, index in found if "*" not in s.topic]
 
     def offer(self, topic: str, key: Any, value: Encoded) -> bool:
         """Sends a value to all its subscribers, or to none if one of them has no room."""
@@ -160,7 +184,7 @@ class Broker:
                 journal.sealed([part], rank)
 
     def _on_retract(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
-        self.end([(frame[1], frame[2])], seal=frame[2] is None)
+        self.withdraw([(frame[1], frame[2])], seal=frame[2] is None)
 
     def _on_lost(self, rank: int, error: NodeLost) -> None:
         for journal in set(self.journals.values()):

@@ -19,7 +19,7 @@ from granules.host.pausing import Interrupted, Pauser
 from granules.host.planning import Planner
 from granules.host.store import Bookmark, Store
 from granules.model.checkpoint import Checkpoint
-from granules.model.errors import CheckpointError, GranulesError, NodeLost, TaskError
+from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
 from granules.wire.plan import BACKLOG, GRACE
 
 log = logging.getLogger("granules")
@@ -45,6 +45,7 @@ class Supervisor:
             if content is None:
                 content = self.contents.first()
             run.bookmark = Bookmark(options.path, content["id"], content["taken"])
+            run.replay = options.replay
             self.ledger = Ledger(run, self.store)
             run.stopped, run.loops = content["stopped"]
             self.contents.load_streams(content)
@@ -105,29 +106,26 @@ class Supervisor:
                 self.run.give_up_attempt(error)
         except Exception as error:
             cause = error.__cause__ if isinstance(error, TaskError) else error
-            if not isinstance(cause, GranulesError):
+            if self.cluster.closed:
+                cause = Cancelled("the Runtime was closed while the job ran")
+            elif not isinstance(cause, GranulesError):
                 cause = CheckpointError(f"a checkpoint failed: {error}")
                 cause.__cause__ = error
             with self.cluster.lock:
                 self.run.fail(cause)
 
     def _checkpoint(self) -> None:
-        run = self.run
-        with run.changed:
-            last = run.suspending or not run.pending
-            if run.suspending and (journal := run.journal):  # nothing published may be left out
-                journal.ending = False
-                run.runs.broker.end([(id, None) for id in journal.sizes], seal=True)
-                while journal.sealing and run.error is None and not run.finished:
-                    run.changed.wait(0.005)
+        run, last = self.run, False
         try:
             self.pauser.pause()
             instances = [record for records in self.pauser.ask("save") for record in records]
-            with self.cluster.lock:
+            with run.changed:
+                over = all(record["over"] for _, _, record in instances)
+                last, stopped = over or run.suspending, (run.stopped, run.loops)
                 self.ledger.cut()
-                lines, stopped = self.contents.cut_streams(instances), (run.stopped, run.loops)
+                lines = self.contents.cut_streams(instances, last)
         finally:
-            if not last or run.loss is not None:
+            if not last:
                 self.pauser.resume()
         try:
             content = self.contents.build(instances, lines, stopped, self.ledger.write())
@@ -150,7 +148,7 @@ class Supervisor:
         if last:
             self.store.close()
             with self.cluster.lock:
-                run.wind_up()
+                run.wind_up(over)
 
     def _apply(self) -> None:
         if any(stage.datasets for stage in self.run.plan.stages):
@@ -164,6 +162,7 @@ class Supervisor:
                 run.fail(NodeLost(f"{loss}, and the job has used its {self.restarts} restarts"))
                 return
             self.restarts += 1
+            run.deferred = None
             # Teardown comes before the next setup, which may need what the task had held.
             run.changed.wait_for(lambda: not run.pending or not run.attached, GRACE * 1.5)
             run.detach()

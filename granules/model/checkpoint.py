@@ -27,9 +27,11 @@ class Checkpoint:
     """A folder of the host, to save the job in `every` so often.
 
     A lost node sends the job back to its last checkpoint, at most `restarts` times, and a host that
-    submits the same graph with the same folder resumes from it.
+    submits the same graph with the same folder resumes from it. With `replay`, the folder keeps
+    the reports that have been taken too, and a job that resumes gives them all from the first.
     """
 
     path: Path = attrs.field(converter=_absolute)
     every: float = attrs.field(default=10, converter=_pause)
     restarts: int = attrs.field(default=3, converter=_restarts)
+    replay: bool = attrs.field(default=False, kw_only=True)

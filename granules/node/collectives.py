@@ -152,7 +152,10 @@ class Collectives:
             return to, encoded[1], encoded[0]
         with self._lock:
             self._instance.check_live()
-            return to, encoded[1], seat.crew.stow(encoded, to)
+            stand_in = seat.crew.stow(encoded, to)
+        if snapshot := self._instance.snapshot:
+            snapshot.keep(stand_in, encoded[2])
+        return to, encoded[1], stand_in
 
     def _pool(self, seat: Seat, call: str, value: Any) -> list[tuple[Any, Any]]:
         encoded, crew = encode(value), seat.crew

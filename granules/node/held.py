@@ -22,7 +22,7 @@ class Held(Sink):
         self.batches: list[tuple[int, bytes]] = []
         self.saved = 0  # how many batches the last snapshot has
         self.size = 0
-        self.muted = False
+        self.muted = self.begun = False
 
     def write(self, records: Any) -> None:
         if isinstance(records, str | bytes | Mapping):
@@ -33,7 +33,9 @@ class Held(Sink):
                 f"more than {BACKLOG:,} bytes of output wait for a checkpoint, which is taken only "
                 "between rounds: write less in a round, or checkpoint more often"
             )
-        if len(records) and not self.muted:
+        # An output exists once it has been written to, though it were with no records.
+        if not self.muted and (len(records) or not self.begun):
+            self.begun = True
             self.batches.append((len(records), Saver(self.names, apart=False).dumps(records)))
             self.size += len(self.batches[-1][1])
 
@@ -49,6 +51,7 @@ class Held(Sink):
 
     def restore(self, before: int, batches: list[tuple[int, bytes]]) -> None:
         self.before, self.batches, self.saved = before, batches, len(batches)
+        self.size = sum(len(data) for _, data in batches)
 
     def commit(self) -> None:
         """Writes what the last snapshot holds. The task may be adding more meanwhile."""
@@ -63,7 +66,7 @@ class Held(Sink):
                     "written: put it back, or remove the checkpoint and start again"
                 )
             for count, data in batches:
-                if at + count > done:
+                if at + count > done or not (count or done):
                     sink.write(load((data, ()), self.names)[max(done - at, 0) :])
                 at += count
             sink.flush()

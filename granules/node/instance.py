@@ -264,8 +264,8 @@ class Instance:
         if isinstance(self.task, Task):
             self.task.setup(self.ctx)
             self.was_set_up = True
-        if self.snapshot is not None and self.restoring:
-            self.snapshot.finish_restoring()
+        if self.snapshot is not None:
+            self.snapshot.after_setup()
         self._flush_sinks()
 
     def _round(self) -> None:

@@ -7,6 +7,7 @@ instance that had terminated does so again when the job starts, which tells its 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,6 @@ import attrs
 from granules.kernel.life import DONE, READY
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import TERMINATE
-from granules.model.errors import CheckpointError
 from granules.model.task import Task
 from granules.node.brokered import BrokerFeed
 from granules.node.feed import Feed
@@ -45,8 +45,21 @@ class Snapshot:
             )
         self.record: dict[str, Any] | None = None  # from the checkpoint, until setup has run
         self.engine: dict[str, Any] = {}
+        self.given = instance.life.schedule
+        self.stowed: dict[Any, list[bytearray]] = {}
         self.was_over = False
         self.ended_edges: list[str] = []
+
+    def keep(self, stand_in: Any, buffers: Sequence[Any]) -> None:
+        """A large letter's buffers have gone ahead, and its `sync` may be in a later round."""
+        if self.instance.seat and not self.instance.seat.outbox:
+            self.stowed.clear()
+        self.stowed[stand_in[2]] = [copy(buffer) for buffer in buffers]
+
+    def _whole(self, letter: Any) -> Any:
+        if type(letter) is tuple and letter[0] == ELSEWHERE:
+            return attach(letter[1], self.stowed[letter[2]])
+        return letter
 
     def save(self) -> dict[str, Any]:
         instance, feeds = self.instance, self.instance.feeds
@@ -77,14 +90,10 @@ class Snapshot:
     def _living(self) -> dict[str, Any]:
         instance, life, ctx = self.instance, self.instance.life, self.instance.ctx
         now, letters = instance.node.clock(), instance.seat.outbox if instance.seat else []
-        if any(type(value) is tuple and value[0] == ELSEWHERE for _, _, value in letters):
-            raise CheckpointError(
-                f"{instance} sent a large value after its round's last sync, and a checkpoint "
-                "cannot hold that: call ctx.sync() before the round ends"
-            )
         ports = instance.ports.items()
         return {
-            "schedule": attrs.asdict(life.schedule),
+            "schedule": None if life.schedule is self.given else attrs.asdict(life.schedule),
+            "fresh": life.box.fresh,
             "left": life.left,
             "ready": bool(life.passing & READY),
             "finished": bool(life.fixed & DONE),
@@ -92,7 +101,7 @@ class Snapshot:
             "delay": max(life.earliest - now, 0),
             "rng": ctx._rng and ctx._rng.bit_generator.state,
             "ids": ctx._seen,
-            "letters": [(to, decode(value)) for to, _, value in letters],
+            "letters": [(to, decode(self._whole(value))) for to, _, value in letters],
             "ended edges": [name for name, port in ports if port.outlets[0].ended],
             "outputs": [name for name, feed in instance.feeds.items() if feed.is_output],
             "positions": {name: feed.place() for name, feed in self.brokered.items()},
@@ -120,11 +129,17 @@ class Snapshot:
             inlet.earlier = inlet.count
         if not self.was_over:
             self.record, self.engine, self.ended_edges = record, engine, engine["ended edges"]
+            box.fresh = engine["fresh"] or any(f.dataset.follow for f in self.feeds.values())
             instance.restoring = True
             for held in self.held.values():
                 held.muted = True
 
-    def finish_restoring(self) -> None:
+    def after_setup(self) -> None:
+        self.state.after_setup()
+        if self.instance.restoring:
+            self._finish_restoring()
+
+    def _finish_restoring(self) -> None:
         """Follows `setup`, which has read its resident data again and has had no other effect."""
         instance, life, ctx = self.instance, self.instance.life, self.instance.ctx
         record, engine, self.record, self.engine = self.record, self.engine, None, {}
@@ -141,12 +156,15 @@ class Snapshot:
             instance.feeds[name].write([])
         for name in record["read"]:
             instance.feeds[name].was_read = True
-        if instance.seat is not None:
-            instance.seat.outbox = [(to, 0, freeze(value)) for to, value in engine["letters"]]
+        if (seat := instance.seat) is not None:
+            for to, value in engine["letters"]:
+                seat.outbox.append(ctx._letter(seat, to, value))
         with instance.node.lock:
+            for feed in instance.feeds.values() if life.round else ():
+                feed.after_round()  # it has had the round that shows what is an input
             tick = inf if engine["next tick"] is None else engine["next tick"]
             life.resume(
-                Schedule(**engine["schedule"]),
+                Schedule(**engine["schedule"]) if engine["schedule"] else self.given,
                 engine["left"],
                 engine["ready"],
                 tick,

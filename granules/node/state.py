@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +28,22 @@ class State:
         for name, value in attributes(instance.task).items():
             if _is_constant(value):
                 self.names[f"the original {name}"] = value
+        if shared := {token.hex(): array for token, array in list(code.arrays.items())}:
+            saver = Saver({**shared, **self.names})
+            with suppress(Exception):  # the first checkpoint names the attribute
+                saver.save(self._split()[0])
+            for token in saver.met & shared.keys():
+                self.names[f"the shared array {_digest(token)}"] = shared[token]
+        self.made: dict[str, Any] = {}  # what `setup` will make again, so others may refer to it
+
+    def after_setup(self) -> None:
+        self.made = {f"the transient {name}": value for name, value in self._split()[1].items()}
 
     def save(self) -> Saved:
         values, apart = self._split()
-        saver = Saver(self._names(apart))
+        alive = set(map(id, apart.values()))
+        self.made = {name: value for name, value in self.made.items() if id(value) in alive}
+        saver = Saver(self.made | self.names)
         try:
             saved = saver.save(values)
         except Exception as error:
@@ -37,6 +52,11 @@ class State:
                 f"the attribute {culprit!r} of {self.instance} cannot be pickled ({error}): make "
                 "it in setup, and name it in the task's `transient`"
             ) from error
+        # A transient attribute may only point into the state, which must not be lost for that.
+        if state := [n for n in saver.met & self.made.keys() if self._is_state(self.made[n])]:
+            for name in state:
+                del self.made[name]
+            return self.save()
         if saver.arrays:
             ndarray = sys.modules["numpy"].ndarray
             others = [value for value in apart.values() if isinstance(value, ndarray)]
@@ -50,8 +70,7 @@ class State:
         return saved
 
     def restore(self, saved: Saved) -> None:
-        now, apart = self._split()
-        values = load(saved, self._names(apart))
+        now, values = self._split()[0], load(saved, self.made | self.names)
         put_back(self.instance.task, values, now.keys() - values.keys())
 
     def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -60,12 +79,16 @@ class State:
         apart = {name: values.pop(name) for name in left_out}
         return values, apart
 
-    def _names(self, apart: dict[str, Any]) -> dict[str, Any]:
-        return {**{f"the transient {name}": value for name, value in apart.items()}, **self.names}
+    def _is_state(self, value: Any) -> bool:
+        try:
+            Saver(self.names).save(value)
+        except Exception:
+            return False
+        return True
 
     def _arrays(self, name: str) -> list[Any] | None:
         """Those inside one attribute, or None if it cannot be pickled."""
-        saver = Saver(self.names)
+        saver = Saver(self.made | self.names)
         try:
             saver.save(attributes(self.instance.task)[name])
         except Exception:
@@ -75,6 +98,14 @@ class State:
     def _holder(self, array: Any) -> str:
         names = attributes(self.instance.task)
         return next((n for n in names if id(array) in map(id, self._arrays(n) or ())), "(unknown)")
+
+
+@lru_cache(64)
+def _digest(token: str) -> str:
+    """A shared array has another token in another host, so it goes by what it holds."""
+    array = code.arrays[bytes.fromhex(token)]
+    digest = hashlib.sha256(array.reshape(-1).view("B")).hexdigest()[:24]
+    return f"{array.dtype.str} {array.shape} {digest}"
 
 
 def _is_constant(value: Any) -> bool:

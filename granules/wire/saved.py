@@ -34,7 +34,10 @@ def class_names(classes: Iterable[type]) -> dict[str, Any]:
 
 
 class Saver(Pickler):
-    """With `apart`, the large blocks still alias the value. `arrays` are all that it met."""
+    """With `apart`, the large blocks still alias the value.
+
+    `arrays` are all that it met, and `met` the names that it used.
+    """
 
     def __init__(self, names: Mapping[str, Any], apart: bool = True) -> None:
         blocks: list[pickle.PickleBuffer] = []
@@ -49,12 +52,14 @@ class Saver(Pickler):
         self.blocks = blocks
         self.names = {id(value): name for name, value in names.items()}
         self.arrays: list[Any] = []
+        self.met: set[str] = set()
 
     def save(self, value: Any) -> Saved:
         return self.dumps(value), self.blocks
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.names:
+            self.met.add(self.names[id(obj)])
             return named, (self.names[id(obj)],)
         if type(obj) is CodeType:
             return code_of, (_PYTHON, super().reducer_override(obj)[1][0])

@@ -87,6 +87,9 @@ class Publisher:
         self._cache: dict[str, list[tuple[Target, int | None]]] = {}
 
     def subscribe(self, subscription: Subscription) -> None:
+        if subscription.id in self.targets:  # a recovery has brought its instances back
+            self.targets[subscription.id].ended.clear()
+            return
         target = self.targets[subscription.id] = Target(subscription)
         if is_pattern(subscription.topic):
             self._patterns[target] = matcher(subscription.topic)
