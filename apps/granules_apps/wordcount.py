@@ -13,7 +13,7 @@ import granules
 from granules import Task, dataset
 
 if TYPE_CHECKING:
-    from granules import Context, Runtime
+    from granules import Checkpoint, Context, Runtime
 
 OTHER_SPACES = (
     "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009"
@@ -50,10 +50,12 @@ def wordcount(
     *,
     encoding: str = "utf-8",
     progress: Callable[[int], object] | None = None,
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
 ) -> Counter[str]:
     """How often each word, as `str.split` gives them, occurs in files, folders or globs.
 
-    Without a `runtime` it starts one of its own. `progress` is called with the words so far.
+    Without a `runtime` it starts one of its own. `progress` is called with the words so far,
+    unless there is a `checkpoint`.
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
@@ -61,9 +63,11 @@ def wordcount(
     counts: Counter[str] = Counter()
     words = 0
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
-        job = rt.submit(Count(progress is not None), instances=rt.cores, datasets={"text": text})
+        count = Count(progress is not None and checkpoint is None)
+        job = rt.submit(count, instances=rt.cores, datasets={"text": text}, checkpoint=checkpoint)
         try:
-            for report in job:
+            # What iterating has taken, a later run is not given.
+            for report in job if checkpoint is None else job.result():
                 if isinstance(report, dict):
                     counts.update(report)
                 elif progress:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import click
 
 from granules_apps.commands.files import replacing
-from granules_apps.commands.options import runtime_options, table_options
+from granules_apps.commands.options import checkpoint_options, runtime_options, table_options
 from granules_apps.commands.terminal import note, output, progress
 
 if TYPE_CHECKING:
-    from granules import Runtime
+    from granules import Checkpoint, Runtime
     from granules_apps.kmeans import Clustering
     from granules_apps.tables import TableFormat
 
@@ -33,6 +33,7 @@ POSITIVE = click.IntRange(min=1)
 @click.option("--labels", metavar="OUT", help="Write each point's cluster to OUT, one a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as an object.")
 @table_options
+@checkpoint_options
 @runtime_options
 def command(
     file: str | None,
@@ -45,6 +46,7 @@ def command(
     labels: str | None,
     as_json: bool,
     form: TableFormat,
+    checkpoint: Checkpoint | None,
     start: Callable[[], Runtime],
 ) -> None:
     """Group the points in FILE into K clusters.
@@ -76,6 +78,7 @@ def command(
                 form=form,
                 note=note,
                 progress=show,
+                checkpoint=checkpoint,
             )
         if labels_file is not None and result.labels is not None:
             lines = [f"{label}\n" for label in range(k)]

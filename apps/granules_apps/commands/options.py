@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,8 @@ def checkpoint_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def with_checkpoint(checkpoint: str | None, checkpoint_every: float, **arguments: Any) -> None:
+        if checkpoint == "" or not math.isfinite(checkpoint_every):
+            raise click.UsageError("--checkpoint takes a folder, and --checkpoint-every seconds")
         saving = None if checkpoint is None else granules.Checkpoint(checkpoint, checkpoint_every)
         command(checkpoint=saving, **arguments)
 

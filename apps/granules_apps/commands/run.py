@@ -9,17 +9,20 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import click
 
-from granules import DatasetError, Graph, Task, TaskError
-from granules_apps.commands.options import runtime_options
-from granules_apps.commands.terminal import output
+from granules import DatasetError, GranulesError, Graph, Task, TaskError
+from granules_apps.commands.options import checkpoint_options, runtime_options
+from granules_apps.commands.terminal import note, output
 
 if TYPE_CHECKING:
-    from granules import Job, Runtime
+    from granules import Checkpoint, Job, Runtime
 
 
 @click.command("run")
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 @click.option("--seed", type=click.IntRange(min=0), help="Fixes every task's ctx.rng.")
 @click.option("--stop-after", type=click.FloatRange(min=0), metavar="S", help="Stop in S seconds.")
 @click.option("--mermaid", is_flag=True, help="Print a picture of the graph, and do not run it.")
+@checkpoint_options
 @runtime_options
 def command(
     target: str,
@@ -35,12 +39,14 @@ def command(
     seed: int | None,
     stop_after: float | None,
     mermaid: bool,
+    checkpoint: Checkpoint | None,
     start: Callable[[], Runtime],
 ) -> None:
     """Run a graph, and print what it reports.
 
     NAME, by default `graph`, is a Graph, a Task, or a function of no arguments that returns one.
-    Ctrl-C or SIGTERM stops the job and lets it drain. A second one cancels it.
+    Ctrl-C or SIGTERM stops the job and lets it drain, or with --checkpoint suspends it. A second
+    one cancels it.
     """
     work = _load(target)
     if mermaid:
@@ -49,9 +55,10 @@ def command(
             work.add(task)
         output([work.mermaid()])
         return
+    checkpoint = checkpoint and attrs.evolve(checkpoint, replay=True)  # so the output is whole
     with start() as runtime:
-        job = runtime.submit(work, seed=seed, stop_after=stop_after)
-        _stop_on_signals(job)
+        job = runtime.submit(work, seed=seed, stop_after=stop_after, checkpoint=checkpoint)
+        _on_signals(job.stop if checkpoint is None else partial(_suspend, job))
         try:
             for value in job:
                 output([json.dumps(value, default=_plain) if as_json else str(value)])
@@ -59,6 +66,8 @@ def command(
             if not isinstance(error.__cause__, DatasetError):  # the fault is in the user's code
                 click.echo(error.traceback, err=True, nl=False)
             raise
+        if job.state == "suspended":
+            note("the job is suspended: run the same command to go on")
 
 
 def _load(target: str) -> Graph | Task:
@@ -83,14 +92,19 @@ def _load(target: str) -> Graph | Task:
     return work
 
 
-def _stop_on_signals(job: Job) -> None:
+def _suspend(job: Job) -> None:
+    with suppress(GranulesError):  # the loop over the job raises it too
+        job.suspend()
+
+
+def _on_signals(end: Callable[[], None]) -> None:
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt
 
     def stop(*_: object) -> None:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, interrupt)
-        threading.Thread(target=job.stop).start()  # this thread may hold one of the job's locks
+        threading.Thread(target=end).start()  # this thread may hold one of the job's locks
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)

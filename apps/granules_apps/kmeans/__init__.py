@@ -21,7 +21,7 @@ from granules_apps.tables import TableFormat
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from granules import Runtime
+    from granules import Checkpoint, Runtime
 
 __all__ = ["Clustering", "RandomPoints", "TableFormat", "kmeans"]
 
@@ -41,13 +41,15 @@ def kmeans(
     form: TableFormat | None = None,
     note: Callable[[str], object] = lambda text: None,
     progress: Callable[[int], object] | None = None,
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
 ) -> Clustering:
     """Groups `points`, a file or an array with a point in each row, into `k` clusters.
 
     It starts from the centroids in `init` and keeps their order. Without them it starts from the
     best of `starts` k-means++ starts, and sorts the centroids. `form` says how to read a text
     file, and `note` is told what was left out of it. `progress` is called with the iterations so
-    far. Without a `runtime` it starts one of its own. Bad input raises `DatasetError`.
+    far, unless there is a `checkpoint`. Without a `runtime` it starts one of its own. Bad input
+    raises `DatasetError`.
     """
     for name, value in ("k", k), ("starts", starts), ("max_iter", max_iter):
         if value is not None and not (isinstance(value, int | np.integer) and value >= 1):
@@ -73,12 +75,14 @@ def kmeans(
             instances=rt.cores,
             datasets=source.datasets,
         )
-        update = graph.add(Update(start, origin, max_iter, progress is not None))
+        report_progress = progress is not None and checkpoint is None
+        update = graph.add(Update(start, origin, max_iter, report_progress))
         graph.connect(assign, update)
         graph.connect(update, assign, route="broadcast", feedback=True)
-        job = rt.submit(graph)
+        job = rt.submit(graph, checkpoint=checkpoint)
         try:
-            for report in job:
+            # What iterating has taken, a later run is not given.
+            for report in job if checkpoint is None else job.result():
                 if isinstance(report, Clustering):
                     result = report
                 elif progress:
