@@ -6,6 +6,7 @@ from benchmarks import (
     inputs,
     matmul_workloads,
     nats_workloads,
+    recovery_workloads,
     strain_workloads,
 )
 from benchmarks.harness import Contender, Workload
@@ -32,6 +33,7 @@ def workloads(quick):
         *strain_workloads.workloads(quick),
         *nats_workloads.workloads(quick),
         *matmul_workloads.workloads(quick),
+        *recovery_workloads.workloads(quick),
         Workload(
             "sqlite-read",
             f"Reading {scaled(1_000_000):,} SQLite rows into a task",
