@@ -164,6 +164,19 @@ def test_files_done_are_skipped_after_a_node_and_then_the_host_are_killed(eventu
     assert runs() == {"slow": 3, "a": 1, "b": 1, "c": 1}
 
 
+def test_ctrl_c_saves_what_is_done(eventually):
+    text = "echo $1 >> log; case $1 in slow) until [ -e go ]; do sleep 0.02; done;; esac; echo $1"
+    command = [*EXEC, script(text), "a", "slow", "--jobs", "1", "--checkpoint", "saved"]
+    Path("log").touch()
+    with subprocess.Popen([*command, "--checkpoint-every", "600"], stdout=PIPE) as host:
+        eventually(lambda: "slow" in Path("log").read_text())
+        host.send_signal(signal.SIGINT)
+        printed = host.stdout.read()
+    Path("go").touch()
+    assert (host.returncode, printed + subprocess.check_output(command)) == (130, b"a\nslow\n")
+    assert Path("log").read_text().split() == ["a", "slow", "slow"]
+
+
 def test_running_again_with_a_checkpoint_tries_only_what_failed(rt):
     command, saving = script('echo $1 >> log; [ -e "$1" ]'), Checkpoint("saved")
     for made, failed in ("a", "bc"), ("b", "c"), ("c", ""), ("d", ""):

@@ -48,7 +48,8 @@ def numbers(ids: Array, wanted: Array) -> Array:
     if span <= 8 * len(ids):
         table = np.empty(span, kind)
         table[ids - ids[0]] = np.arange(len(ids))
-        return table.take((wanted - ids[0]).view(np.int64))
+        places: Array = table[wanted - ids[0]]
+        return places
     order = np.argsort(wanted)  # searching in order stays in the cache
     places = np.empty(len(wanted), kind)
     places[order] = np.searchsorted(ids, wanted[order])
