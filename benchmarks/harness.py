@@ -29,7 +29,7 @@ class Contender:
     options: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
     most: float | None = None
-    checked: bool = True  # whether it does the same work, and so must give the same result
+    python: str = sys.executable
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def run_once(contender, options):
     options = options | contender.options
     arguments = json.dumps({key: v() if callable(v) else v for key, v in options.items()})
     module = f"benchmarks.contenders.on_{contender.module}"
-    command = [sys.executable, "-m", module, contender.function, arguments]
+    command = [contender.python, "-m", module, contender.function, arguments]
     environment = os.environ | contender.environment
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     if contender.module == "mpi":
@@ -76,9 +76,7 @@ def measure(workload, repeats):
     for _ in range(min(repeats, workload.repeats or repeats)):
         results = {}
         for contender in workload.contenders:
-            figure, result = run_once(contender, workload.options)
-            if contender.checked:
-                results[contender.label] = result
+            figure, results[contender.label] = run_once(contender, workload.options)
             figures[contender.label].append(figure)
         first, *others = results.values()
         if not all(_same(first, other) for other in others):

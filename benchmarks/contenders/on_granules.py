@@ -1,5 +1,6 @@
 """Granules, through its public API and with its default settings."""
 
+from itertools import pairwise
 from time import monotonic, perf_counter, sleep
 
 from benchmarks.contenders import PAYLOAD, each, main, points, punctuality, submit_many
@@ -188,6 +189,28 @@ def timers(tasks, period, rounds, figure):
     with runtime() as rt:
         job = rt.submit(Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds))
         return punctuality(job.result(), period, figure)
+
+
+def spacings(tasks, period, rounds):
+    """For each hundred tasks, the least and the most time between two rounds of one."""
+    with runtime() as rt:
+        job = rt.submit(Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds))
+        gaps = [[b - a for a, b in pairwise(times[1:])] for times in job.result()]
+    groups = [gaps[at : at + 100] for at in range(0, tasks, 100)]
+    return 0, [(min(map(min, group)), max(map(max, group))) for group in groups]
+
+
+def pure_python(threads, steps):
+    """A gang on the threads of one node, with nothing that would release a GIL."""
+
+    def program(ctx):
+        start, total = perf_counter(), 0
+        for _ in range(steps):
+            total += ctx.allreduce(sum(n * n % 7 for n in range(ctx.index, 200_000, ctx.size)))
+        return perf_counter() - start, total
+
+    with Runtime(nodes=1, threads=threads) as rt:
+        return rt.bsp(program, size=threads)[0]
 
 
 class Counter(Task):

@@ -65,13 +65,14 @@ def _timed(command, **options):
     return perf_counter() - start, hashlib.sha256("".join(sums).encode()).hexdigest()
 
 
-def granules_exec(megabytes):
+def granules_exec(megabytes, jobs=None):
     command = [sys.executable, "-m", "granules_apps", "exec", "sha512sum {}"]
+    command += ["--jobs", str(jobs)] if jobs else []
     return _timed([*command, *_files(megabytes)])
 
 
-def xargs(megabytes):
-    command = ["xargs", "-0", "-n", "1", "-P", str(usable_cores()), "sha512sum"]
+def xargs(megabytes, jobs=None):
+    command = ["xargs", "-0", "-n", "1", "-P", str(jobs or usable_cores()), "sha512sum"]
     return _timed(command, input="\0".join(_files(megabytes)))
 
 
