@@ -16,7 +16,7 @@ from granules import Runtime
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-TRANSPORTS = ["inproc", "shm", "tcp"]
+TRANSPORTS = os.environ.get("GRANULES_TEST_TRANSPORTS", "inproc shm tcp").split()
 
 
 def pytest_collection_modifyitems(items):

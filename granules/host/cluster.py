@@ -60,7 +60,7 @@ class Cluster:
     def __init__(
         self, launcher: Launcher, settings: Sequence[Settings], node_timeout: float
     ) -> None:
-        self.launcher, self.settings, self.node_timeout = launcher, settings, node_timeout
+        self.launcher, self.settings, self.node_timeout = launcher, list(settings), node_timeout
         self.pid = os.getpid()
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
@@ -287,7 +287,10 @@ class Cluster:
         self._lose(frame[1], f"could not be reached from {self.peers[rank]}")
 
     def _on_hello(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
-        self.peers[rank].address = frame[1]
+        peer = self.peers[rank]
+        peer.address = frame[1]
+        if machine := peer.handle.machine:
+            peer.settings = self.settings[peer.number] = peer.settings._replace(machine=machine)
         address = pickle.loads(frame[1])
         self.transport.connect(rank, address)
         known = {r: pickle.loads(p.address) for r, p in self.peers.items() if p.address}

@@ -1,5 +1,6 @@
 """A deployment's TOML file."""
 
+import inspect
 import os
 import pkgutil
 import tomllib
@@ -16,7 +17,7 @@ KEYS: Final[dict[str, tuple[type, ...]]] = {
     "nodes": (int, list),
     "threads": (int,),
     "transport": (str,),
-    "launcher": (str,),
+    "launcher": (str, dict),
     "secret_file": (str,),
     "plugins": (list,),
     "node_timeout": (int, float),
@@ -42,7 +43,10 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         options["plugins"] = [_plugin(name) for name in options.get("plugins", ())]
         plugins, folder = Plugins(options["plugins"]), Path(path).absolute().parent
         for what in options.keys() & {"transport", "launcher"}:
-            plugins.find(what, options[what])
+            if isinstance(options[what], dict):
+                options[what] = _launcher(options[what], plugins)
+            else:
+                plugins.find(what, options[what])
         if "secret_file" in options:
             options["secret"] = folder / os.path.expanduser(options.pop("secret_file"))
         tables = options.get("datasets", {})
@@ -61,6 +65,20 @@ def _plugin(name: Any) -> Any:
         return pkgutil.resolve_name(name)
     except Exception as error:
         raise GranulesError(f"the plugin {name!r} cannot be loaded: {error}") from None
+
+
+def _launcher(table: dict[str, Any], plugins: Plugins) -> Any:
+    try:
+        if not isinstance(kind := table.pop("kind", None), str):
+            raise GranulesError("has no kind")
+        cls = plugins.load("launcher", kind)
+        known = inspect.signature(cls).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            for key in table.keys() - known.keys():
+                raise GranulesError(unknown("key", key, known))
+        return cls(**table)
+    except (GranulesError, TypeError, ValueError) as error:
+        raise GranulesError(f"[launcher]: {error}") from None
 
 
 def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSpec:

@@ -98,7 +98,9 @@ class Engine:
         launcher, name = wishes.launcher, wishes.transport
         if launcher is None and isinstance(wishes.nodes, Sequence):
             launcher = "standalone"
-        elif launcher is None:
+        elif launcher is None and name in (None, "shm"):
+            launcher = self.plugins.default_launcher()
+        if launcher is None:
             launcher = self.plugins.load("transport", name or "shm").launcher
         if not isinstance(launcher, Launcher):
             launcher = self.plugins.load("launcher", launcher)()

@@ -109,7 +109,7 @@ class Runtime:
     @property
     def machines(self) -> list[str]:
         """The machine of each node."""
-        return [place.machine for place in self._engine.places]
+        return [settings.machine for settings in self._cluster.settings]
 
     @property
     def cores(self) -> int:

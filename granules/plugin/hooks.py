@@ -41,6 +41,12 @@ def granules_launchers() -> Mapping[str, type[Launcher] | str]:
     raise NotImplementedError
 
 
+@hookspec(firstresult=True)
+def granules_default_launcher() -> str | None:
+    """The launcher of a `Runtime` that names no launcher, no addresses and no other transport."""
+    raise NotImplementedError
+
+
 @hookspec
 def granules_brokers() -> Mapping[str, type[Broker] | str]:
     """Brokers, by the name that `Runtime(streams={"broker": name})` takes."""

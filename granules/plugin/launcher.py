@@ -50,6 +50,9 @@ class NodeHandle(ABC):
     address: Any = None
     """Of a remote node, its transport's address, once the host may call it there."""
 
+    machine: str | None = None
+    """Where it runs, if that may be another machine than its `Place` names."""
+
     @abstractmethod
     def ended(self) -> str | None:
         """How the node ended, such as "was killed by SIGKILL", or None while it lives."""

@@ -64,6 +64,15 @@ class Plugins:
                 self._set_aside(hook.plugin_name, error)
         return found
 
+    def default_launcher(self) -> str | None:
+        for hook in reversed(self.manager.hook.granules_default_launcher.get_hookimpls()):
+            try:
+                if name := hook.function():
+                    return str(name)
+            except Exception as error:
+                self._set_aside(hook.plugin_name, error)
+        return None
+
     def find(self, what: str, name: str) -> Any:
         """The class of that name, or a string that says where it is."""
         table = self.table(what)

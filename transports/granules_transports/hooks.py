@@ -1,5 +1,7 @@
 """Registers the built-in transports, as any plugin would."""
 
+import sys
+
 from granules.plugin import hookimpl
 
 
@@ -7,6 +9,7 @@ from granules.plugin import hookimpl
 def granules_transports() -> dict[str, str]:
     return {
         "inproc": "granules_transports.inproc:InprocTransport",
+        "mpi": "granules_transports.mpi.transport:MpiTransport",
         "shm": "granules_transports.shm:ShmTransport",
         "tcp": "granules_transports.tcp:TcpTransport",
     }
@@ -14,4 +17,14 @@ def granules_transports() -> dict[str, str]:
 
 @hookimpl
 def granules_launchers() -> dict[str, str]:
-    return {"standalone": "granules_transports.standalone.launcher:StandaloneLauncher"}
+    return {
+        "mpi": "granules_transports.mpi.launcher:MpiLauncher",
+        "ray": "granules_transports.ray:RayLauncher",
+        "standalone": "granules_transports.standalone.launcher:StandaloneLauncher",
+    }
+
+
+@hookimpl
+def granules_default_launcher() -> str | None:
+    world = sys.modules.get("granules_transports.mpi.world")
+    return "mpi" if world and world.is_host() else None

@@ -17,6 +17,7 @@ COMMANDS = (
     "grep",
     "kmeans",
     "matmul",
+    "mpi",
     "node",
     "plugins",
     "run",

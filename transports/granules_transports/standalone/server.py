@@ -37,6 +37,7 @@ class Server:
         listen: str = "127.0.0.1:7400",
         secret: str | os.PathLike[str] | None = None,
         nodes: int | None = None,
+        machine: str | None = None,
     ) -> None:
         self._context = derive(find_secret(secret)).context(server=True)
         host, port = split_address(listen, "127.0.0.1")
@@ -44,6 +45,7 @@ class Server:
         self.nodes = nodes or cores
         self._hello = {
             "id": os.urandom(8).hex(),
+            "machine": machine,  # servers that name the same one join their nodes by memory
             "versions": versions(),
             "cores": cores,
             "nodes": self.nodes,

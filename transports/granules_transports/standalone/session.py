@@ -100,7 +100,7 @@ class Session:
         }
 
     def _launch(self, route: bytes, order: dict[str, Any], reached: list[Any]) -> None:
-        public = Address(reached[0], reached[1], route, self._hello["id"])
+        public = Address(reached[0], reached[1], route, self._hello["machine"] or self._hello["id"])
         self._doors.expect(route)
         self._nodes[route] = self._launcher.launch(
             NodeOrder(

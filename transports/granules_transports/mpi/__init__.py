@@ -1,0 +1,1 @@
+"""Nodes on the ranks of an MPI job. Importing this does not load MPI."""
