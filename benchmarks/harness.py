@@ -56,9 +56,12 @@ def run_once(contender, options):
     command = [contender.python, "-m", module, contender.function, arguments]
     environment = os.environ | contender.environment
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    if contender.module == "mpi":
+    if on_ranks := options.get("transport") == "mpi":  # the host takes a rank of its own
+        command[1:1] = ["-m", "granules_apps", "mpi"]
+    if contender.module == "mpi" or on_ranks:
+        ranks = "3" if on_ranks else "2"
         local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
-        command = [str(Path(sys.executable).with_name("mpiexec")), *local, "-n", "2", *command]
+        command = [str(Path(sys.executable).with_name("mpiexec")), *local, "-n", ranks, *command]
         environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     start = perf_counter()
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

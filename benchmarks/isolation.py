@@ -21,3 +21,8 @@ def isolate():
         sys.exit("the benchmarks need Linux, and leave to make a network namespace")
     os.environ["GRANULES_BENCH_ISOLATED"] = "1"
     os.execvp("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]])
+
+
+def require_isolation():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("this contender runs only through `python -m benchmarks`, which isolates it")

@@ -1,6 +1,7 @@
 """What is measured, beside whom, and the target of each."""
 
 from benchmarks import (
+    cluster_workloads,
     engine_workloads,
     graph_exec_workloads,
     inputs,
@@ -30,6 +31,7 @@ def workloads(quick):
     return [
         *engine_workloads.workloads(quick),
         *graph_exec_workloads.workloads(quick),
+        *cluster_workloads.workloads(quick),
         *strain_workloads.workloads(quick),
         *nats_workloads.workloads(quick),
         *matmul_workloads.workloads(quick),

@@ -289,7 +289,7 @@ class Cluster:
     def _on_hello(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         peer = self.peers[rank]
         peer.address = frame[1]
-        if machine := peer.handle.machine:
+        if machine := peer.handle.placed_on:
             peer.settings = self.settings[peer.number] = peer.settings._replace(machine=machine)
         address = pickle.loads(frame[1])
         self.transport.connect(rank, address)

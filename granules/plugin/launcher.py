@@ -50,8 +50,8 @@ class NodeHandle(ABC):
     address: Any = None
     """Of a remote node, its transport's address, once the host may call it there."""
 
-    machine: str | None = None
-    """Where it runs, if that may be another machine than its `Place` names."""
+    placed_on: str | None = None
+    """Its machine, if that may be another than its `Place` names."""
 
     @abstractmethod
     def ended(self) -> str | None:

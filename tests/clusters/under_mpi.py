@@ -11,6 +11,8 @@ from granules import GranulesError, Runtime
 from granules.testing import TransportSuite
 from granules_transports.mpi.transport import MpiTransport
 
+pytestmark = pytest.mark.usefixtures("loopback_only")
+
 
 class TestMpi(TransportSuite):
     transport = MpiTransport

@@ -27,7 +27,9 @@ def command(as_module: bool, script: str, arguments: tuple[str, ...]) -> None:
     begin()
     atexit.register(finish)  # before the script's own, and so after its runtimes have closed
     sys.argv[:] = [script, *arguments]
-    sys.path[: 0 if sys.flags.safe_path else 1] = [os.getcwd() if as_module else str(Path(script).resolve().parent)]
+    sys.path[: 0 if sys.flags.safe_path else 1] = [
+        os.getcwd() if as_module else str(Path(script).resolve().parent)
+    ]
     if as_module and not find_spec(script.partition(".")[0]):
         raise click.ClickException(f"{script}: no such module")
     source = None if as_module else _read(script)

@@ -1,5 +1,6 @@
 """The `mpi` launcher: rank 0 gives orders, and each other rank is one node at a time."""
 
+import ctypes
 import logging
 import os
 import pickle
@@ -8,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from math import inf
 from time import monotonic, sleep
@@ -138,21 +139,33 @@ def finish() -> None:
 def _serve(job: world.World) -> NoReturn:
     for number in signal.SIGINT, signal.SIGTERM:  # they reach every rank, and the host decides
         signal.signal(number, lambda *_: None)
+    # `mpiexec` kills a job that a rank has walked out of, but reports that rank's status, even 0.
+    leave = os._exit
+    os._exit = lambda status: leave(status or int(os.getpid() == job.pid))
     try:
         line = MpiTransport(job.post.process)
-        while True:
-            line.wait(None)
-            for _, order, _ in line.poll():
-                if not order:
-                    job.leave(inf)
-                    sys.stdout.flush()
-                    os._exit(0)  # a thread that a task left behind must not hold up the job
-                _be_node(pickle.loads(order))
-                line.send(0, b"served")
+        for order in _orders(line):
+            _be_node(order)
+            line.send(0, b"served")
+        job.leave(inf)
     except BaseException:
         traceback.print_exc()
         job.comm.Abort(1)
-        raise
+    # A thread that a task left behind must not hold up the job. MPICH reports to `mpiexec` from
+    # C's `exit`: after `os._exit` the other ranks are killed, and the status may be 0.
+    impatience = threading.Timer(1, ctypes.PyDLL(None).exit, [0])
+    impatience.daemon = True
+    impatience.start()
+    sys.exit(0)
+
+
+def _orders(line: MpiTransport) -> Iterator[NodeOrder]:
+    while True:
+        line.wait(None)
+        for _, order, _ in line.poll():
+            if not order:
+                return
+            yield pickle.loads(order)
 
 
 def _be_node(order: NodeOrder) -> None:

@@ -179,7 +179,7 @@ class _Node(NodeHandle):
             if home is None:
                 home = launcher._find_home(self._over)
                 launcher._call(home)
-            self.machine = home.berth.machine
+            self.placed_on = home.berth.machine
             self._node = home.server.launch(order._replace(number=0))
             self._over.wait()
             self._node.end(self._patience)
