@@ -23,8 +23,9 @@ from ray.cluster_utils import Cluster
 local = {"node_ip_address": "127.0.0.1", "include_dashboard": False}
 cluster = Cluster(True, head_node_args={"num_cpus": 2, "resources": {"head": 1}, **local})
 second = cluster.add_node(num_cpus=2, resources={"second": 2}, **local)
-ray.init(cluster.address, _node_ip_address="127.0.0.1")
-print(cluster.address, second.node_id[:8], flush=True)
+ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+answers, sys.stdout = sys.stdout, sys.stderr  # Ray prints its own news
+print(cluster.address, second.node_id[:8], file=answers, flush=True)
 for line in sys.stdin:
     if line == "hold\\n":
         held = ray.util.placement_group([{"CPU": 2, "head": 1}])
@@ -32,7 +33,7 @@ for line in sys.stdin:
     if line == "remove\\n":
         ray.util.remove_placement_group(held)
         cluster.remove_node(second, allow_graceful=False)
-    print(ray.available_resources().get("CPU", 0), flush=True)
+    print(ray.available_resources().get("CPU", 0), file=answers, flush=True)
 """
 
 

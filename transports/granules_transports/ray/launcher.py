@@ -120,6 +120,16 @@ class RayLauncher(Launcher):
         home.server.open([home.berth.address], self._secret, self._node_timeout)
 
     def _find_home(self, unwanted: threading.Event) -> "_Home":
+        """Ray may choose a raylet that it does not yet know to be dying, so this tries again."""
+        deadline = monotonic() + self._timeout
+        while True:
+            try:
+                return self._try_home(unwanted, deadline)
+            except GranulesError:
+                if monotonic() > deadline or unwanted.wait(1):
+                    raise
+
+    def _try_home(self, unwanted: threading.Event, deadline: float) -> "_Home":
         with self._lock:
             if (agent := self._agent) is None:
                 raise GranulesError("the Runtime is closed")
@@ -127,17 +137,20 @@ class RayLauncher(Launcher):
                 agent.close()
                 self._agent = agent = Agent(agent.address, self._runtime_env, self._needs)
         agent.connect()
-        key, deadline = agent.place(self._secret), monotonic() + self._timeout
+        key, home = agent.place(self._secret), None
         try:
-            while not (berth := agent.wait(key, min(deadline, monotonic() + 0.1))):
+            while not (berth := agent.wait(key, monotonic() + 0.1)):
                 if unwanted.is_set() or monotonic() > deadline:
                     raise GranulesError(
                         f"Ray found no room in {self._timeout:g} s. {agent.shortage()}"
                     )
+            self._call(home := _Home(agent, berth))
         except GranulesError:
+            if home is not None:
+                home.server.close()
             agent.release(key)
             raise
-        return _Home(agent, berth)
+        return home
 
 
 class _Home:
@@ -176,9 +189,7 @@ class _Node(NodeHandle):
 
     def _live(self, launcher: RayLauncher, order: NodeOrder, home: _Home | None) -> None:
         try:
-            if home is None:
-                home = launcher._find_home(self._over)
-                launcher._call(home)
+            home = home or launcher._find_home(self._over)
             self.placed_on = home.berth.machine
             self._node = home.server.launch(order._replace(number=0))
             self._over.wait()
