@@ -24,6 +24,7 @@ def cluster():
             RAY_TMPDIR=home,
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_worker_niceness="0",  # as the other contenders run
         )
         import ray
 
@@ -129,7 +130,9 @@ def stream(n, compiled=False):
     sent, window = min(n, 5 * SOME if compiled else SOME), 100
     with workers(1) as (ray, (actor,)):
         if compiled:
-            with ray.dag.InputNode() as value:
+            from ray.dag import InputNode
+
+            with InputNode() as value:
                 graph = actor.take.bind(value)
             graph = graph.experimental_compile(
                 _max_inflight_executions=window, _buffer_size_bytes=1000

@@ -38,6 +38,7 @@ def isolated():
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # or a busy machine starves them
         }
 
         def run(*command, cwd=ROOT, **variables):
