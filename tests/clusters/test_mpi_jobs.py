@@ -38,7 +38,7 @@ def test_the_transport_conforms_and_ranks_are_shared_out_and_sleep(mpi):
 @pytest.mark.timeout(600)
 def test_the_behavioural_suite_passes(mpi):
     suite = ["-m", "pytest", "-q", "tests/behaviour", "-k", "mpi"]
-    done = mpi(11, *suite, GRANULES_TEST_TRANSPORTS="mpi")
+    done = mpi(13, *suite, GRANULES_TEST_TRANSPORTS="mpi")  # ten for a test, and two shared
     assert done.returncode == 0, done.stdout + done.stderr
 
 
