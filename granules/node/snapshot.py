@@ -150,8 +150,8 @@ class Snapshot:
             ctx.rng.bit_generator.state = engine["rng"]
         for name, cursors in engine["cursors"].items():
             self.feeds[name].seek(cursors)
-        for name, feed in self.brokered.items():
-            feed.seek(*engine["positions"][name])
+        for name, subscriber in self.brokered.items():
+            subscriber.seek(*engine["positions"][name])
         for name in engine["outputs"]:
             instance.feeds[name].write([])
         for name in record["read"]:
