@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from itertools import count
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from granules.model.errors import GranulesError
+from granules.plugin.files import replacing
 
 if TYPE_CHECKING:
     from granules.host.job import Job
@@ -27,7 +26,7 @@ def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:
         raise GranulesError("a job records its rounds only if it is submitted with trace=True")
     origin = min((job._run.submitted for job in jobs), default=0.0)
     ids = count(1)
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write('{"traceEvents":[')
         events = (event for job in jobs for event in _events(job, origin, ids))
         file.write(next(events, ""))
@@ -99,24 +98,3 @@ class _Process:
 
     def _event(self, **fields: Any) -> str:
         return json.dumps({"pid": self.pid, "tid": self.pid, **fields}, separators=(",", ":"))
-
-
-@contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    target = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(target), f".granules-{os.urandom(6).hex()}")
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # a pipe is written, not replaced
-            with open(path, "w", encoding="ascii") as file:
-                yield file
-            return
-        with open(temporary, "x", encoding="ascii") as file:
-            yield file
-        with suppress(FileNotFoundError):
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        raise GranulesError(f"{path}: cannot be written: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
 
@@ -112,20 +112,12 @@ class BrokerFeed(StreamFeed):
         self.records += len(values)
         return values
 
-    def write(self, records: Iterable[Any]) -> None:
-        instance = self.instance
-        if self.was_read:
-            raise DatasetError(self.one_way())
-        if isinstance(records, str | bytes | Mapping):
-            raise DatasetError(f"ctx.write takes a list of values, not a {type(records).__name__}")
-        if not self.is_output:
-            with instance.node.lock:
-                self.is_output = True
-                self.detach()
-                self.seal()
-        if values := [(value, self.key and self.key(value)) for value in records]:
-            topic = self.plan.topic.replace("{index}", str(instance.index))
-            self.outside.publish(instance, topic, values)
+    def _unsubscribe(self) -> None:
+        self.detach()
+
+    def _publish(self, topic: str, pairs: Iterable[tuple[Any, Any]]) -> None:
+        if values := list(pairs):
+            self.outside.publish(self.instance, topic, values)
 
     def end(self) -> None:
         self.stopped = True

@@ -26,6 +26,7 @@ def answer(node: Node, ticket: int, call: Callable[[], Any], *place: Any) -> Non
         succeeded, (result, _, buffers) = True, encode(call())
     except BaseException as error:
         succeeded, result, buffers = False, describe(error, *place), ()
+    node.chatter.flush()
     node.lock.acquire()
     node.flush()
     node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)

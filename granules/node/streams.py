@@ -94,11 +94,17 @@ class StreamFeed(Input):
         if not self.is_output:
             with instance.node.lock:
                 self.is_output = True
-                instance.node.streams.retract(self.plan.id, None)
+                self._unsubscribe()
                 self.seal()
         topic = self.plan.topic.replace("{index}", str(instance.index))
-        for value in records:
-            instance.node.streams.publish(instance, topic, value, self.key and self.key(value))
+        self._publish(topic, ((value, self.key and self.key(value)) for value in records))
+
+    def _unsubscribe(self) -> None:
+        self.instance.node.streams.retract(self.plan.id, None)
+
+    def _publish(self, topic: str, pairs: Iterable[tuple[Any, Any]]) -> None:
+        for value, key in pairs:
+            self.instance.node.streams.publish(self.instance, topic, value, key)
 
     def seal(self) -> None:
         self.cut = True

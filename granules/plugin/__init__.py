@@ -9,6 +9,7 @@ from granules.plugin.observer import Event, Observer
 from granules.plugin.transport import Arrival, Segment, Transport
 
 if TYPE_CHECKING:
+    from granules.plugin.files import replacing
     from granules.plugin.hooks import hookimpl
     from granules.plugin.registry import Plugins
 
@@ -32,6 +33,7 @@ __all__ = [
     "Subscription",
     "Transport",
     "hookimpl",
+    "replacing",
 ]
 
 
@@ -45,4 +47,8 @@ def __getattr__(name: str) -> Any:
         from granules.plugin.registry import Plugins
 
         return Plugins
+    if name == "replacing":
+        from granules.plugin.files import replacing
+
+        return replacing
     raise AttributeError(f"module 'granules.plugin' has no attribute {name!r}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from granules_apps.commands.files import replacing
+from granules.plugin import replacing
 from granules_apps.commands.options import checkpoint_options, runtime_options, table_options
 from granules_apps.commands.terminal import note, output, progress
 

@@ -7,15 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-import click
+from granules.model.errors import GranulesError
 
 
 @contextmanager
-def replacing(path: str) -> Iterator[TextIO]:
-    """A file that takes the place of `path` if the block succeeds.
-
-    `click.open_file(atomic=True)` will not do: it puts the file in place after a failure too.
-    """
+def replacing(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A file that takes the place of `path` if the block succeeds. `"-"` is standard output."""
     if path in ("-", "/dev/stdout"):
         yield sys.stdout
         return
@@ -34,7 +31,7 @@ def replacing(path: str) -> Iterator[TextIO]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise click.ClickException(f"{path}: cannot be written: {error.strerror}") from error
+        raise GranulesError(f"{path}: cannot be written: {error.strerror}") from error
     finally:
         with suppress(OSError):
             os.unlink(temporary)
