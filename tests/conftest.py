@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +16,10 @@ from granules import Runtime
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TRANSPORTS = os.environ.get("GRANULES_TEST_TRANSPORTS", "inproc shm tcp").split()
 
