@@ -11,15 +11,10 @@ from typing import TYPE_CHECKING
 
 import granules
 from granules import Task, dataset
+from granules_apps.tally import Tally
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Context, Runtime
-
-OTHER_SPACES = (
-    "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009"
-    "\u200a\u2028\u2029\u202f\u205f\u3000"
-)
-"""Where `str.split` splits and `bytes.split` does not."""
 
 
 class Count(Task):
@@ -27,21 +22,14 @@ class Count(Task):
 
     def __init__(self, report_progress: bool = False) -> None:
         self.report_progress = report_progress
-        self.counts: Counter[bytes] = Counter()
+        self.tally = Tally()
 
     def run(self, ctx: Context) -> None:
-        text = " ".join(ctx.read("text"))
-        for space in OTHER_SPACES:
-            if space in text:
-                text = text.replace(space, " ")
-        # One split and one update for a whole batch keep the loop over words in C. On bytes they
-        # were measured at 10 to 20% less time than on a string.
-        words = text.encode(errors="surrogatepass").split()
-        self.counts.update(words)
+        words = sum(self.tally.add(block) for block in ctx.read("text"))
         if self.report_progress:
-            ctx.report(len(words))
+            ctx.report(words)
         if ctx.inputs_ended:
-            ctx.report({word.decode(errors="surrogatepass"): n for word, n in self.counts.items()})
+            ctx.report(self.tally.counts())
 
 
 def wordcount(

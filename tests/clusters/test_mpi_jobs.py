@@ -116,8 +116,9 @@ with Runtime() as rt:
         if value != "early":
             print(value)
 """
-    assert script(3, source).returncode != 0
-    assert (tmp_path / "crashed").exists()
+    first = script(3, source)
+    assert first.returncode != 0
+    assert (tmp_path / "crashed").exists(), first.stdout + first.stderr
     again = script(3, source)
     assert (again.returncode, again.stdout) == (0, "(True, True)\n" * 2), again.stderr
 

@@ -77,7 +77,7 @@ class Spins(InprocTransport):
 
 class ForgetsEarlyWakes(InprocTransport):
     def wait(self, timeout):
-        self._bell.clear()
+        self._bell.acquire(blocking=False)
         super().wait(timeout)
 
 
