@@ -12,6 +12,7 @@ from benchmarks.workloads import workloads
 from granules import usable_cores
 
 NAMES = [workload.name for workload in workloads(quick=True)]
+HEADLINE = ["superstep", "round-trip", "stream", "kmeans-small"]
 
 
 def show(figure, unit):
@@ -26,20 +27,25 @@ def show(figure, unit):
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option("--quick", is_flag=True, help="Smaller sizes, one run, and fewer peers.")
-@click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.  [default: 5]")
+@click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.  [default: 3]")
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the JSON and the plot.")
 @click.option("--targets", is_flag=True, help="Only the peers that a target is set against.")
 def main(names, quick, repeats, out, targets):
     """Runs the named workloads, or all. A ratio is Granules' figure over the peer's."""
     isolate()
-    found = {}
+    found, failed = {}, []
     for workload in workloads(quick):
         if names and workload.name not in names:
             continue
         if targets or (quick and not names):
             workload = workload.with_targets_only()
-        outcome = found[workload.name] = measure(workload, repeats or (1 if quick else 5))
-        click.echo(workload.title)
+        click.echo(f"{workload.title} [{workload.name}]")
+        try:
+            outcome = found[workload.name] = measure(workload, repeats or (1 if quick else 3))
+        except RuntimeError as error:  # the rest of a long run is still worth having
+            click.echo(error, err=True)
+            failed.append(workload.name)
+            continue
         for row in outcome["contenders"]:
             median, low, high = (show(x, workload.unit) for x in (row["median"], *row["spread"]))
             line = f"  {row['label']:<26}{median:>14}  {f'({low} to {high})':<26}"
@@ -56,6 +62,10 @@ def main(names, quick, repeats, out, targets):
         report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
         (out / "results.json").write_text(json.dumps(report, indent=1))
         plot_ratios(found, out / "ratios.png")
+        if found.keys() >= set(HEADLINE):
+            plot_ratios(found, out / "headline.png", HEADLINE)
+    if failed:
+        raise click.ClickException(f"these failed: {', '.join(failed)}")
 
 
 main()

@@ -47,6 +47,9 @@ class Barrier:
         note = (step, me, call, common, None)
         for party in self.others:
             send(party, note)
+        if len(self.inbox) + 1 < self.size:  # as `receive` would, without the call
+            self.inbox.append(note)
+            return None
         return self.receive(note)
 
     def receive(self, note: Note) -> list[Note] | None:

@@ -62,7 +62,9 @@ class Collectives:
         A named `op` (sum, prod, min, max, any, all) works on arrays, tuples and lists element by
         element, and pairs neighbours. A function of two values is given them whole, left to right.
         """
-        seat = self._seat("allreduce")
+        seat = self._instance.seat
+        if seat is None or self._instance.life.state is not ACTIVATED:
+            seat = self._seat("allreduce")
         if callable(op):
             commons = self._pool(seat, "allreduce(op=a function)", value)
             return reduce(op, (decode(theirs) for _, theirs in commons))

@@ -18,7 +18,7 @@ from granules.kernel.tiers import Tiered
 from granules.node.meter import Steps
 from granules.node.sites import site
 from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
-from granules.wire.frames import BULK, DISAGREED, HOST, STEP, pack
+from granules.wire.frames import BULK, DISAGREED, FORMAT, HOST, STEP, dumps
 
 if TYPE_CHECKING:
     from granules.node.deployment import Deployment
@@ -74,6 +74,8 @@ class Crew:
         for seat in self.seats:
             seat.member.seat = seat
         self.alone = len(self.seats) == 1
+        # Two members, in the order of their nodes.
+        self.pair = self.direct and list(self.plan.ranks) == self.ranks and len(self.ranks) == 2
         self.arrived = 0
         self.call = RETURNED
         self.between = self.started = False  # between rounds; past the first ballot
@@ -194,7 +196,7 @@ class Crew:
 
     def _send(self, party: int, note: Note) -> None:
         self.sent += 1
-        self.node.transmit(self.ranks[party], pack((STEP, self.id, note)), ())
+        self.node.transmit(self.ranks[party], dumps((STEP, self.id, note), FORMAT), ())
 
     def _enter(self, call: str) -> None:
         self.arrived, self.call = 0, call
@@ -225,9 +227,17 @@ class Crew:
 
     def _leave(self, notes: list[Note]) -> None:
         call = self.call
-        if call == RETURNED:
+        if call is RETURNED:
             self._decide(notes)
             return
+        if self.pair and not self.bulk:  # the smallest gang's steps, which bring no letters
+            (_, first, a, one, parcel), (_, _, b, other, more) = notes
+            if a == b and not parcel and not more:
+                one, other = (other, one) if first else (one, other)
+                self.commons = one + other if one and other else one or other or []
+                self.steps.end(self.node.clock())
+                self.node.pool.resume(self.seats[0].member.worker)
+                return
         if not self.direct and self._lacks_bulk(notes):
             self.early = notes
             return

@@ -23,7 +23,19 @@ from granules.node.virtual import VirtualClock
 from granules.plugin.transport import Arrival, Transport
 from granules.wire.codec import attach, copy
 from granules.wire.failure import describe
-from granules.wire.frames import BULK, CREDIT, DATA, ENDED, REFUSED, STEP, Frame, pack, unpack
+from granules.wire.frames import (
+    BULK,
+    CREDIT,
+    DATA,
+    ENDED,
+    FORMAT,
+    REFUSED,
+    STEP,
+    Frame,
+    dumps,
+    pack,
+    unpack,
+)
 from granules.wire.plan import Settings
 
 
@@ -129,7 +141,7 @@ class Node:
             if outlet.rank == self.rank:
                 self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
             else:
-                self.transmit(outlet.rank, pack((DATA, outlet.id, values, size)), buffers)
+                self.transmit(outlet.rank, dumps((DATA, outlet.id, values, size), FORMAT), buffers)
 
     def repay(self, box: Mailbox) -> None:
         while box.owed:

@@ -9,8 +9,15 @@ from typing import Any, Final, TypeAlias
 
 Frame: TypeAlias = tuple[Any, ...]
 
-pack: Final = marshal.dumps
+dumps: Final = marshal.dumps
 unpack: Final = marshal.loads
+FORMAT: Final = 2
+"""Later ones look for repeated objects, which doubles the time for a small frame."""
+
+
+def pack(frame: Frame) -> bytes:
+    return dumps(frame, FORMAT)
+
 
 HOST: Final = 0
 """The host's rank."""
