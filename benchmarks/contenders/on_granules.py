@@ -182,19 +182,23 @@ class Ticker(Task):
         self.times.append(monotonic())
 
     def teardown(self, ctx):
-        ctx.report(self.times)
+        ctx.report(self.times[:-1])  # the last round shares its node with the others' teardown
 
 
 def timers(tasks, period, rounds, figure):
     with runtime() as rt:
-        job = rt.submit(Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds))
+        job = rt.submit(
+            Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds + 1)
+        )
         return punctuality(job.result(), period, figure)
 
 
 def spacings(tasks, period, rounds):
     """For each hundred tasks, the least and the most time between two rounds of one."""
     with runtime() as rt:
-        job = rt.submit(Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds))
+        job = rt.submit(
+            Ticker(), instances=tasks, schedule=Schedule(every=period, count=rounds + 1)
+        )
         gaps = [[b - a for a, b in pairwise(times[1:])] for times in job.result()]
     groups = [gaps[at : at + 100] for at in range(0, tasks, 100)]
     return 0, [(min(map(min, group)), max(map(max, group))) for group in groups]

@@ -37,7 +37,7 @@ def timer_beside_computation(rounds):
 
     with runtime() as rt:
         rt.submit(compute, instances=rt.cores)
-        schedule = Schedule(every=0.05, count=rounds, missed="all")
+        schedule = Schedule(every=0.05, count=rounds + 1, missed="all")
         return punctuality(rt.submit(Ticker(), schedule=schedule).result(), 0.05, "lateness")
 
 

@@ -45,7 +45,13 @@ class Node:
         self.transmit: Callable[[int, bytes, Sequence[Any]], None] = transport.send
         self.number, self.rank = settings.number, settings.rank
         self.pool = Pool(
-            transport, self.dispatch, self.flush, settings.threads, settings.capped, settings.spin
+            transport,
+            self.dispatch,
+            self.flush,
+            settings.threads,
+            settings.capped,
+            not settings.in_host,
+            not settings.spin,
         )
         self.lock, self.ready = self.pool.lock, self.pool.ready
         self.dirty: deque[Outlet] = deque()  # outlets with messages that wait for their batch

@@ -30,6 +30,8 @@ from granules.plugin.transport import Arrival, Transport
 
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
 YIELD_AFTER: Final = 20e-6  # by then the peer may be waiting for this very core
+HOGGED: Final = 0.001  # a yield that takes this long went to a process that computes
+SHY: Final = 0.05  # for this long after that, sleeping gets the core back sooner
 TICK: Final = 0.001
 LONGEST_TICK: Final = 0.004
 WINDOW: Final = 0.004  # over which the use of the processor is judged
@@ -75,6 +77,7 @@ class Pool:
         threads: int,
         capped: bool,
         spin: bool,
+        crowded: bool,
     ) -> None:
         self.lock = threading.Lock()
         self.transport, self.dispatch, self.flush = transport, dispatch, flush
@@ -82,6 +85,8 @@ class Pool:
         self.ready: deque[Any] = deque()
         self.threads = self.limit = threads
         self.capped, self.spins = capped, spin
+        self.crowded = crowded  # nodes outnumber cores, so each empty poll gives the core away
+        self.hogged_until = 0.0
         self.running = 0
         self.closing = False
         self.workers: set[Worker] = set()
@@ -273,13 +278,13 @@ class Pool:
 
     def _spin(self, me: Worker) -> None:
         """Polls for a moment, until `me` is resumed or something is queued."""
-        if self.skips or not self.spins:
+        now = start = monotonic()
+        if self.skips or not self.spins or now < self.hogged_until:
             self.skips = max(self.skips - 1, 0)
             self.poll()
             return
         self.polled = True
         poll, ready, timers = self.transport.poll, self.ready, self.timers
-        now = start = monotonic()
         while True:
             if now >= timers.next:
                 timers.fire(now)
@@ -289,10 +294,12 @@ class Pool:
                 self.misses = 0
                 return
             now = monotonic()
-            if now - start > YIELD_AFTER:
-                if now - start > SPIN:
+            if self.crowded or now - start > YIELD_AFTER:
+                if now - start > (HOGGED if self.crowded else SPIN):
                     break
                 os.sched_yield()
+                if monotonic() - now > HOGGED:
+                    self.hogged_until = now + SHY
         # Where waits are long, or the cores are busy, spinning only takes time from others.
         self.misses = min(self.misses + 1, 6)
         self.skips = 2**self.misses // 8
