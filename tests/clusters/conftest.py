@@ -14,8 +14,10 @@ UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
 UNSHARE += ["--map-root-user"] * bool(os.geteuid())
 
 # It is process 1 in there: it brings `lo` up, collects orphans, and takes the rest with it.
+# A killed MPI job leaves files in /dev/shm that are named after pids, which repeat in there.
 FIRST = """
-import fcntl, os, socket, struct, sys
+import fcntl, os, socket, struct, subprocess, sys
+subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)
 with socket.socket() as sock:
     fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))
 child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)
