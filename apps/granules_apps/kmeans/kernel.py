@@ -61,16 +61,15 @@ class Points:
         factors = np.column_stack([-2 * centred, lengths])
         reach = np.sqrt(lengths.max())
         rounding = 2 * (width + 4) * np.finfo(np.float64).eps
-        scores = np.empty((k, 0))
         for span, block, radius in self._blocks:
             size = block.shape[1]
-            if size != scores.shape[1]:
-                scores, near = np.empty((k, size)), np.empty((k, size), bool)
+            scores = self._scores[: k * size].reshape(k, size)
+            near = self._near[: k * size].reshape(k, size)
             np.matmul(factors, block, out=scores)
             # A minimum and a comparison down the columns are far quicker than an argmin.
             best = scores.min(axis=0)
             best += rounding * (radius + reach) ** 2
-            np.less_equal(scores, best, out=near)
+            mark_within(scores, best, near)
             if np.count_nonzero(near) != size:
                 settle(near, self.rows[span], centroids)
             np.copyto(scores, near)
@@ -83,6 +82,8 @@ class Points:
         # One allocation for all blocks is large enough for numpy to ask for huge pages.
         memory = np.empty(count * (width + 1))
         self._k, self._blocks = k, []
+        # Kept, since fresh pages in every iteration cost more than the arithmetic on a few blocks.
+        self._scores, self._near = np.zeros(k * step), np.zeros(k * step, bool)
         for start in range(0, count, step):
             stop = min(start + step, count)
             block = memory[start * (width + 1) : stop * (width + 1)].reshape(width + 1, -1)
@@ -91,6 +92,18 @@ class Points:
             block[-1] = 1
             radius = float(np.sqrt(squared_lengths(block[:-1].T).max()))
             self._blocks.append((slice(start, stop), block, radius))
+
+
+def mark_within(scores: Floats, limits: Floats, near: NDArray[np.bool_]) -> None:
+    """Compares every row with `limits`, which numpy would copy for each if its buffer had room.
+
+    By where the buffer happens to lie, that copy can cost as much as the rest of an iteration.
+    """
+    usual = np.setbufsize(256)
+    try:
+        np.less_equal(scores, limits, out=near)
+    finally:
+        np.setbufsize(usual)
 
 
 def settle(near: NDArray[np.bool_], rows: Rows, centroids: Floats) -> None:

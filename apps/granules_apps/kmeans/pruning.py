@@ -10,7 +10,15 @@ coordinate is split over two grids that are coarse enough for any sum on them to
 
 import numpy as np
 
-from granules_apps.kmeans.kernel import BLOCK_BYTES, Floats, Points, Rows, settle, squared_lengths
+from granules_apps.kmeans.kernel import (
+    BLOCK_BYTES,
+    Floats,
+    Points,
+    Rows,
+    mark_within,
+    settle,
+    squared_lengths,
+)
 
 FEWEST = 5000
 """With fewer points than this, the bookkeeping costs more than it saves."""
@@ -80,7 +88,8 @@ class PrunedPoints(Points):
         np.subtract(rows.T, self.origin[:, None], out=block[:-1])
         scores = factors @ block
         best = scores.min(axis=0)
-        near = scores <= best + error
+        near = np.empty(scores.shape, bool)
+        mark_within(scores, best + error, near)
         if np.count_nonzero(near) != len(which):
             settle(near, rows, self._centroids)
         labels = (np.arange(k, dtype=np.float32) @ near.astype(np.float32)).astype(np.intp)
