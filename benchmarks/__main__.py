@@ -11,7 +11,7 @@ from benchmarks.isolation import isolate
 from benchmarks.workloads import workloads
 from granules import usable_cores
 
-NAMES = [workload.name for workload in workloads(quick=True)]
+NAMES = [workload.name for workload in workloads(quick=False)]
 HEADLINE = ["superstep", "round-trip", "stream", "kmeans-small"]
 
 
@@ -24,6 +24,18 @@ def show(figure, unit):
     return f"{figure / (scale or 1e-6):.3g} {name}"
 
 
+def save(found, quick, out):
+    from benchmarks.plots import plot_ratios
+
+    out.mkdir(parents=True, exist_ok=True)
+    machine = {"python": platform.python_version(), "machine": platform.machine()}
+    report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
+    (out / "results.json").write_text(json.dumps(report, indent=1))
+    plot_ratios(found, out / "ratios.png")
+    if found.keys() >= set(HEADLINE):
+        plot_ratios(found, out / "headline.png", HEADLINE)
+
+
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option("--quick", is_flag=True, help="Smaller sizes, one run, and fewer peers.")
@@ -32,11 +44,12 @@ def show(figure, unit):
 @click.option("--targets", is_flag=True, help="Only the peers that a target is set against.")
 def main(names, quick, repeats, out, targets):
     """Runs the named workloads, or all. A ratio is Granules' figure over the peer's."""
+    chosen = [workload for workload in workloads(quick) if not names or workload.name in names]
+    if absent := set(names) - {workload.name for workload in chosen}:
+        raise click.UsageError(f"too large for --quick: {', '.join(sorted(absent))}")
     isolate()
     found, failed = {}, []
-    for workload in workloads(quick):
-        if names and workload.name not in names:
-            continue
+    for workload in chosen:
         if targets or (quick and not names):
             workload = workload.with_targets_only()
         click.echo(f"{workload.title} [{workload.name}]")
@@ -54,16 +67,8 @@ def main(names, quick, repeats, out, targets):
             if row["most"] is not None:
                 line += f"  at most {row['most']:.3g}: {'met' if row['met'] else 'MISSED'}"
             click.echo(line.rstrip())
-    if out:
-        from benchmarks.plots import plot_ratios
-
-        out.mkdir(parents=True, exist_ok=True)
-        machine = {"python": platform.python_version(), "machine": platform.machine()}
-        report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
-        (out / "results.json").write_text(json.dumps(report, indent=1))
-        plot_ratios(found, out / "ratios.png")
-        if found.keys() >= set(HEADLINE):
-            plot_ratios(found, out / "headline.png", HEADLINE)
+        if out:  # after each workload, so that an interrupted run keeps what it has
+            save(found, quick, out)
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
 
