@@ -8,9 +8,10 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+from granules.node.collector import MANY, full_collections_postponed
 from granules.node.counters import counters
 from granules.node.deployment import Deployment
 from granules.node.feed import located
@@ -183,7 +184,11 @@ class Control:
             del classes
 
     def _deploy(self, plan: JobPlan) -> None:
-        job = Deployment(self.node, plan, self._enter(plan.surroundings))
+        classes = self._enter(plan.surroundings)
+        count = sum(stage.ranks.count(self.node.rank) for stage in plan.stages)
+        large = count >= MANY and not self.node.settings.in_host  # the host's collector is its own
+        with full_collections_postponed() if large else nullcontext():
+            job = Deployment(self.node, plan, classes)
         with self.node.lock:
             self.node.add(job)
             if job.id in self.forgotten:

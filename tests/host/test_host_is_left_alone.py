@@ -1,9 +1,10 @@
+import gc
 import os
 import threading
 
 import pytest
 
-from granules import Runtime
+from granules import Runtime, Task
 
 THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -170,3 +171,23 @@ def test_nodes_limit_numpys_threads_unless_the_user_has(monkeypatch, chosen):
     with Runtime(nodes=1) as rt:
         (found,) = rt.bsp(lambda ctx: [os.getenv(name) for name in THREAD_COUNTS[:2]], size=1)
     assert found == (["3", None] if chosen else [str(rt.cores)] * 2)
+
+
+@pytest.mark.parametrize("transport", ["shm", "inproc"])
+def test_a_large_job_leaves_the_collector_as_it_was(transport):
+    class Watch(Task):
+        def __setstate__(self, state):
+            self.while_built = gc.get_threshold()
+
+        def __getstate__(self):
+            return True
+
+        def run(self, ctx):
+            if ctx.index == 0:
+                ctx.report((self.while_built, gc.get_threshold()))
+
+    with Runtime(nodes=1, transport=transport) as rt:
+        [(usual, _)] = rt.submit(Watch()).result()
+        [(while_built, afterwards)] = rt.submit(Watch(), instances=3000).result()
+    assert afterwards == usual
+    assert transport == "shm" or while_built == usual
