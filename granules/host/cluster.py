@@ -30,6 +30,7 @@ from granules.wire.codec import attach, copy, decode, encode
 from granules.wire.failure import Failure, revive
 from granules.wire.frames import HOST, Frame, pack, unpack
 from granules.wire.plan import Settings
+from granules.wire.threads import start_afresh
 
 BEAT: Final = 1.0
 START_TIMEOUT: Final = 120.0
@@ -88,7 +89,7 @@ class Cluster:
         """Has the nodes launched, without waiting for that."""
         for number in range(len(self.nodes)):
             self.timers.add(-inf, partial(self._launch, number))
-        self.pump.start()
+        start_afresh(self.pump)
 
     def check(self) -> None:
         """Raises unless the runtime can be used. It comes before the lock, which a fork copies."""

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from granules.kernel.state import NEXT
 from granules.plugin.observer import Event, Observer, check_observer, check_states
+from granules.wire.threads import start_afresh
 
 MOST_WAITING: Final = 100_000
 PATIENCE: Final = 1.0
@@ -60,7 +61,7 @@ class Audience:
         if self.listeners:
             self.job = job
             for listener in self.listeners:
-                listener.thread.start()
+                start_afresh(listener.thread)
             self.tell("started", job)
 
     def tell(

@@ -21,6 +21,7 @@ from granules.host.store import Bookmark, Store
 from granules.model.checkpoint import Checkpoint
 from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
 from granules.wire.plan import BACKLOG, GRACE
+from granules.wire.threads import start_afresh
 
 log = logging.getLogger("granules")
 
@@ -64,7 +65,7 @@ class Supervisor:
     def start(self) -> None:
         """It is called with the cluster's lock held, once the job has started."""
         self._tell_notes()
-        self.thread.start()
+        start_afresh(self.thread)
 
     def _deploy(self, content: dict[str, Any]) -> None:
         plan, ranks = self.planner.plan(content["seed"], anywhere=self.restarts > 0)

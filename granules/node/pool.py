@@ -27,6 +27,7 @@ from typing import Any, Final
 
 from granules.kernel.timers import Timers
 from granules.plugin.transport import Arrival, Transport
+from granules.wire.threads import start_afresh
 
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
 YIELD_AFTER: Final = 20e-6  # by then the peer may be waiting for this very core
@@ -222,7 +223,7 @@ class Pool:
         worker.thread = threading.Thread(
             target=self._serve, args=(worker,), name="granules-worker", daemon=True
         )
-        worker.thread.start()
+        start_afresh(worker.thread)
         self.workers.add(worker)
         return worker
 

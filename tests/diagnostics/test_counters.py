@@ -189,7 +189,7 @@ def test_counters_outlive_a_failure_and_a_lost_node():
 
 
 def test_the_share_read_rises_evenly_in_every_kind_of_dataset(tmp_path):
-    rows = 20_000
+    rows = 60_000
     lines = [f'"{os.urandom(40).hex()}"' for _ in range(rows)]
     text = "\n".join(lines) + "\n"
     (tmp_path / "a.txt").write_text(text)

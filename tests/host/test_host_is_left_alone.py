@@ -1,3 +1,4 @@
+import decimal
 import gc
 import os
 import threading
@@ -191,3 +192,17 @@ def test_a_large_job_leaves_the_collector_as_it_was(transport):
         [(while_built, afterwards)] = rt.submit(Watch(), instances=3000).result()
     assert afterwards == usual
     assert transport == "shm" or while_built == usual
+
+
+@pytest.mark.parametrize("transport", ["shm", "inproc"])
+def test_no_thread_inherits_the_context_of_the_host_or_of_a_task(transport):
+    """A new thread does by default on free-threaded Python."""
+
+    def program(ctx):
+        found = decimal.getcontext().prec
+        with decimal.localcontext(prec=5):
+            ctx.sync()  # which starts threads for other members
+        return found
+
+    with decimal.localcontext(prec=3), Runtime(nodes=1, transport=transport) as rt:
+        assert rt.bsp(program, size=8) == [decimal.DefaultContext.prec] * 8
