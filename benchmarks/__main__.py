@@ -25,12 +25,15 @@ def show(figure, unit):
 
 
 def save(found, quick, out):
-    from benchmarks.plots import plot_ratios
-
     out.mkdir(parents=True, exist_ok=True)
     machine = {"python": platform.python_version(), "machine": platform.machine()}
     report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
     (out / "results.json").write_text(json.dumps(report, indent=1))
+
+
+def plot(found, out):
+    from benchmarks.plots import plot_ratios
+
     plot_ratios(found, out / "ratios.png")
     if found.keys() >= set(HEADLINE):
         plot_ratios(found, out / "headline.png", HEADLINE)
@@ -69,6 +72,8 @@ def main(names, quick, repeats, out, targets):
             click.echo(line.rstrip())
         if out:  # after each workload, so that an interrupted run keeps what it has
             save(found, quick, out)
+    if out and found:
+        plot(found, out)
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
 
