@@ -24,6 +24,7 @@ from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import Failure, describe
 from granules.wire.frames import ANSWER, HOST, PONG, SUSPECT, Frame
 from granules.wire.plan import JobPlan, Surroundings
+from granules.wire.threads import start_afresh
 
 if TYPE_CHECKING:
     from granules.node.node import Node
@@ -151,7 +152,7 @@ class Control:
                     self.node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
 
         self.chores += 1
-        threading.Thread(target=answer, name="granules-chore", daemon=True).start()
+        start_afresh(threading.Thread(target=answer, name="granules-chore", daemon=True))
 
     @property
     def _name(self) -> str:
