@@ -18,17 +18,17 @@ from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Message, Task, Upstream, dataset
 
 if TYPE_CHECKING:
-    from granules.host.calibration import Calibration
-    from granules.host.cores import usable_cores
-    from granules.host.costs import Step
-    from granules.host.forecast import Loading, Prediction
+    from granules.costmodel.calibration import Calibration
+    from granules.costmodel.forecast import Loading, Prediction
+    from granules.costmodel.formulas import Step
+    from granules.diagnostics.trace import write_trace
+    from granules.host.cluster.cores import usable_cores
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
-    from granules.host.stats import JobStats
     from granules.host.streams import Stream
-    from granules.host.tracing import write_trace
     from granules.model.checkpoint import Checkpoint
+    from granules.model.stats import JobStats
     from granules.node.context import Context
 
 __version__ = "0.1.0"
@@ -69,19 +69,19 @@ __all__ = [
 
 # Imports are most of the start-up time, so a node loads no host code and the host no node code.
 _LATE = {
-    "Calibration": "granules.host.calibration",
+    "Calibration": "granules.costmodel.calibration",
     "Checkpoint": "granules.model.checkpoint",
     "Context": "granules.node.context",
     "Job": "granules.host.job",
-    "JobStats": "granules.host.stats",
-    "Loading": "granules.host.forecast",
-    "Prediction": "granules.host.forecast",
+    "JobStats": "granules.model.stats",
+    "Loading": "granules.costmodel.forecast",
+    "Prediction": "granules.costmodel.forecast",
     "Runtime": "granules.host.runtime",
-    "Step": "granules.host.costs",
+    "Step": "granules.costmodel.formulas",
     "Stream": "granules.host.streams",
     "map_reduce_graph": "granules.host.mapreduce",
-    "usable_cores": "granules.host.cores",
-    "write_trace": "granules.host.tracing",
+    "usable_cores": "granules.host.cluster.cores",
+    "write_trace": "granules.diagnostics.trace",
 }
 
 

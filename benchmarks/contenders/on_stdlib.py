@@ -117,7 +117,7 @@ def tls_array(n):
 
     import numpy as np
 
-    from granules_transports.tls import random_credentials
+    from granules_transports.tcp.tls import random_credentials
 
     credentials, port = random_credentials(), socket.create_server(("127.0.0.1", 0))
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from granules.host.cluster import Cluster
+from granules.host.cluster.members import Cluster
 from granules.host.streams import Stream
 from granules.kernel.schedule import seconds
 from granules.model.errors import GranulesError, GraphError

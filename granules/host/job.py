@@ -12,9 +12,9 @@ from datetime import timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from granules.host.cluster import unpack_value
-from granules.host.run import Run
-from granules.host.sharing import Shares
+from granules.host.cluster.members import unpack_value
+from granules.host.cluster.shared import Shares
+from granules.host.jobs.run import Run
 from granules.host.waiting import until
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
@@ -25,7 +25,7 @@ from granules.wire.frames import CALL, WAKE
 from granules.wire.keys import index_of
 
 if TYPE_CHECKING:
-    from granules.host.stats import JobStats
+    from granules.model.stats import JobStats
 
 _NOT_YET, _END = object(), object()
 
@@ -214,7 +214,7 @@ class Job:
 
     def stats(self) -> JobStats:
         """What the job has done, so far or in all."""
-        from granules.host.gathering import gather
+        from granules.diagnostics.collect import gather
 
         return gather(self, self._run)
 
@@ -224,7 +224,7 @@ class Job:
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline that opens in Perfetto, if the job was submitted with `trace=True`."""
-        from granules.host.tracing import write_trace
+        from granules.diagnostics.trace import write_trace
 
         write_trace(path, [self])
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from granules.host.cluster import Cluster
-from granules.kernel.flow import Outlet
+from granules.host.cluster.members import Cluster
+from granules.kernel.credit import Outlet
 from granules.wire.frames import CREDIT, DATA, HOST, SEAL
 from granules.wire.streams import STREAM_CAPACITY, Part, has_room
 

@@ -13,13 +13,13 @@ from operator import itemgetter
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from granules.host.cluster import Cluster, check_process
-from granules.host.engine import MOST_NODES, Engine, Wishes
+from granules.host.cluster.members import Cluster, check_process
 from granules.host.job import Job
+from granules.host.jobs.observers import Audience
+from granules.host.jobs.planner import Planner, surroundings
+from granules.host.jobs.run import Run
 from granules.host.mapreduce import Result, map_reduce_graph
-from granules.host.observing import Audience
-from granules.host.planning import Planner, surroundings
-from granules.host.run import Run
+from granules.host.startup import MOST_NODES, Engine, Wishes
 from granules.host.streams import Stream
 from granules.kernel.schedule import Schedule, seconds
 from granules.model.errors import GranulesError, GraphError, NodeLost
@@ -33,7 +33,7 @@ from granules.wire.recipes import Program
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-    from granules.host.calibration import Calibration
+    from granules.costmodel.calibration import Calibration
     from granules.model.checkpoint import Checkpoint
 
 
@@ -197,8 +197,8 @@ class Runtime:
         if checkpoint is None:
             run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
         else:
-            from granules.host.identity import outline
-            from granules.host.supervisor import Supervisor
+            from granules.host.recovery.fingerprint import outline
+            from granules.host.recovery.supervisor import Supervisor
             from granules.model.checkpoint import Checkpoint
 
             saving = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
@@ -264,7 +264,7 @@ class Runtime:
 
     def executor(self) -> Executor:
         """A `concurrent.futures.Executor` that runs functions on the nodes."""
-        from granules.host.executor import NodeExecutor
+        from granules.host.cluster.executor import NodeExecutor
 
         question = (surroundings(self._engine, Bundle({}).definitions()),)
         self._cluster.ask("enter", [(rank, question) for rank in self._cluster.ready()])
@@ -277,7 +277,7 @@ class Runtime:
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters, in a few seconds. The result has `predict`."""
-        from granules.host.calibrating import calibrate
+        from granules.costmodel.measure import calibrate
 
         return calibrate(self, self._engine, passes)
 

@@ -9,7 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Final, Self
 
-from granules.host.cluster import Cluster, own
+from granules.host.cluster.members import Cluster, own
 from granules.host.journal import Entry, Journal
 from granules.host.waiting import until
 from granules.kernel.schedule import seconds

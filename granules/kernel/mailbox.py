@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from granules.kernel.flow import UNBOUNDED, Inlet
+from granules.kernel.credit import UNBOUNDED, Inlet
 
 Taken: TypeAlias = list[tuple[Inlet, int, list[Any]]]
 """Messages by inlet, each run with the sequence number of its first."""

@@ -12,15 +12,15 @@ from granules.kernel.state import ACTIVATED, INITIALIZE
 from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number
 from granules.model.task import Message, Upstream
-from granules.node.collectives import Collectives
+from granules.node.gang.collectives import Collectives
 from granules.wire.codec import ENVELOPE, LARGE, PLAIN, decode, encode, freeze
 from granules.wire.keys import index_of
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
-    from granules.kernel.flow import Outlet
-    from granules.node.feed import Input
+    from granules.kernel.credit import Outlet
+    from granules.node.data.source import Input
     from granules.node.instance import Instance
 
 

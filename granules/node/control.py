@@ -12,11 +12,11 @@ from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from granules.node.collector import MANY, full_collections_postponed
-from granules.node.counters import counters
-from granules.node.deployment import Deployment
-from granules.node.feed import located
-from granules.node.modules import HostModules
+from granules.node.data.source import located
+from granules.node.job import Deployment
 from granules.node.quiet import standstill
+from granules.node.services.modules import HostModules
+from granules.node.stats import counters
 from granules.plugin.dataset import Partition
 from granules.plugin.transport import Segment
 from granules.wire import code, frames

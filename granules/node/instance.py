@@ -19,19 +19,19 @@ from granules.kernel.state import DORMANT, DUE, INITIALIZE, NEXT, TERMINATE
 from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.context import Context
+from granules.node.edges.port import Port
 from granules.node.meter import FINE, MOST_SPANS, Meter
-from granules.node.port import Port
 from granules.wire.failure import describe, summarise
 from granules.wire.frames import HOST
 from granules.wire.plan import REPORT_WINDOW, StagePlan
 
 if TYPE_CHECKING:
-    from granules.kernel.flow import Inlet
-    from granules.node.crew import Seat
-    from granules.node.deployment import Deployment
-    from granules.node.feed import Input
+    from granules.kernel.credit import Inlet
+    from granules.node.data.source import Input
+    from granules.node.gang.members import Seat
+    from granules.node.job import Deployment
     from granules.node.pool import Worker
-    from granules.node.snapshot import Snapshot
+    from granules.node.recovery.snapshot import Snapshot
     from granules.plugin.dataset import Sink
 
 ONCE = Schedule(count=1)

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from granules.kernel.flow import Inlet, Outlet
+from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.state import TERMINATE
 from granules.model.errors import GranulesError
-from granules.node.calls import Calls
-from granules.node.chatter import Chatter
 from granules.node.control import Control
-from granules.node.crew import Crew
-from granules.node.deployment import Deployment
+from granules.node.edges.relay import Relay
+from granules.node.gang.members import Crew
+from granules.node.job import Deployment
 from granules.node.pool import Pool
-from granules.node.relay import Relay
+from granules.node.services.calls import Calls
+from granules.node.services.console import Chatter
 from granules.node.streams import Streams
 from granules.node.virtual import VirtualClock
 from granules.plugin.transport import Arrival, Transport

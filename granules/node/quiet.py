@@ -6,14 +6,14 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from granules.kernel.state import TERMINATE
-from granules.node.port import Port
+from granules.node.edges.port import Port
 from granules.wire.frames import HOST
 
 if TYPE_CHECKING:
-    from granules.kernel.flow import Inlet, Outlet
-    from granules.node.deployment import Deployment
+    from granules.kernel.credit import Inlet, Outlet
+    from granules.node.edges.relay import Relay
     from granules.node.instance import Instance
-    from granules.node.relay import Relay
+    from granules.node.job import Deployment
 
 
 class Cycle:

@@ -10,11 +10,11 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from granules.kernel.flow import UNBOUNDED, Inlet
+from granules.kernel.credit import UNBOUNDED, Inlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.state import INITIALIZE
 from granules.model.errors import DatasetError, GraphError, NoSubscriber
-from granules.node.feed import Input
+from granules.node.data.source import Input
 from granules.wire import frames
 from granules.wire.codec import TOPIC, decode, encode
 from granules.wire.frames import HOST, RETRACT, SEAL, Frame

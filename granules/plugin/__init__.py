@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from granules.plugin.broker import Broker, Selection, Subscription
-from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Sink
+from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Replacement, Sink
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
 from granules.plugin.observer import Event, Observer
 from granules.plugin.transport import Arrival, Segment, Transport
 
 if TYPE_CHECKING:
-    from granules.plugin.files import replacing
+    from granules.plugin.atomic import replacing
     from granules.plugin.hooks import hookimpl
     from granules.plugin.registry import Plugins
 
@@ -27,6 +27,7 @@ __all__ = [
     "Place",
     "Plugins",
     "Reader",
+    "Replacement",
     "Segment",
     "Selection",
     "Sink",
@@ -48,7 +49,7 @@ def __getattr__(name: str) -> Any:
 
         return Plugins
     if name == "replacing":
-        from granules.plugin.files import replacing
+        from granules.plugin.atomic import replacing
 
         return replacing
     raise AttributeError(f"module 'granules.plugin' has no attribute {name!r}")

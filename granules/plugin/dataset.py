@@ -48,6 +48,12 @@ class Reader(ABC):
     def read(self, limit: int | None) -> Batch:
         """At most `limit` records, or with None a batch of a handy size. It never waits."""
 
+    def committed(self, cursor: Any) -> None:  # noqa: B027 (most keep nothing for a recovery)
+        """A checkpoint holds all before `cursor`, so a followed source may let go of that.
+
+        It may come from another thread, during a `read`, and must not wait.
+        """
+
     @abstractmethod
     def close(self) -> None:
         """Frees files and threads. No `notify` follows."""
@@ -72,13 +78,37 @@ class Sink(ABC):
         """Flushes, and frees what is open."""
 
 
+class Replacement(ABC):
+    """An output that takes the place of a dataset's records, whole, once its job is done.
+
+    `start`, `commit` and `discard` are called on each machine that has an instance, one call at a
+    time. The machines may or may not share their files, and a crash may repeat any call.
+    """
+
+    @abstractmethod
+    def start(self) -> None:
+        """Makes an empty draft, unless there is one. A job that resumes does not call this."""
+
+    @abstractmethod
+    def sink(self, index: int, writer: str | None = None) -> Sink:
+        """As `Dataset.sink`, into the draft."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Puts the draft in the old records' place. With no draft, that has been done."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Removes the draft, if there is one."""
+
+
 class Dataset(ABC):
     """Data that is read in partitions.
 
     It is built on each node from the arguments of `dataset(kind, ...)`, in the directory that the
-    host had at `submit`: make paths absolute there. Whether a task reads or writes it shows only
-    when the task does, so the constructor checks its arguments and touches nothing. Bad input
-    raises `DatasetError`, with one line that names the place and the cause.
+    host had at `submit`: make paths absolute there. It may turn out an input or an output, so the
+    constructor checks its arguments and touches nothing. `mode=` is the runtime's, and is not
+    passed on. Bad input raises `DatasetError`, with one line that names the place and the cause.
     """
 
     follow: bool = False
@@ -98,6 +128,16 @@ class Dataset(ABC):
         A followed partition calls `notify`, from any thread, when there may be more to read.
         """
 
+    def exists(self, instances: int) -> bool:
+        """Whether any of it is there, though it be empty. Without `mode=`, that makes it an input.
+
+        By default, whether it has partitions. One that cannot be written is always an input.
+        """
+        try:
+            return type(self).sink is Dataset.sink or bool(self.partitions(instances))
+        except DatasetError:
+            return False
+
     def join(self, batches: Sequence[Any]) -> Any:
         """The records of several batches as one batch. Of no batches, an empty one."""
         return list(chain.from_iterable(batches))
@@ -110,3 +150,17 @@ class Dataset(ABC):
         stores its records and that count together or not at all.
         """
         raise DatasetError(f"a {type(self).__name__} cannot be written")
+
+    def rehearsal(self, index: int, instances: int) -> Sink | None:
+        """A sink that refuses what `sink` would, with the same errors, and stores nothing.
+
+        With checkpoints, records reach the real sink only after one commits. They pass through
+        this at once, so that a bad one raises where it would without. It is flushed as the real
+        one would be. It lasts as long as the instance, so its memory must not grow with
+        the records.
+        """
+        return None
+
+    def replacement(self, name: str, instances: int) -> Replacement:
+        """The output for `mode="replace"`. `name` is the job's own, and outlasts a recovery."""
+        raise DatasetError(f"a {type(self).__name__} cannot be replaced: use mode='append'")

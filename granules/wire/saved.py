@@ -5,11 +5,14 @@ name, and comes back as the class of that name in the job that resumes. So do th
 caller gives names. Stored checkpoints refer to `named` here: it must stay where it is.
 """
 
+import io
 import pickle
+import pkgutil
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from types import CodeType
 from typing import Any, Final, TypeAlias
 
@@ -71,10 +74,30 @@ class Saver(Pickler):
         return describe_class(token, reduced)
 
 
+class _Loader(pickle.Unpickler):
+    """Follows a name that has moved since it was saved.
+
+    A package says where to in `moved.MOVED`, by `"module"` or by `"module:Name"`.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            moved: dict[str, str] = {}
+            with suppress(ImportError, AttributeError):
+                moved = pkgutil.resolve_name(f"{module.partition('.')[0]}.moved:MOVED")
+            if f"{module}:{name}" in moved:
+                return pkgutil.resolve_name(moved[f"{module}:{name}"])
+            if module in moved:
+                return super().find_class(moved[module], name)
+            raise
+
+
 def load(saved: Saved, names: Mapping[str, Any]) -> Any:
     _loading.names = names
     try:
-        return pickle.loads(saved[0], buffers=saved[1])
+        return _Loader(io.BytesIO(saved[0]), buffers=saved[1]).load()
     finally:
         del _loading.names
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from granules.kernel.flow import Outlet
+from granules.kernel.credit import Outlet
 from granules.model.errors import GraphError, NoSubscriber
 from granules.wire.keys import index_of
 

@@ -6,18 +6,18 @@ from granules.plugin import hookimpl
 @hookimpl
 def granules_datasets() -> dict[str, str]:
     return {
-        "csv": "granules_plugins.datasets.csv:CsvDataset",
+        "csv": "granules_plugins.datasets.csv.dataset:CsvDataset",
         "files": "granules_plugins.datasets.files:FilesDataset",
-        "jsonl": "granules_plugins.datasets.jsonl:JsonlDataset",
-        "npy": "granules_plugins.datasets.npy:NpyDataset",
-        "sqlite": "granules_plugins.datasets.sqlite:SqliteDataset",
-        "text": "granules_plugins.datasets.text:TextDataset",
+        "jsonl": "granules_plugins.datasets.text.jsonl:JsonlDataset",
+        "npy": "granules_plugins.datasets.npy.dataset:NpyDataset",
+        "sqlite": "granules_plugins.datasets.sqlite.dataset:SqliteDataset",
+        "text": "granules_plugins.datasets.text.plain:TextDataset",
     }
 
 
 @hookimpl
 def granules_brokers() -> dict[str, str]:
-    return {"nats": "granules_plugins.nats.broker:NatsBroker"}
+    return {"nats": "granules_plugins.streams.nats.broker:NatsBroker"}
 
 
 @hookimpl

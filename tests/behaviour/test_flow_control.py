@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from granules import GranulesError, Graph, Runtime, Schedule
-from granules.node import wiring
+from granules.node.edges import wiring
 
 
 def test_an_empty_edge_admits_a_message_of_any_size(rt, pair):

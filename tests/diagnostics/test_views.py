@@ -123,7 +123,7 @@ def test_a_trace_that_cannot_be_made_leaves_the_old_file(inproc, tmp_path, monke
     job = finished(inproc, lambda ctx: None, trace=True)
     with pytest.raises(GranulesError, match="cannot be written: No such file"):
         job.trace(tmp_path / "no" / "t.json")
-    monkeypatch.setattr("granules.host.tracing._Process.span", lambda *_: sys.exit())
+    monkeypatch.setattr("granules.diagnostics.trace._Process.span", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         job.trace(path)
     assert os.listdir(tmp_path) == ["t.json"] and path.read_text() == "old"

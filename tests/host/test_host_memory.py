@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from granules import GranulesError, Graph, Runtime, Schedule
-from granules.host import reports
+from granules.host.jobs import reports
 
 SMALL_SHM = [
     *("unshare", "--map-root-user", "--mount", "sh", "-c"),

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from granules import Graph, NodeLost, Runtime, Schedule
-from granules_transports.ring import FRAME
-from granules_transports.shm import _GREETING, ShmTransport
-from granules_transports.shmlink import Outbound
+from granules_transports.shm.link import Outbound
+from granules_transports.shm.ring import FRAME
+from granules_transports.shm.transport import _GREETING, ShmTransport
 
 
 @pytest.fixture

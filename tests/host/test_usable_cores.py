@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from granules.host.cores import quotas
+from granules.host.cluster.cores import quotas
 
 
 @pytest.mark.parametrize(

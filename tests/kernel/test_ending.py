@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
 from granules.kernel.ending import Census, cycles
-from granules.kernel.flow import UNBOUNDED, Inlet, Outlet
 from granules.kernel.life import HELD, RUN, STAYS, STOP, VERDICT, WAIT, Life
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Schedule

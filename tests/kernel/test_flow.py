@@ -4,7 +4,7 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules.kernel.flow import BATCH, UNBOUNDED, Inlet, Outlet
+from granules.kernel.credit import BATCH, UNBOUNDED, Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 
 MESSAGES = 40

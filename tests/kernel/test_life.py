@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules.kernel.flow import UNBOUNDED, Inlet
+from granules.kernel.credit import UNBOUNDED, Inlet
 from granules.kernel.life import RUN, STOP, TRIGGER, VERDICT, WAIT, Life
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Schedule

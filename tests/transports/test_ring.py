@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from granules.plugin import Segment
-from granules_transports.ring import FRAME, HEAD, LONGEST, PIECE, SIZE, Ring
+from granules_transports.shm.ring import FRAME, HEAD, LONGEST, PIECE, SIZE, Ring
 
 NOISE = Random(0).randbytes(2 * LONGEST)
 

@@ -8,7 +8,7 @@ import pytest
 
 from granules.plugin import Segment
 from granules.testing.ranks import Ranks
-from granules_transports.shm import ShmTransport
+from granules_transports.shm.transport import ShmTransport
 
 MIB = 1 << 20
 

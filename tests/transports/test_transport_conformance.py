@@ -1,7 +1,7 @@
 from granules.testing import TransportSuite
 from granules_transports.inproc import InprocTransport
-from granules_transports.shm import ShmTransport
-from granules_transports.tcp import TcpTransport
+from granules_transports.shm.transport import ShmTransport
+from granules_transports.tcp.transport import TcpTransport
 
 
 class TestInproc(TransportSuite):

@@ -10,8 +10,8 @@ def granules_transports() -> dict[str, str]:
     return {
         "inproc": "granules_transports.inproc:InprocTransport",
         "mpi": "granules_transports.mpi.transport:MpiTransport",
-        "shm": "granules_transports.shm:ShmTransport",
-        "tcp": "granules_transports.tcp:TcpTransport",
+        "shm": "granules_transports.shm.transport:ShmTransport",
+        "tcp": "granules_transports.tcp.transport:TcpTransport",
     }
 
 

@@ -16,7 +16,7 @@ from granules_apps.execute.template import fill
 if TYPE_CHECKING:
     from granules import Context
 
-WARDEN = os.path.join(os.path.dirname(__file__), "warden.py")
+REAPER = os.path.join(os.path.dirname(__file__), "reaper.py")
 ROUND_MS = 100
 
 
@@ -66,7 +66,7 @@ class Work(Task):
     the command starts again. The limits are transient so that a resumed run may have others.
     """
 
-    transient = ("warden", "busy", "timeout", "retries")
+    transient = ("reaper", "busy", "timeout", "retries")
 
     def __init__(self, words: list[str], folder: str, timeout: float | None, retries: int) -> None:
         self.words, self.folder = words, folder
@@ -74,8 +74,8 @@ class Work(Task):
 
     def setup(self, ctx: Context) -> None:
         self.busy = False
-        self.warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", WARDEN],
+        self.reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", REAPER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -94,8 +94,8 @@ class Work(Task):
                 ctx.report(Outcome(order.file, failure or None, order.attempt, stdout, stderr))
 
     def attend(self, order: Order) -> tuple[str, bytes, bytes] | None:
-        """Starts the command unless it runs, and gives the warden's answer if that comes soon."""
-        requests, answers = self.warden.stdin, self.warden.stdout
+        """Starts the command unless it runs, and gives the reaper's answer if that comes soon."""
+        requests, answers = self.reaper.stdin, self.reaper.stdout
         assert requests is not None and answers is not None
         try:
             if not self.busy:
@@ -113,7 +113,7 @@ class Work(Task):
         return answer
 
     def teardown(self, ctx: Context) -> None:
-        with suppress(BrokenPipeError), self.warden:  # closes its pipes, and waits for it
+        with suppress(BrokenPipeError), self.reaper:  # closes its pipes, and waits for it
             pass
 
 

@@ -28,7 +28,7 @@ class FilesDataset(Dataset):
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            from granules_plugins.datasets.listing import shares
+            from granules_plugins.datasets.follow.listing import shares
 
             return shares(self._paths, instances)
         files = self._paths.files()
@@ -44,7 +44,7 @@ class FilesDataset(Dataset):
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:
-            from granules_plugins.datasets.arrivals import Arrivals
+            from granules_plugins.datasets.follow.new_files import Arrivals
 
             return Arrivals(self._paths, partition.detail, self._settle, cursor, notify)
         return PathReader(partition.detail["paths"], cursor or 0)

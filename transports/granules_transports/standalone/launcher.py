@@ -25,9 +25,9 @@ from granules_transports.standalone.protocol import (
     split_address,
     versions,
 )
-from granules_transports.tcp import Address
-from granules_transports.tcplink import tune
-from granules_transports.tls import derive, find_secret
+from granules_transports.tcp.link import tune
+from granules_transports.tcp.tls import derive, find_secret
+from granules_transports.tcp.transport import Address
 
 CONNECT_TIMEOUT: Final = 4.0
 

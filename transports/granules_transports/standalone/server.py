@@ -18,7 +18,7 @@ from typing import Any, Final
 from granules import GranulesError, usable_cores
 from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, split_address, versions
 from granules_transports.standalone.session import Doors, Session
-from granules_transports.tls import derive, find_secret
+from granules_transports.tcp.tls import derive, find_secret
 
 MOST_STRANGERS: Final = 512
 

@@ -10,8 +10,8 @@ from typing import IO, Any, Final, cast
 
 from granules.plugin import NodeHandle, NodeOrder, Plugins
 from granules_transports.standalone.protocol import hear, say
-from granules_transports.tcp import Address
-from granules_transports.tcplink import tune
+from granules_transports.tcp.link import tune
+from granules_transports.tcp.transport import Address
 
 VANISHED: Final = 15
 """Seconds after which a host whose machine does not answer is given up. A paused one is not."""

@@ -1,0 +1,1 @@
+"""The BSP cost model: measuring a runtime, and predicting a program's time."""

@@ -1,0 +1,1 @@
+"""Turning a job's counters into totals, tables, advice and timelines."""

@@ -1,0 +1,1 @@
+"""The nodes as the host sees them, and the services that it gives them."""

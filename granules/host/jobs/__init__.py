@@ -1,0 +1,1 @@
+"""Planning a job, and following it while it runs."""

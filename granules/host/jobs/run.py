@@ -1,0 +1,309 @@
+"""A job as the pump sees it: its reports, the ending of its cycles, its failure and its end.
+
+Everything here is called with the cluster's lock held.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic, time
+from typing import Any, Final
+
+from granules.host.cluster import console
+from granules.host.cluster.members import Cluster, own
+from granules.host.jobs.observers import Audience
+from granules.host.jobs.reports import Reports
+from granules.host.streams import Broker
+from granules.kernel.ending import Census
+from granules.model.errors import GranulesError, NodeLost, TaskError
+from granules.wire import frames
+from granules.wire.code import Bundle
+from granules.wire.codec import attach
+from granules.wire.failure import Failure
+from granules.wire.frames import Frame
+from granules.wire.plan import GRACE, REPORT_WINDOW, JobPlan
+from granules.wire.streams import Subscription
+
+FIRST_PAUSE: Final = 0.0002
+LONGEST_PAUSE: Final = 0.05
+
+
+class Run:
+    def __init__(
+        self, runs: Runs, bundle: Bundle, audience: Audience, asked: Sequence[frozenset[str]]
+    ) -> None:
+        """`asked` has, by stage, the transitions that its task wants told."""
+        self.runs, self.cluster = runs, runs.cluster
+        self.bundle, self.audience, self.asked = bundle, audience, asked
+        self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
+        self.listeners: set[Callable[[], None]] = set()
+        self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
+        self.reports = self.incoming = Reports()
+        self.error: GranulesError | Failure | None = None
+        self.abandoned: list[str] = []
+        self.finished = self.stopped = self.suspended = self.attached = self.running = False
+        self.submitted, self.started = time(), 0.0
+        self.ended: float | None = None
+
+    def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
+        """The job is about to be deployed on `ranks`, as this plan says."""
+        self.plan, self.id, self.ranks, self.attached = plan, plan.id, ranks, True
+        self.load = Counter(rank for stage in plan.stages for rank in stage.ranks)
+        self.working = set(self.load)
+        self.pending = set(self.working)
+        self.subscriptions = [
+            Subscription(stream.id, plan.id, stream.topic, stage.ranks, stream.topics)
+            for stage in plan.stages
+            for stream in stage.streams.values()
+            if stream.id is not None
+        ]
+        self.arrived: dict[int, int] = {}
+        self.owed: dict[int, int] = {}
+        self.counters: dict[int, dict[str, Any]] = {}
+        self.cycles = [
+            Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
+            for cycle in plan.cycles
+        ]
+        self.pauses = [FIRST_PAUSE] * len(plan.cycles)
+        self.standstill = Census(self.working, waves=3)
+        self.waits: dict[int, list[str]] = {}
+        self.sites: dict[str, dict[str, str]] = {}
+        self.runs.add(self)
+
+    def detach(self) -> None:
+        if self.attached:
+            self.attached = self.running = False
+            for rank in self.ranks:
+                self.cluster.send(rank, (frames.FORGET, self.id))
+            self.cluster.timers.forget(self.id)
+            self.runs.remove(self)
+
+    def start(self) -> None:
+        if self.error is not None:
+            return
+        self.started, self.running = self.started or time(), True
+        self._subscribe()
+        self._tell(frames.START)
+        for cycle in range(len(self.cycles)):
+            self._probe(cycle)
+
+    def stop(self, loops: bool = False) -> None:
+        """With `loops`, what goes round a cycle is cut short too."""
+        if not self.finished:
+            self.stopped = True
+            self._tell_stop(loops)
+            self._unsubscribe(seal=True)
+
+    def suspend(self) -> None:
+        raise GranulesError("only a job that was submitted with checkpoint= can be suspended")
+
+    def took(self, count: int) -> None:
+        """The application has taken reports. This alone is called without the lock."""
+
+    def check_callable(self) -> None:
+        if self.finished:
+            raise GranulesError("the job has ended, so it takes no calls")
+
+    def release(self, values: list[Any], size: int) -> None:
+        with self.news:
+            self.reports.put(values, size)
+            self._announce()
+
+    def fail(self, error: GranulesError | Failure) -> None:
+        """Cancels the job's tasks. It ends when they have, or when their time is up."""
+        if self.error is None and not self.finished:
+            self.error = error
+            self._tell(frames.CANCEL)
+            self._unsubscribe(seal=False)
+            self.cluster.at(monotonic() + GRACE * 1.5, self._give_up, self.id)
+
+    def lost(self, rank: int, error: NodeLost) -> None:
+        if rank in self.working:
+            self.audience.tell("node lost", str(error))
+            self.fail(NodeLost(*error.args))
+            self.on_done(rank, None, [])
+
+    def on_report(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, channel, values, size = frame
+        if buffers:
+            values[-1] = attach(values[-1], own(buffers))
+        try:
+            if self.incoming is self.reports:
+                self.release(values, size)
+            else:
+                self.incoming.put(values, size)
+        except GranulesError as error:
+            self.fail(error)
+            self.runs.channels.pop(channel, None)  # what follows the gap must not be read
+            return
+        total = self.arrived[channel] = self.arrived.get(channel, 0) + size
+        if total - self.owed.get(channel, 0) >= REPORT_WINDOW // 4:
+            self.owed[channel] = total
+            self.cluster.send(rank, (frames.CREDIT, channel, total))
+
+    def on_counts(self, rank: int, cycle: int, counts: tuple[int, int]) -> None:
+        census = self.cycles[cycle]
+        if not census.answer(rank, counts):
+            return
+        if census.quiet:
+            self._close_cycle(cycle)
+        else:  # the pause only keeps a busy loop from being asked all the time
+            pause = self.pauses[cycle]
+            self.pauses[cycle] = min(2 * pause, LONGEST_PAUSE)
+            self.cluster.at(monotonic() + pause, partial(self._probe, cycle), self.id)
+
+    def on_pong(self, rank: int, answer: tuple[tuple[int, int], list[str]] | None) -> None:
+        counts, self.waits[rank] = answer or (None, [])
+        ended = self.standstill.answer(rank, counts)
+        if ended and self.standstill.quiet and any(self.waits.values()):
+            waits = "; ".join([wait for waits in self.waits.values() for wait in waits][:5])
+            self.fail(
+                GranulesError(
+                    f"the job is stuck, and nothing is left that could move it: {waits}. A task "
+                    "must take what waits for it, or the edge needs a larger capacity="
+                )
+            )
+
+    def on_event(self, kind: str, when: float, stage: int, index: int, detail: Any) -> None:
+        asked = kind in self.asked[stage]
+        self.audience.tell(kind, detail, self.plan.stages[stage].name, index, when, asked)
+
+    def on_failed(self, rank: int, failure: Failure) -> None:
+        self.fail(failure)
+
+    def on_disagreed(self, rank: int, stage: str, sites: dict[str, str]) -> None:
+        known = self.sites[stage] = sites | self.sites.get(stage, {})
+        if len(known) > 1:
+            both = ", but ".join(sorted(known.values()))
+            self.fail(TaskError(f"the members of gang {stage!r} disagree: {both}", stage))
+
+    def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:
+        self.abandoned += abandoned
+        if counters is not None:
+            self.counters[rank] = counters
+        self.pending.discard(rank)
+        if not self.pending:
+            self.finish()
+
+    def finish(self) -> None:
+        if not self.finished:
+            self.detach()
+            self.cluster.timers.forget(self)
+            self._unsubscribe(seal=False)
+            for ticket in list(self.calls):
+                self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
+            with self.news:
+                self.finished, self.ended = True, time()
+                self.audience.end()
+                self._announce()
+
+    def wait(self, timeout: float) -> bool:
+        """Waits for the end, without the cluster's lock."""
+        with self.news:
+            return self.news.wait_for(lambda: self.finished, min(timeout, threading.TIMEOUT_MAX))
+
+    def _announce(self) -> None:
+        self.news.notify_all()
+        while self.listeners:
+            self.listeners.pop()()
+
+    def _tell_stop(self, loops: bool) -> None:
+        self._tell(frames.STOP)
+        for number, cycle in enumerate(self.plan.cycles):
+            # A loop that no edge or stream feeds is a source too, and would never drain.
+            fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
+            if loops or not (fed or any(self.plan.stages[stage].streams for stage in cycle)):
+                self._close_cycle(number)
+
+    def _close_cycle(self, cycle: int) -> None:
+        self._tell(frames.CLOSE, cycle)
+
+    def _subscribe(self) -> None:
+        self.runs.broker.subscribe(self.subscriptions)
+
+    def _unsubscribe(self, seal: bool) -> None:
+        self.runs.broker.end([(one.id, None) for one in self.subscriptions], seal)
+
+    def _give_up(self) -> None:
+        peers = self.cluster.peers
+        self.abandoned += [f"whatever holds {peers[r]}" for r in self.pending if r in peers]
+        self.finish()
+
+    def _probe(self, cycle: int) -> None:
+        for rank in self.cycles[cycle].nodes:
+            self.cluster.send(rank, (frames.PROBE, self.id, cycle))
+
+    def _tell(self, kind: int, *rest: Any) -> None:
+        for rank in self.working:
+            self.cluster.send(rank, (kind, self.id, *rest))
+
+
+class Runs:
+    """The jobs that have not finished. It hands each frame about a job to that job."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.by_id: dict[int, Run] = {}
+        self.channels: dict[int, Run] = {}
+        self.unused = 0
+        self.broker = Broker(cluster)
+        cluster.has_work = lambda: bool(self.by_id)
+        cluster.on_lost.append(self._on_lost)
+        cluster.handlers[frames.DATA] = self._on_data
+        cluster.handlers[frames.PONG] = self._on_pong
+        for kind, method in [
+            (frames.COUNTS, "on_counts"),
+            (frames.FAILED, "on_failed"),
+            (frames.DISAGREED, "on_disagreed"),
+            (frames.DONE, "on_done"),
+        ]:
+            cluster.handlers[kind] = partial(self._on_job_frame, method)
+
+    def reserve(self, count: int) -> int:
+        """The first of `count` numbers for channels. No two jobs ever share one."""
+        self.unused += count
+        return self.unused - count
+
+    def add(self, run: Run) -> None:
+        self.by_id[run.id] = run
+        self.channels.update(dict.fromkeys(_report_channels(run.plan), run))
+        self.cluster.keep_watch()
+
+    def remove(self, run: Run) -> None:
+        del self.by_id[run.id]
+        for channel in _report_channels(run.plan):
+            self.channels.pop(channel, None)
+
+    def _on_job_frame(self, method: str, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+        if run := self.by_id.get(frame[1]):
+            getattr(run, method)(rank, *frame[2:])
+
+    def _on_data(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
+        if run := self.channels.get(frame[1]):
+            run.on_report(rank, frame, buffers)
+        elif type(frame[1]) is tuple:
+            self.broker.on_data(frame, buffers)
+        elif frame[1] == frames.CHATTER:
+            for entry in frame[2]:
+                if entry[0] == frames.EVENT and (run := self.by_id.get(entry[1])):
+                    run.on_event(*entry[2:])
+            console.hear(self.cluster, rank, frame[2], frame[3])
+
+    def _on_pong(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
+        for id, answer in frame[1].items():
+            if run := self.by_id.get(id):
+                run.on_pong(rank, answer)
+
+    def _on_lost(self, rank: int, error: NodeLost) -> None:
+        if not any(rank in run.working for run in self.by_id.values()):
+            self.cluster.later(partial(logging.getLogger("granules").warning, "%s", error))
+        for run in list(self.by_id.values()):
+            run.lost(rank, error)
+
+
+def _report_channels(plan: JobPlan) -> list[int]:
+    return [stage.first + index for stage in plan.stages for index in range(len(stage.ranks))]

@@ -1,0 +1,1 @@
+"""The host's part in checkpoints: taking, storing and resuming from them."""

@@ -1,0 +1,88 @@
+"""Bringing a job to rest for a checkpoint.
+
+Upstream stages pause first, since a round that waits for room needs its receivers to go on. A round
+may be long or never end, and the stages that have paused must not wait for ever. So after a while
+all go on, and when that round does end, the next try has the patience for one like it.
+"""
+
+import logging
+import time
+from graphlib import TopologicalSorter
+from typing import Any, Final
+
+from granules.host.recovery.attempt import DurableRun
+from granules.kernel.ending import Census
+from granules.wire.frames import RESUME
+
+FIRST_PATIENCE: Final = 1.0
+
+
+class Interrupted(Exception):
+    """The attempt has failed, been cancelled or lost a node."""
+
+
+class Pauser:
+    def __init__(self, run: DurableRun) -> None:
+        self.run, self.cluster = run, run.cluster
+        self.patience = FIRST_PATIENCE
+        self.warned = False
+
+    def ask(self, step: str, *args: Any) -> list[Any]:
+        """Has each node's keeper take a step."""
+        run = self.run
+        try:
+            questions = [(rank, (run.id, step, *args)) for rank in sorted(run.working)]
+            return self.cluster.ask("checkpoint", questions)
+        finally:
+            if run.error is not None or run.loss is not None or run.finished:
+                raise Interrupted
+
+    def pause(self) -> None:
+        """Returns with no round running, and no message on its way."""
+        started = time.monotonic()
+        while late := self._try():
+            started = time.monotonic()
+            self.resume()
+            if not self.warned:
+                self.warned = True
+                message = "a checkpoint is put off until the end of the round of %s"
+                logging.getLogger("granules").warning(message, ", ".join(late))
+            self.ask("outlast")
+            self.patience = 2 * (self.patience + time.monotonic() - started)
+            started = time.monotonic()
+        # One long round, such as a setup, must not let every later one hold the job as long.
+        self.patience = max(FIRST_PATIENCE, self.patience / 2, 2 * (time.monotonic() - started))
+        ranks = sorted(self.run.working)
+        census = Census(ranks)
+        while not census.quiet:
+            for rank, counts in zip(ranks, self.ask("counts"), strict=True):
+                census.answer(rank, counts)
+            if not census.equal:
+                time.sleep(0.001)
+
+    def resume(self) -> None:
+        run = self.run
+        with self.cluster.lock:
+            deferred, run.deferred = run.deferred or [], None
+            for rank in run.working:
+                self.cluster.send(rank, (RESUME, run.id))
+            for act in deferred:
+                act()
+
+    def _try(self) -> list[str]:
+        with self.cluster.lock:
+            self.run.deferred = []
+        plan = self.run.plan
+        order = TopologicalSorter[int](dict.fromkeys(range(len(plan.stages)), ()))
+        for edge in plan.edges:
+            if not edge.feedback:
+                order.add(edge.target, edge.source)
+        order.prepare()
+        while level := order.get_ready():
+            order.done(*level)
+            subscribers = [n for n in level if any(s.id for s in plan.stages[n].streams.values())]
+            for stages in filter(None, ([n for n in level if n not in subscribers], subscribers)):
+                answers = self.ask("pause", stages, self.patience)
+                if late := [name for names in answers for name in names]:
+                    return late
+        return []

@@ -1,0 +1,134 @@
+"""The parts of a runtime, from their start to their end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+from typing import Any, Final, NamedTuple
+
+from granules.host.cluster.cores import usable_cores
+from granules.host.cluster.members import Cluster
+from granules.host.cluster.modules import Modules
+from granules.host.cluster.shared import Shares
+from granules.host.jobs.run import Runs
+from granules.model.errors import Cancelled
+from granules.plugin.broker import Broker
+from granules.plugin.launcher import Launcher, Place
+from granules.plugin.registry import Plugins
+from granules.wire.plan import Settings
+
+MOST_NODES: Final = 1024
+
+
+class Wishes(NamedTuple):
+    """The checked options of `Runtime`."""
+
+    nodes: int | Sequence[str] | None
+    threads: int | None
+    transport: str | None
+    launcher: str | Launcher | None
+    plugins: Sequence[object]
+    node_timeout: float
+    virtual: bool
+    streams: Mapping[str, Any] | None
+
+
+class Engine:
+    """Once it is made, its nodes are up."""
+
+    def __init__(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
+        began = perf_counter()
+        self.plugins = Plugins(wishes.plugins)
+        self.observers = self.plugins.observers()
+        transport, self.launcher = self._choose(wishes)
+        with ExitStack() as on_error:
+            on_error.callback(self.launcher.close)
+            self.outside: Broker | None = None
+            self._broker: Callable[[], Broker] | None = None
+            if wishes.streams is not None:
+                from granules.host.brokered import maker
+
+                self._broker = maker(wishes.streams, self.plugins)
+                self.outside = self._broker()
+                on_error.callback(self.outside.close)
+                self.outside.open()
+            places = self.launcher.open(wishes.nodes, secret, wishes.node_timeout)
+            self.places = _on_this_machine(wishes.nodes) if places is None else places
+            self.remote = any(place.remote for place in self.places)
+            carrier = partial(transport, **transport.prepare(wishes.node_timeout))
+            settings = [self._settings(n, wishes, carrier) for n in range(len(self.places))]
+            self.cores = sum(min(s.threads, s.cores) for s in settings)
+            if places is None:
+                self.cores = min(sum(s.threads for s in settings), usable_cores())
+            self.cluster = Cluster(self.launcher, settings, wishes.node_timeout)
+            self.runs, self.shares = Runs(self.cluster), Shares(self.cluster)
+            self.modules = Modules(self.cluster)
+            on_error.callback(self.cluster.close)
+            self.cluster.start()
+            self.cluster.ready()
+            on_error.pop_all()
+        self.launch_time = perf_counter() - began
+
+    def close(self) -> None:
+        cluster, closed = self.cluster, "the Runtime was closed while the job ran"
+        try:
+            with cluster.lock:
+                runs = list(self.runs.by_id.values())
+                for run in runs:
+                    run.fail(Cancelled(closed))
+            for run in runs:
+                run.wait(5)
+                run.audience.wait()
+        finally:
+            cluster.close()
+            self.launcher.close()
+            if self.outside is not None:
+                self.outside.close()
+            with cluster.lock:
+                self.runs.broker.announce()
+                self.shares.clear()
+                for run in list(self.runs.by_id.values()):
+                    run.fail(Cancelled(closed))
+                    run.finish()
+
+    def _choose(self, wishes: Wishes) -> tuple[Any, Launcher]:
+        launcher, name = wishes.launcher, wishes.transport
+        if launcher is None and isinstance(wishes.nodes, Sequence):
+            launcher = "standalone"
+        elif launcher is None and name in (None, "shm"):
+            launcher = self.plugins.default_launcher()
+        if launcher is None:
+            launcher = self.plugins.load("transport", name or "shm").launcher
+        if not isinstance(launcher, Launcher):
+            launcher = self.plugins.load("launcher", launcher)()
+        assert isinstance(launcher, Launcher)
+        # Shared memory is the default, and between machines that means within each.
+        name = launcher.transport if name in (None, "shm") else name
+        return self.plugins.load("transport", name), launcher
+
+    def _settings(self, number: int, wishes: Wishes, carrier: Any) -> Settings:
+        place, in_host = self.places[number], self.launcher.in_host
+        return Settings(
+            number=number,
+            rank=0,
+            transport=carrier,
+            host=None,
+            cores=place.cores,
+            threads=wishes.threads or place.cores,
+            capped=wishes.threads is not None,
+            spin=place.spin and not in_host,
+            in_host=in_host,
+            virtual=wishes.virtual,
+            machine=place.machine,
+            remote=place.remote,
+            broker=self._broker,
+        )
+
+
+def _on_this_machine(nodes: int | Sequence[str] | None) -> list[Place]:
+    usable = usable_cores()
+    count = usable if nodes is None else nodes if isinstance(nodes, int) else len(nodes)
+    return [Place("localhost", max(1, usable // count), count <= usable)] * count

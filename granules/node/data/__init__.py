@@ -1,0 +1,1 @@
+"""Datasets on a node: reading inputs and writing outputs."""

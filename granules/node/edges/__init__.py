@@ -1,0 +1,1 @@
+"""A node's ends of the edges between stages."""

@@ -1,0 +1,1 @@
+"""Gangs on a node: their supersteps and collectives."""

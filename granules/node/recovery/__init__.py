@@ -1,0 +1,1 @@
+"""A node's part in checkpoints: pausing, saving and restoring instances."""

@@ -1,0 +1,151 @@
+"""The rows of a CSV file as lists of cells, and the places between them."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from importlib.util import find_spec, module_from_spec
+from itertools import chain
+from typing import Any, NamedTuple
+
+from granules import DatasetError
+from granules_plugins.datasets.text.blocks import Block, TextFile
+from granules_plugins.datasets.text.partitions import Span, line_starts
+
+LONGEST_CELL = 64 << 20
+
+
+def _own_parser() -> Any:
+    """A second instance of the standard library's parser.
+
+    Its limit on a cell, 128 Ki characters, is state of the module. Raising it in the shared
+    instance would change it for the user's program, whose process a node may be part of.
+    """
+    spec = find_spec("_csv")
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(LONGEST_CELL)
+    return module
+
+
+_parser = _own_parser()
+ParseError: type[Exception] = _parser.Error
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    padded: bool = False
+    """Whether spaces after a delimiter belong to it."""
+
+
+class Rows:
+    """Parses from a place onward. Iterate over `reader`, which raises `ParseError`."""
+
+    def __init__(self, file: TextFile, dialect: Dialect, start: int, end: int | None) -> None:
+        self.file = file
+        self.fed = 0
+        """The lines up to the end of the block that is being parsed."""
+        self._start = start
+        self._blocks = file.blocks(start, end)
+        self._block: Block | None = None
+        self._lines: list[str] = []
+        self.reader = _parser.reader(
+            chain.from_iterable(map(self._feed, self._blocks)),
+            delimiter=dialect.delimiter,
+            skipinitialspace=dialect.padded,
+            strict=True,
+        )
+
+    def _feed(self, block: Block) -> list[str]:
+        self._block = block
+        self._lines = io.StringIO(block.text, newline="").readlines()
+        self.fed += len(self._lines)
+        return self._lines
+
+    @property
+    def place(self) -> int:
+        """Where the next row starts."""
+        if self._block is None:
+            return self._start
+        left = self.fed - self.reader.line_num
+        return self._block.offset_after(len(self._lines) - left) if left else self._block.end
+
+    @property
+    def block_end(self) -> int:
+        return self._block.end if self._block else self._start
+
+    @property
+    def ended(self) -> bool:
+        return self._block is not None and self._block.last and self.fed == self.reader.line_num
+
+    def is_empty(self, row: list[str]) -> bool:
+        """Whether the row just parsed is only delimiters and spaces. Quotes make it data."""
+        if "".join(row).strip():
+            return False
+        return '"' not in self._lines[self.reader.line_num - self.fed - 1]
+
+    def line_number(self, lines: int) -> int:
+        """The number in the file of the line that follows the first `lines` parsed here."""
+        return self.file.line_number(self._start) + lines
+
+    def unfinished(self, error: Exception) -> bool:
+        """Whether a `ParseError` only means that the rest of a quoted cell is yet to be written."""
+        return self.file.growing and "end of data" in str(error)
+
+    def place_after(self, lines: int) -> int:
+        """The place after the first `lines` of an excerpt, which is one block."""
+        return self._block.offset_after(lines) if self._block else self._start
+
+    def explain(self, error: Exception, lines: int) -> DatasetError:
+        """The message for a `ParseError` in the row that follows the first `lines`."""
+        line = self.line_number(lines)
+        more = self.reader.line_num - lines - 1
+        if "end of data" in str(error):
+            cause = "a quote opens in this row and is never closed"
+        elif "field limit" in str(error):
+            cause = (
+                f"a cell is longer than the limit of {LONGEST_CELL:,} characters; "
+                "is a quote left unclosed?"
+            )
+        elif more:
+            cause = f"a quote opens in this row and is not closed rightly on line {line + more}"
+        else:
+            cause = 'text follows a closing quote; a quote inside quotes is written ""'
+        return self.file.error(line, cause)
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
+def row_starts(whole: Span, dialect: Dialect, offsets: Sequence[int]) -> Iterator[int]:
+    """The cutter for rows.
+
+    Only parsing from the top tells whether a line end lies inside quotes: counting quotes is
+    misled by one in a bare cell, as in `5" disk`. Rows with no quotes at all need no parsing.
+    """
+    with closing(whole.file.chunks(whole.start)) as chunks:
+        quoted = any(b'"' in chunk for chunk in chunks)
+    if not quoted:
+        yield from line_starts(whole.file, offsets)
+        return
+    with closing(Rows(whole.file, dialect, whole.start, None)) as rows:
+        reader, place = rows.reader, whole.start
+        try:
+            for offset in offsets:
+                if offset <= place:
+                    continue
+                while rows.block_end < offset or (place := rows.place) < offset:
+                    if next(reader, None) is None:
+                        return
+                    if rows.block_end < offset:
+                        _finish_block(reader, rows.fed)
+                yield place
+        except ParseError:
+            return  # the reader of the last partition meets it too, and names its row
+
+
+def _finish_block(reader: Any, lines: int) -> None:
+    if reader.line_num < lines:
+        for _ in reader:
+            if reader.line_num >= lines:
+                return

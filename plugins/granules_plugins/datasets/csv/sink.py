@@ -1,0 +1,111 @@
+"""Writing CSV."""
+
+import datetime
+import numbers
+import re
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from granules import DatasetError
+from granules_plugins.datasets.csv.layout import DELIMITERS, Options, survey
+from granules_plugins.datasets.records import converted, keys, listed, quoted
+from granules_plugins.datasets.text.blocks import TextFile
+from granules_plugins.datasets.write.sink import LineSink
+
+_SCALARS = numbers.Number, Decimal, datetime.date, datetime.time, PurePath, UUID
+
+
+class CsvSink(LineSink):
+    """The first to write to a file gives it its header, whose layout the others then take."""
+
+    def __init__(self, file: TextFile, writer: str | None, options: Options) -> None:
+        super().__init__(file, writer, self._row)
+        self._options = options
+        self._names: tuple[str, ...] = ()
+        tabs = file.path.lower().removesuffix(".gz").endswith(".tsv")
+        self._use(options.delimiter or ("\t" if tabs else ","))
+
+    def _use(self, delimiter: str) -> None:
+        self._delimiter = delimiter
+        # Whatever a reader might take for the delimiter, or for padding, is quoted too.
+        empty = "|^$" if delimiter == " " else ""
+        self._awkward = re.compile(f'["\r\n{re.escape(DELIMITERS + delimiter)}]|^\\s{empty}').search
+
+    def write(self, records: Any) -> None:
+        records = listed(self.file.path, records)
+        if not self._names and (records or self._options.columns):
+            try:
+                self._settle(records)
+            except BaseException:
+                self._names = ()
+                raise
+        super().write(records)
+
+    def heading(self) -> bytes:
+        if not self._names or self._options.header is False:
+            return b""
+        return self._encode(dict(zip(self._names, self._names, strict=True)))
+
+    def _settle(self, records: list[Any]) -> None:
+        path = self.file.path
+        names = self._options.columns or converted(path, records[:1], keys)[0]
+        with self.output.locked() as descriptor:
+            if self.last_byte(descriptor) and self._adopt(names):
+                return
+            if self._options.skip:
+                raise DatasetError(f"{path}: skip= is for a file that is there, not a new one")
+            if odd := [name for name in names if not name or name != name.strip()]:
+                raise DatasetError(
+                    f"{path}: a column cannot be named {odd[0]!r}, which would not read back"
+                )
+            self._names = names
+            converted(path, records, self._encode)  # bad records must not leave their header
+            heading = self.heading() if self.last_byte(descriptor) else b""
+            self.output.append(descriptor, self.frame(descriptor, heading, 0)[0], 0)
+
+    def _adopt(self, names: tuple[str, ...]) -> bool:
+        try:
+            layout, _ = survey(self.file, self._options)
+        except DatasetError as doubt:
+            # A first row of just these names is the header, whatever it looks like.
+            layout, _ = survey(self.file, self._options._replace(header=True))
+            if set(layout.names) != set(names):
+                raise doubt from None
+        self._names = layout.names
+        if layout.names:
+            self._use(layout.dialect.delimiter)
+        return bool(layout.names)
+
+    def _row(self, record: Any) -> str:
+        names = self._names
+        if type(record) is not dict or len(record) != len(names):
+            self._check(record)
+        try:
+            cells = [_text(record[name]) for name in names]
+        except KeyError:
+            self._check(record)
+            raise
+        awkward = self._awkward
+        cells = ['"' + cell.replace('"', '""') + '"' if awkward(cell) else cell for cell in cells]
+        if not any(cells):  # or it would be an empty row, which readers leave out
+            cells[0] = '""'
+        return self._delimiter.join(cells)
+
+    def _check(self, record: Any) -> None:
+        given = keys(record)
+        if unknown := [key for key in given if key not in self._names]:
+            raise ValueError(f"no column {unknown[0]!r}; the file has {quoted(self._names)}")
+        if missing := [name for name in self._names if name not in given]:
+            raise ValueError(f"it lacks the column {missing[0]!r}; give None for an empty cell")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, _SCALARS) or getattr(value, "shape", None) == ():
+        return str(value)
+    raise ValueError(f"a cell cannot hold a {type(value).__name__}; convert it to a string")

@@ -1,0 +1,1 @@
+"""Following files and folders as they grow."""

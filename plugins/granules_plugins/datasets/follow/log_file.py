@@ -1,0 +1,146 @@
+"""A followed file, known by what it holds rather than by its name."""
+
+import gzip
+import os
+import zlib
+from typing import Any
+
+from granules_plugins.datasets.follow.listing import Signature, identity, signature
+from granules_plugins.datasets.options import warn
+from granules_plugins.datasets.paths import compressed, naming
+
+WINDOW = 4096  # the bytes compared, at the top of a file and before the place reached
+LONGEST_TOP = 1 << 20
+
+
+class Source:
+    """An open file, which stays readable when it is renamed or removed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.identity = identity(self.descriptor)
+        self.ended = False
+        """Whether the last read reached an end that the file's format marks."""
+
+    def read(self, start: int, size: int) -> bytes:
+        with naming(self.path):
+            return os.pread(self.descriptor, size, start)
+
+    def top(self, size: int) -> bytes:
+        return self.read(0, size)
+
+    def key(self, lines: int) -> int | None:
+        """A checksum of the first lines, which copying and packing keep; None until they exist."""
+        for size in WINDOW, LONGEST_TOP:
+            top = self.top(size)
+            found = [line for line in top.splitlines(True) if line.endswith((b"\n", b"\r"))]
+            if len(found) >= lines:
+                return zlib.crc32(b"\n".join(line.rstrip(b"\r\n") for line in found[:lines]))
+        return zlib.crc32(top) if len(top) == LONGEST_TOP or (top and self.ended) else None
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+class _Packed(Source):
+    """Reads forward through what is there of a gzip file, keeping the last stretch."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._raw = open(self.descriptor, "rb", closefd=False)  # noqa: SIM115
+        self._signature: Signature | None = None
+        self._top = b""
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._raw.seek(0)
+        self._stream = gzip.GzipFile(fileobj=self._raw)
+        self._start, self._held = 0, bytearray()
+        self._dry = self._whole = False
+
+    def read(self, start: int, size: int) -> bytes:
+        now = signature(os.fstat(self.descriptor))
+        if start < self._start or now != self._signature:
+            self._signature = now
+            self._rewind()
+        with naming(self.path):
+            while not self._dry and self._start + len(self._held) <= start + size:
+                try:
+                    chunk = self._stream.read1(1 << 16) if now and now[1] > 1 else b""
+                    self._dry = self._whole = not chunk
+                except EOFError:
+                    chunk, self._dry = b"", True
+                self._held += chunk
+                spare = min(max(start - 2 * WINDOW - self._start, 0), len(self._held))
+                del self._held[:spare]
+                self._start += spare
+        self.ended = self._whole and start + size >= self._start + len(self._held)
+        return bytes(self._held[start - self._start : start - self._start + size])
+
+    def top(self, size: int) -> bytes:
+        if len(self._top) < size:
+            self._top = self.read(0, size)
+        return self._top[:size]
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+def open_source(path: str) -> Source | None:
+    with naming(path):
+        try:
+            return _Packed(path) if compressed(path) else Source(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+
+class Trail:
+    """How far a file has been read, with checksums by which to know it or a copy of it again."""
+
+    def __init__(self, path: str, identity: tuple[int, int], key: int) -> None:
+        self.path, self.identity, self.key = path, identity, key
+        self.offset = self.top = self.tail = 0
+        self.layout: Any = None
+        self.drained: Signature | None = None
+        """The file's state when all its whole records had been read."""
+        self.unended = False
+        """Whether part of a record lies after the last whole one."""
+        self._mark: tuple[Any, ...] | None = None
+
+    @classmethod
+    def restore(cls, mark: tuple[Any, ...]) -> "Trail":
+        trail = cls(*mark[:3])
+        trail.offset, trail.top, trail.tail, trail.layout = mark[3:]
+        return trail
+
+    def mark(self) -> tuple[Any, ...]:
+        """Its part of a cursor."""
+        if self._mark is None:
+            place = self.offset, self.top, self.tail, self.layout
+            self._mark = self.path, self.identity, self.key, *place
+        return self._mark
+
+    def move(self, path: str, identity: tuple[int, int]) -> None:
+        self.path, self.identity, self.drained, self._mark = path, identity, None, None
+
+    def leave(self) -> None:
+        if self.unended:
+            warn(f"{self.path}: the last record has no end yet, so it has not been read")
+            self.unended = False
+
+    def advance(self, offset: int, top: bytes, before: bytes) -> None:
+        """`top` is the file's first bytes, and `before` those that end at the new offset."""
+        self.offset, self._mark = offset, None
+        self.top, self.tail = zlib.crc32(top[: min(offset, WINDOW)]), zlib.crc32(before[-WINDOW:])
+
+    def fits(self, source: Source, lines: int) -> bool:
+        """Whether the source still holds, or is a copy of, what has been read."""
+        if not self.offset:
+            return source.key(lines) == self.key
+        size = min(self.offset, WINDOW)
+        return (
+            zlib.crc32(source.top(size)) == self.top
+            and zlib.crc32(source.read(self.offset - size, size)) == self.tail
+        )

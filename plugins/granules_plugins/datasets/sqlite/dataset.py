@@ -1,0 +1,75 @@
+"""The `sqlite` dataset."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from granules import DatasetError
+from granules.plugin import Dataset, Partition, Reader, Sink
+from granules_plugins.datasets.options import flag, refuse_unknown, seconds
+from granules_plugins.datasets.paths import PathArgument, Paths
+from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
+from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable
+from granules_plugins.datasets.sqlite.read import RangeReader, SnapshotReader, divide
+from granules_plugins.datasets.sqlite.sink import TableSink
+
+_OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout"]
+
+
+class SqliteDataset(Dataset):
+    """A table, a view or a query. A record is a dict."""
+
+    def __init__(
+        self,
+        *paths: PathArgument,
+        table: str | None = None,
+        query: str | None = None,
+        parameters: Parameters = (),
+        cursor: str | None = None,
+        follow: bool = False,
+        timeout: float = 600,
+        **unknown: object,
+    ) -> None:
+        refuse_unknown("sqlite", unknown, _OPTIONS)
+        if len(paths) != 1 or not isinstance(paths[0], str | os.PathLike) or ":memory:" in paths:
+            raise DatasetError("the sqlite dataset takes the path of one database file")
+        if (table is None) == (query is None):
+            raise DatasetError("the sqlite dataset needs table= or query=, and not both")
+        for name, text in ("table", table), ("query", query), ("cursor", cursor):
+            if text is not None and (not isinstance(text, str) or not text or "\0" in text):
+                raise DatasetError(f"{name} must be a string, and not {text!r}")
+        if not isinstance(parameters, list | tuple | Mapping) or (parameters and query is None):
+            raise DatasetError("parameters= takes a list or a dict, and goes with query=")
+        self._paths = Paths("sqlite", paths)
+        self.follow = flag("follow", follow)
+        query = query and query.rstrip("; \t\r\n")
+        path = self._paths.patterns()[0][0]
+        self._request = Request(path, table, query, parameters, cursor, seconds("timeout", timeout))
+
+    def partitions(self, instances: int) -> list[Partition]:
+        request = self._request
+        with closing(Database(request.path)) as database:
+            if not self.follow:
+                return database.patiently(
+                    lambda: divide(database, request, instances), request.timeout
+                )
+            with suppress(Locked):  # the readers check it too
+                check_followable(request, Relation(database, request))
+        return [
+            Partition(f"{index} of {instances}", 1, {"index": index, "of": instances})
+            for index in range(instances)
+        ]
+
+    def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
+        if self.follow:
+            return TableFollower(self._request, partition.detail, cursor, notify)
+        if partition.detail["by"] == "rowid":
+            return RangeReader(self._request, partition.detail, cursor, partition.weight)
+        return SnapshotReader(self._request, partition.detail, cursor)
+
+    def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
+        table = self._request.table
+        if table is None:
+            raise DatasetError(f"{self._request.path}: a query cannot be written; pass table=")
+        return TableSink(self._paths.output(index), table, writer, self._request.timeout)

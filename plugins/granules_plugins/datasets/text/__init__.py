@@ -1,0 +1,1 @@
+"""Files of lines: plain text and JSON Lines."""

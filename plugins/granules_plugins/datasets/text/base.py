@@ -1,0 +1,72 @@
+"""What the datasets of text files have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from granules.plugin import Dataset, Partition, Reader
+from granules_plugins.datasets.options import flag, skips, text_encoding
+from granules_plugins.datasets.paths import PathArgument, Paths
+from granules_plugins.datasets.text.blocks import Excerpt, TextFile, need_bytewise
+from granules_plugins.datasets.text.partitions import Span, SpanReader, line_starts, split, targets
+
+
+class LineDataset(Dataset):
+    """What follows and writes is imported on use, so that a job that only reads starts sooner."""
+
+    telling_lines = 1
+    """How many lines at the top of a file are likely to tell it from others."""
+
+    def __init__(
+        self,
+        kind: str,
+        paths: Iterable[PathArgument],
+        encoding: str,
+        on_malformed: str,
+        follow: bool,
+    ) -> None:
+        self.paths = Paths(kind, paths)
+        self._encoding = text_encoding(encoding)
+        self._lenient = skips(on_malformed)
+        self.follow = flag("follow", follow)
+        if follow:
+            need_bytewise(self._encoding, "followed")
+
+    @abstractmethod
+    def reader(self, span: Span, cursor: int | None) -> SpanReader: ...
+
+    def spans(self, instances: int) -> list[Partition]:
+        """The partitions of files that are not followed."""
+        partitions: list[Partition] = []
+        for file, offsets in targets(self.paths.files(), instances):
+            text = self.text(file.path)
+            partitions += split(Span(text, 0, None), file, offsets, partial(line_starts, text))
+        return partitions
+
+    def first_span(self, top: Excerpt) -> Span | None:
+        """The records at the top of a followed file, or None if it is too short to tell."""
+        return Span(top, 0, None)
+
+    def text(self, path: str) -> TextFile:
+        return TextFile(path, self._encoding, self._lenient)
+
+    def output(self, index: int) -> TextFile:
+        need_bytewise(self._encoding, "written")
+        return TextFile(self.paths.output(index), self._encoding)
+
+    def partitions(self, instances: int) -> list[Partition]:
+        if self.follow:
+            from granules_plugins.datasets.follow.listing import shares
+
+            return shares(self.paths, instances)
+        return self.spans(instances)
+
+    def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
+        detail = partition.detail
+        if self.follow:
+            from granules_plugins.datasets.follow.log_reader import Follower
+
+            return Follower(self, detail, cursor, notify)
+        span = Span(self.text(detail["path"]), detail["start"], detail["end"], detail["layout"])
+        return self.reader(span, cursor)

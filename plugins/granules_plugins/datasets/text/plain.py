@@ -1,0 +1,108 @@
+"""The `text` dataset."""
+
+from functools import partial
+from typing import Any
+
+from granules import DatasetError
+from granules.plugin import Sink
+from granules_plugins.datasets.options import refuse_unknown
+from granules_plugins.datasets.paths import PathArgument
+from granules_plugins.datasets.text.base import LineDataset
+from granules_plugins.datasets.text.blocks import UNDECODED, Block
+from granules_plugins.datasets.text.partitions import Span, SpanReader
+
+
+class TextDataset(LineDataset):
+    """Text files. A record is a line without its end, which is LF, CRLF or a lone CR."""
+
+    def __init__(
+        self,
+        *paths: PathArgument,
+        encoding: str = "utf-8",
+        on_malformed: str = "fail",
+        follow: bool = False,
+        blocks: bool = False,
+        **unknown: object,
+    ) -> None:
+        refuse_unknown("text", unknown, ["blocks", "encoding", "follow", "on_malformed"])
+        super().__init__("text", paths, encoding, on_malformed, follow)
+        if blocks and (follow or on_malformed != "fail"):
+            raise DatasetError(
+                "dataset('text'): blocks= goes with neither follow= nor on_malformed="
+            )
+        self.blocks = blocks
+
+    def reader(self, span: Span, cursor: int | None) -> SpanReader:
+        return (BlockReader if self.blocks else LineReader)(span, cursor)
+
+    def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
+        from granules_plugins.datasets.write.sink import LineSink
+
+        return LineSink(self.output(index), writer, _line)
+
+
+class LineReader(SpanReader):
+    def __init__(self, span: Span, cursor: int | None) -> None:
+        super().__init__(span, cursor)
+        self.file = span.file
+        self._blocks = span.file.blocks(self.cursor, span.end)
+        self._block: Block | None = None  # one that a limit left unfinished
+        self._lines: list[str] = []
+        self._taken = 0
+
+    def step(self, limit: int) -> list[Any]:
+        block, start = self._block, self.cursor
+        if block is None:
+            block = next(self._blocks, None)
+            if block is None:
+                self.more = False
+                return []
+            self._lines, self._taken = block.lines(), 0
+        lines, first = self._lines, self._taken
+        if limit < len(lines) - first:
+            self._block, self._taken = block, first + limit
+            self.cursor = block.offset_after(self._taken)
+            return self.records(lines[first : self._taken], start)
+        self._block, self._lines = None, []
+        self.cursor, self.more = block.end, not block.last
+        return self.records(lines[first:] if first else lines, start)
+
+    def records(self, lines: list[str], start: int) -> list[Any]:
+        """The records of the lines that begin at a place."""
+        if not self.file.damaged:
+            return lines
+        return [line for at, line in enumerate(lines) if self.decoded(line, start, at)]
+
+    def decoded(self, line: str, start: int, at: int) -> bool:
+        if found := UNDECODED.search(line):
+            self.refuse(start, at, f"not {self.file.encoding} text")
+        return not found
+
+    def refuse(self, start: int, at: int, cause: str) -> None:
+        self.malformed(partial(self._error, start, at, cause), self.file.lenient)
+
+    def _error(self, start: int, at: int, cause: str) -> DatasetError:
+        return self.file.error(self.file.line_number(start) + at, cause)
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+class BlockReader(LineReader):
+    """A record is many whole lines with their ends, for work that has no need to split them."""
+
+    def step(self, limit: int) -> list[Any]:
+        if (block := next(self._blocks, None)) is None:
+            self.more = False
+            return []
+        self.cursor, self.more = block.end, not block.last
+        return [block.text] if block.text else []
+
+
+def _line(record: object) -> str:
+    if not isinstance(record, str):
+        raise ValueError(f"a line must be a str, not {type(record).__name__}")
+    if "\n" in record or "\r" in record:
+        raise ValueError("it holds a line end; give each line as a record, without its end")
+    return record

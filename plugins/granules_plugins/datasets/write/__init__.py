@@ -1,0 +1,1 @@
+"""Appending to files, whole records at a time."""

@@ -1,0 +1,1 @@
+"""Streams: the `"stream"` dataset, and the brokers that carry its values."""

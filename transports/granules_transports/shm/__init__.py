@@ -1,0 +1,1 @@
+"""The transport between the processes of one machine, on shared memory."""

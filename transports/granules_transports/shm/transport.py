@@ -1,0 +1,255 @@
+"""The `shm` transport: rings in shared memory between the processes of one machine.
+
+Each rank listens on a Unix socket. A link opens on first use: the sender connects, proves that it
+knows the receiver's address, and passes it a ring. Polling reads memory only. Sockets are looked at
+once a millisecond, and are what a rank sleeps on, so others can join them in the selector.
+"""
+
+import os
+import selectors
+import socket
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, Final
+
+from granules.plugin import Arrival, Transport
+from granules_transports.shm.link import Inbound, Outbound
+from granules_transports.shm.ring import ASLEEP, FRAME, LONGEST
+
+_GREETING: Final = struct.Struct("32sq")  # the receiver's token, the sender's rank
+_GLANCE: Final = 0.001
+_MOST_STRANGERS: Final = 1024
+
+
+class ShmTransport(Transport):
+    def __init__(self, rank: int) -> None:
+        super().__init__(rank)
+        self._token = os.urandom(32)
+        self._listener = socket.socket(socket.AF_UNIX)
+        # Linux's abstract names vanish with the process.
+        place = "\0" if sys.platform == "linux" else "/tmp/"
+        self._name = f"{place}granules-{os.urandom(8).hex()}"
+        self._listener.bind(self._name)
+        self._listener.listen(socket.SOMAXCONN)
+        self.address: Any = (self._name, self._token)
+        self._alarm, self._button = socket.socketpair()
+        self._button.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._addresses: dict[int, Any] = {}
+        self._out: dict[int, Outbound] = {}
+        self._in: tuple[Inbound, ...] = ()
+        self._strangers: dict[socket.socket, None] = {}  # connected, and yet to greet
+        self._behind: set[Outbound] = set()
+        self._lost: set[int] = set()
+        self._arrivals: list[Arrival] = []
+        self._events: list[tuple[selectors.SelectorKey, int]] | None = None
+        self._glance_at = 0.0
+        self._trim_at = inf
+        self._asleep = False
+        self._watch(self._listener, self._accept)
+        self._watch(self._alarm, None)
+
+    def connect(self, rank: int, address: Any) -> None:
+        self._addresses[rank] = address
+
+    def send(self, rank: int, frame: bytes, buffers: Sequence[Any] = ()) -> None:
+        link = self._out.get(rank) or self._open(rank)
+        if link is None:
+            return
+        if buffers or len(frame) > LONGEST:
+            link.put_large(frame, buffers)
+            if link.trim_at < self._trim_at:
+                self._trim_at = link.trim_at
+                self._stir()
+        elif link.backlog or not link.ring.write(FRAME, frame):
+            link.backlog.append((FRAME, frame))
+        elif link.ring.words[ASLEEP]:
+            link.ring_bell()
+        if link.backlog and link not in self._behind:
+            self._behind.add(link)
+            self._stir()
+
+    def poll(self) -> Sequence[Arrival]:
+        arrivals = self._arrivals
+        for link in self._in:
+            ring = link.ring
+            if ring.words[ring.at]:
+                # A lone small frame is what latency is about, and this saves it three calls.
+                if (frame := ring.read_frame()) is not None:
+                    arrivals.append((link.rank, frame, ()))
+                if ring.words[ring.at]:
+                    self._drain(link)
+        if self._behind:
+            self._move_on()
+        if monotonic() >= self._glance_at:
+            self._glance()
+        if not arrivals:
+            return ()
+        self._arrivals = []
+        return arrivals
+
+    def wait(self, timeout: float | None) -> None:
+        self._asleep = True
+        links = self._in
+        for link in links:
+            link.ring.words[ASLEEP] = 1
+            link.ring.fence()
+        if not self._arrivals and not any(link.ring.words[link.ring.at] for link in links):
+            # A writer that is behind looks again soon, which spares the reader a bell of its own.
+            soon = _GLANCE if self._behind else self._trim_at - monotonic()
+            soon = min(soon, inf if timeout is None else timeout, 86_400)
+            self._events = events = self._selector.select(max(soon, 0))
+            if any(key.data is None for key, _ in events):
+                self._alarm.recv(4096)
+            self._glance_at = 0
+        for link in links:
+            link.ring.words[ASLEEP] = 0
+        self._asleep = False
+
+    def wake(self) -> None:
+        with suppress(OSError):  # pressed often enough already, or closed
+            self._button.send(b".")
+
+    def close(self) -> None:
+        self._button.close()
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+        for link in self._in:
+            link.close()
+        self._in, self._out, self._behind, self._events = (), {}, set(), None
+        self._arrivals.clear()
+        if not self._name.startswith("\0"):
+            os.unlink(self._name)
+
+    def _stir(self) -> None:
+        """Makes a thread in `wait` look again, as what it waits for has changed."""
+        if self._asleep:
+            self.wake()
+
+    def _watch(self, sock: socket.socket, on_ready: Callable[[], None] | None) -> None:
+        sock.setblocking(False)
+        self._selector.register(sock, selectors.EVENT_READ, on_ready)
+
+    def _drop(self, sock: socket.socket) -> None:
+        self._selector.unregister(sock)
+        sock.close()
+
+    def _glance(self) -> None:
+        now = monotonic()
+        self._glance_at = now + _GLANCE
+        events, self._events = self._events, None
+        if events is None:
+            if self._asleep:  # the sleeper watches the sockets, and must get its own bells
+                return
+            events = self._selector.select(0)
+        for key, _ in events:
+            if key.data is not None and key.fileobj.fileno() >= 0:  # type: ignore[union-attr]
+                key.data()
+        if events:
+            self._stir()
+        if now >= self._trim_at:
+            for link in self._out.values():
+                if now >= link.trim_at:
+                    link.trim()
+                    if link.backlog:
+                        self._behind.add(link)
+            self._trim_at = min((link.trim_at for link in self._out.values()), default=inf)
+
+    def _move_on(self) -> None:
+        for link in list(self._behind):
+            link.move_on()
+            if not link.backlog:
+                self._behind.remove(link)
+
+    def _drain(self, link: Inbound) -> None:
+        try:
+            link.drain(self._arrivals)
+        except OSError:
+            self._in = tuple(other for other in self._in if other is not link)
+            self._drop(link.sock)
+            link.close()
+            self._lose(link.rank)
+        if link.took_bells:
+            link.took_bells = False
+            self._stir()
+
+    def _open(self, rank: int) -> Outbound | None:
+        if rank in self._lost:
+            return None
+        name, token = self._addresses[rank][:2]
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.settimeout(5)
+            sock.connect(name)
+            link = self._out[rank] = Outbound(sock, _GREETING.pack(token, self.rank))
+        except OSError:
+            sock.close()
+            self._lose(rank)
+            return None
+        self._watch(sock, partial(self._lose, rank))  # the reader never writes, so this is its end
+        return link
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                sock, _ = self._listener.accept()
+                if len(self._strangers) >= _MOST_STRANGERS:
+                    oldest = next(iter(self._strangers))
+                    del self._strangers[oldest]
+                    self._drop(oldest)
+                self._strangers[sock] = None
+                self._watch(sock, partial(self._greet, sock))
+                self._greet(sock)
+
+    def _greet(self, sock: socket.socket) -> None:
+        if sock not in self._strangers:  # `_lose` has greeted it since its event was collected
+            return
+        try:
+            data, fds, _, _ = socket.recv_fds(sock, _GREETING.size, 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, fds = b"", []
+        del self._strangers[sock]
+        token, rank = _GREETING.unpack(data.ljust(_GREETING.size))
+        # A wrong guess gets one try for each connection, and no answer to time.
+        if fds and token == self._token and rank not in self._lost:
+            link = Inbound(sock, rank, fds[0])
+            self._in += (link,)
+            self._selector.modify(sock, selectors.EVENT_READ, partial(self._listen, link))
+            self._stir()
+        else:
+            self._drop(sock)
+        for fd in fds:
+            os.close(fd)
+
+    def _listen(self, link: Inbound) -> None:
+        if not link.listen():
+            self._lose(link.rank)
+
+    def _lose(self, rank: int) -> None:
+        """Reports a peer lost, after all that it managed to send."""
+        self._accept()
+        for sock in list(self._strangers):
+            self._greet(sock)
+        if rank in self._lost:
+            return
+        self._lost.add(rank)
+        for link in self._in:
+            if link.rank == rank:
+                with suppress(OSError):
+                    link.drain(self._arrivals)
+                self._drop(link.sock)
+                link.close()
+        self._in = tuple(link for link in self._in if link.rank != rank)
+        if out := self._out.pop(rank, None):
+            self._behind.discard(out)
+            self._drop(out.sock)
+        self._arrivals.append((rank, None, ()))
+        self._stir()

@@ -1,0 +1,1 @@
+"""The transport between machines, on TCP with TLS."""
