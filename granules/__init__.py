@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from granules.costmodel.forecast import Loading, Prediction
     from granules.costmodel.formulas import Step
     from granules.diagnostics.trace import write_trace
+    from granules.diagnostics.view import JobStats
     from granules.host.cluster.cores import usable_cores
     from granules.host.job import Job
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
     from granules.host.streams import Stream
     from granules.model.checkpoint import Checkpoint
-    from granules.model.stats import JobStats
     from granules.node.context import Context
 
 __version__ = "0.1.0"
@@ -73,7 +73,7 @@ _LATE = {
     "Checkpoint": "granules.model.checkpoint",
     "Context": "granules.node.context",
     "Job": "granules.host.job",
-    "JobStats": "granules.model.stats",
+    "JobStats": "granules.diagnostics.view",
     "Loading": "granules.costmodel.forecast",
     "Prediction": "granules.costmodel.forecast",
     "Runtime": "granules.host.runtime",

@@ -11,9 +11,10 @@ import attrs
 
 from granules.costmodel.forecast import Loading, Prediction, Sample
 from granules.costmodel.formulas import Costs, Layout, Level, Row, Step, amount, amount_field, links
+from granules.diagnostics.tables import Table
 from granules.model.errors import GranulesError, GraphError
 from granules.model.graph import whole_number
-from granules.model.stats import JobStats
+from granules.model.stats import JobRecord
 
 THREADS: Final = "threads"
 SHARED: Final = "shared memory"
@@ -53,7 +54,7 @@ class Calibration:
 
     def predict(
         self,
-        run: JobStats | Step | Iterable[Step],
+        run: JobRecord | Step | Iterable[Step],
         *,
         nodes: int | None = None,
         machines: int | None = None,
@@ -66,7 +67,7 @@ class Calibration:
         cold: bool = True,
         calls: str | Sequence[str] = "sync",
         setup: float | None = None,
-        baseline: JobStats | None = None,
+        baseline: JobRecord | None = None,
         stage: str | None = None,
         measured_on: Calibration | None = None,
     ) -> Prediction:
@@ -81,7 +82,7 @@ class Calibration:
         for name, factor in factors.items():
             amount(name, factor)
         set_up = 0.0
-        if isinstance(run, JobStats):
+        if isinstance(run, JobRecord):
             home = measured_on or self
             sample = Sample(run, stage, home.cores / home.nodes)
             small = sample.layout
@@ -226,15 +227,11 @@ class Calibration:
             raise GranulesError(f"not a calibration: {cause}") from None
 
     def __str__(self) -> str:
-        table = [["level", "p", "r (Mflop/s)", "g (ns/byte)", "g (flops/word)", "l (us)"]]
+        head, rows = ["level", "p", "r (Mflop/s)", "g (ns/byte)", "g (flops/word)", "l (us)"], []
         for name, level in self.levels.items():
             for row in level.rows:
                 g = f"{row.g * 1e9:.3f}", f"{row.g * 8 * row.r:,.0f}"
-                table.append([name, str(row.p), f"{row.r / 1e6:,.0f}", *g, f"{row.l * 1e6:,.1f}"])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-        ]
+                rows.append([name, str(row.p), f"{row.r / 1e6:,.0f}", *g, f"{row.l * 1e6:,.1f}"])
         start, unit = self.startup, self.loading
         times = {
             "launch": start.launch,
@@ -243,14 +240,9 @@ class Calibration:
             "deploy a job": start.deploy + start.deploy_node * (self.nodes - 1),
         }
         moves = {n: getattr(unit, n) for n in ("read", "write", "share", "publish", "collect")}
-        return "\n".join(
-            [
-                f"nodes {self.nodes}, machines {self.machines}, cores {self.cores}",
-                "",
-                *lines,
-                "",
-                "start-up (ms): " + ", ".join(f"{n} {t * 1e3:,.1f}" for n, t in times.items()),
-                "loading (MB/s): "
-                + ", ".join(f"{n} {1e-6 / t:,.0f}" for n, t in moves.items() if t),
-            ]
+        starting = ", ".join(f"{name} {time * 1e3:,.1f}" for name, time in times.items())
+        loading = ", ".join(f"{name} {1e-6 / time:,.0f}" for name, time in moves.items() if time)
+        return (
+            f"nodes {self.nodes}, machines {self.machines}, cores {self.cores}\n\n"
+            f"{Table(head, rows)}\n\nstart-up (ms): {starting}\nloading (MB/s): {loading}"
         )

@@ -1,19 +1,14 @@
 """A run's predicted time, and the supersteps that a small run stands for."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING
 
 import attrs
 
 from granules.costmodel.formulas import Costs, Layout, Step, amount_field
 from granules.model.errors import GraphError, unknown
-
-if TYPE_CHECKING:
-    from granules.model.stats import JobStats
+from granules.model.stats import JobRecord
 
 
 @attrs.frozen
@@ -72,7 +67,7 @@ class Prediction:
 class Sample:
     """The gang of a small run."""
 
-    def __init__(self, stats: JobStats, stage: str | None, cores_per_node: float) -> None:
+    def __init__(self, stats: JobRecord, stage: str | None, cores_per_node: float) -> None:
         gangs = {name: found for name, found in stats.stages.items() if found.gang is not None}
         if stage is None and len(gangs) != 1:
             raise GraphError(

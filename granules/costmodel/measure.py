@@ -1,16 +1,14 @@
-"""Measuring a deployment.
+"""Calibration: runs the probes on a deployment, and fits the cost model to their times.
 
 A machine's speed drifts, and noise only ever adds time. So all the experiments take turns, several
 times over, and each keeps its least time.
 """
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,28 +21,39 @@ from granules.model.graph import whole_number
 from granules.model.task import dataset
 from granules.wire.codec import LARGE
 
-if TYPE_CHECKING:
-    from granules.host.runtime import Runtime
-    from granules.host.startup import Engine
-
 INSTANCES: Final = 200
 VALUES: Final = 500
 
-_first_jobs: WeakKeyDictionary[Engine, tuple[float, float]] = WeakKeyDictionary()
+
+class Bench(NamedTuple):
+    """A runtime to measure, with what its public names do not tell.
+
+    Of the `runtime`, only `bsp`, `submit`, `share`, `stream`, `nodes`, `machines` and `cores` are
+    used. `level` is its transport's, and `remote` says that the transport joins whole machines.
+    """
+
+    runtime: Any
+    level: str
+    remote: bool
+    node_cores: int
+    launch_time: float
+
+
+_first_jobs: WeakKeyDictionary[Any, tuple[float, float]] = WeakKeyDictionary()
 """A runtime imports and connects only once, so a later calibration reuses those times."""
 
 
-def calibrate(rt: Runtime, engine: Engine, passes: int) -> Calibration:
-    passes = whole_number("passes", passes)
-    if engine not in _first_jobs:
+def calibrate(bench: Bench, passes: int) -> Calibration:
+    rt, passes = bench.runtime, whole_number("passes", passes)
+    if rt not in _first_jobs:
         start = perf_counter()
         importing = max(rt.bsp(probes.imports, size=rt.nodes))
-        _first_jobs[engine] = importing, perf_counter() - start
+        _first_jobs[rt] = importing, perf_counter() - start
     machines: dict[str, list[int]] = {}
     for node, machine in enumerate(rt.machines):
         machines.setdefault(machine, []).append(node)
-    within, largest = _within(engine), max(machines.values(), key=len)
-    gangs = {(THREADS, p): [0] * p for p in [1, *_counts(max(4, engine.places[0].cores))]}
+    within, largest = SHARED if bench.remote else bench.level, max(machines.values(), key=len)
+    gangs = {(THREADS, p): [0] * p for p in [1, *_counts(max(4, bench.node_cores))]}
     gangs |= {(within, p): largest[:p] for p in _counts(len(largest))}
     leaders = [nodes[0] for nodes in machines.values()]
     gangs |= {(NETWORK, p): leaders[:p] for p in _counts(len(leaders))}
@@ -62,7 +71,7 @@ def calibrate(rt: Runtime, engine: Engine, passes: int) -> Calibration:
         keep("host", {"flop": rt.bsp(probes.rate)[0]})
         keep("host", _from_the_host(rt))
 
-    host, (importing, first) = least["host"], _first_jobs[engine]
+    host, (importing, first) = least["host"], _first_jobs[rt]
     one, opened = host["one"], links(len(largest)) + links(len(machines))
     return Calibration(
         nodes=rt.nodes,
@@ -76,7 +85,7 @@ def calibrate(rt: Runtime, engine: Engine, passes: int) -> Calibration:
             for name in dict.fromkeys(name for name, _ in gangs)
         },
         startup=Startup(
-            launch=engine.launch_time,
+            launch=bench.launch_time,
             imports=importing,
             connect=max(first - importing - host["all"], 0) / opened if opened else 0.0,
             deploy=one,
@@ -94,17 +103,11 @@ def calibrate(rt: Runtime, engine: Engine, passes: int) -> Calibration:
     )
 
 
-def _within(engine: Engine) -> str:
-    """The level that joins the nodes of one machine."""
-    name = type(engine.cluster.transport).__module__.rpartition(".")[2]
-    return SHARED if engine.remote else {"shm": SHARED, "tcp": NETWORK}.get(name, name)
-
-
 def _counts(most: int) -> list[int]:
     return sorted({min(1 << power, most) for power in range(1, 11)} - {1})
 
 
-def _from_the_host(rt: Runtime) -> dict[str, float]:
+def _from_the_host(rt: Any) -> dict[str, float]:
     block = np.ones(probes.LOAD, np.uint8)
     runs: dict[str, Callable[[], object]] = {
         "one": lambda: rt.bsp(probes.nothing, size=1),
@@ -123,7 +126,7 @@ def _from_the_host(rt: Runtime) -> dict[str, float]:
     return found
 
 
-def _publish(rt: Runtime, values: Sequence[Any]) -> float:
+def _publish(rt: Any, values: Sequence[Any]) -> float:
     topic = f"calibration-{os.urandom(8).hex()}"
     datasets = {"values": dataset("stream", topic)}
     job = rt.submit(probes.consume, instances=rt.nodes, datasets=datasets)

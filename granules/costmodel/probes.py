@@ -1,17 +1,12 @@
 """The experiments of a calibration. They run on the nodes, so this imports none of the host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from granules.wire.codec import LARGE
 from granules.wire.frames import STEP, pack, unpack
-
-if TYPE_CHECKING:
-    from granules.node.context import Context
 
 SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, 256 << 10, 1 << 20, 8 << 20)
 """A value under `LARGE` travels inside the barrier's frame, and any other in one of its own."""
@@ -23,18 +18,18 @@ TOO_SLOW: Final = 0.02
 ORDER: Final = 640
 
 
-def nothing(ctx: Context) -> None:
+def nothing(ctx: Any) -> None:
     pass
 
 
-def imports(ctx: Context) -> float:
+def imports(ctx: Any) -> float:
     start = perf_counter()
     import numpy  # noqa: F401
 
     return perf_counter() - start
 
 
-def _timed(ctx: Context, step: Callable[[], object]) -> float:
+def _timed(ctx: Any, step: Callable[[], object]) -> float:
     """The median of three batches of `step`, as the slowest member saw them."""
 
     def batch(count: int) -> float:
@@ -48,7 +43,7 @@ def _timed(ctx: Context, step: Callable[[], object]) -> float:
     return sorted(batch(count) for _ in range(3))[1]
 
 
-def rate(ctx: Context) -> float:
+def rate(ctx: Any) -> float:
     """Seconds for a flop of a matrix product, while all members compute."""
     import numpy as np
 
@@ -63,7 +58,7 @@ def rate(ctx: Context) -> float:
     return min(times) / (2 * ORDER**3)
 
 
-def level(ctx: Context) -> dict[Any, float]:
+def level(ctx: Any) -> dict[Any, float]:
     """The seconds of each kind of superstep. Two members try every size, and others only one."""
     import numpy as np
 
@@ -85,7 +80,7 @@ def level(ctx: Context) -> dict[Any, float]:
     return found
 
 
-def alone(ctx: Context) -> dict[str, float]:
+def alone(ctx: Any) -> dict[str, float]:
     """Seconds for a barrier's note, and for a byte written to a file and read from it."""
     import tempfile
 
@@ -110,11 +105,11 @@ def alone(ctx: Context) -> dict[str, float]:
     return found
 
 
-def produce(ctx: Context) -> Any:
+def produce(ctx: Any) -> Any:
     import numpy as np
 
     return np.ones(LOAD, np.uint8)
 
 
-def consume(ctx: Context) -> None:
+def consume(ctx: Any) -> None:
     ctx.read("values")

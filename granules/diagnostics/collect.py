@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import granules
+from granules.diagnostics.view import JobStats
 from granules.host.jobs.run import Run
 from granules.model.stats import (
     DatasetStats,
     EdgeStats,
     GangStats,
     InstanceStats,
-    JobStats,
     NodeStats,
     StageStats,
     Superstep,

@@ -4,15 +4,11 @@ Each rule gives a sentence or None, and the first sentence wins. Causes come bef
 heavy traffic fills edges, a full edge leaves stages idle, and so does a straggler.
 """
 
-from __future__ import annotations
-
 from operator import attrgetter
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from granules.diagnostics.tables import amount, duration
-
-if TYPE_CHECKING:
-    from granules.model.stats import EdgeStats, InstanceStats, JobStats
+from granules.model.stats import EdgeStats, InstanceStats, JobRecord
 
 MATTERS: Final = 0.3  # of the job's time
 SKEW: Final = 1.5  # how many times the others' work makes a straggler
@@ -24,7 +20,7 @@ COPYING: Final = 300e6  # bytes a second that leave time for little else
 SMALL_MESSAGE: Final = 2e-6  # work that is no more than the sending and receiving
 
 
-def explain(stats: JobStats) -> str:
+def explain(stats: JobRecord) -> str:
     if not any(stage.instances for stage in stats.stages.values()):
         return "Nothing is known: no node of this job has sent its counters."
     case = _Case(stats)
@@ -40,7 +36,7 @@ def explain(stats: JobStats) -> str:
 
 
 class _Case:
-    def __init__(self, stats: JobStats) -> None:
+    def __init__(self, stats: JobRecord) -> None:
         self.stats = stats
         self.stages = {name: stage for name, stage in stats.stages.items() if stage.instances}
         # After a recovery the counters cover only the last attempt, and `elapsed` all of them.

@@ -1,15 +1,12 @@
 """A job's stats as tables, for a terminal or a notebook."""
 
-from __future__ import annotations
-
 import html
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
-from unicodedata import combining, east_asian_width
+from io import StringIO
+from typing import Any, Final, NamedTuple
 
-if TYPE_CHECKING:
-    from granules.model.stats import JobStats, StageStats
+from granules.model.stats import JobRecord, StageStats
 
 MOST_INSTANCES: Final = 8  # of a stage, with a row each
 MOST_ROWS: Final = 60
@@ -24,6 +21,21 @@ class Table(NamedTuple):
     head: list[str]
     rows: list[list[str]]
     words: int = 1
+
+    def __str__(self) -> str:
+        import rich.console  # here, as it would slow every start by 30 ms
+        import rich.table
+
+        table = rich.table.Table(*self.head, box=None, pad_edge=False)
+        for column in table.columns[self.words :]:
+            column.justify = "right"
+        for row in self.rows:
+            table.add_row(*row)
+        plain: dict[str, Any] = dict.fromkeys(
+            ("markup", "emoji", "force_terminal", "force_jupyter"), False
+        )
+        rich.console.Console(file=(text := StringIO()), width=1000, **plain).print(table)
+        return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
 
 def duration(seconds: float) -> str:
@@ -41,19 +53,11 @@ def amount(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def as_text(stats: JobStats) -> str:
-    lines = [_title(stats)]
-    for head, rows, words in _tables(stats):
-        widths = [max(map(_width, column)) for column in zip(head, *rows, strict=True)]
-        lines.append("")
-        for row in head, *rows:
-            gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-            cells = [c + gaps[at] if at < words else gaps[at] + c for at, c in enumerate(row)]
-            lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+def as_text(stats: JobRecord) -> str:
+    return "\n\n".join([_title(stats), *map(str, _tables(stats))])
 
 
-def as_html(stats: JobStats) -> str:
+def as_html(stats: JobRecord, footer: str) -> str:
     def line(tag: str, row: list[str], words: int) -> str:
         cells = (
             f'<{tag} style="text-align:{"left" if at < words else "right"};white-space:pre">'
@@ -66,17 +70,17 @@ def as_html(stats: JobStats) -> str:
     for head, rows, words in _tables(stats):
         body = "".join(line("td", row, words) for row in rows)
         parts.append(f"<table><thead>{line('th', head, words)}</thead>{body}</table>")
-    parts.append(f"<p>{html.escape(stats.explain())}</p>")
+    parts.append(f"<p>{html.escape(footer)}</p>")
     # These classes keep a notebook from reading a name's dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _title(stats: JobStats) -> str:
+def _title(stats: JobRecord) -> str:
     state = "running for" if stats.state == "running" else f"{stats.state} after"
     return f"job {stats.id}: {state} {duration(stats.elapsed)}"
 
 
-def _tables(stats: JobStats) -> Iterator[Table]:
+def _tables(stats: JobRecord) -> Iterator[Table]:
     """Those that have rows, without the columns that have nothing to say."""
     for head, rows, words in _everything(stats):
         kept = [at for at in range(len(head)) if any(row[at] != NOTHING for row in rows)]
@@ -87,7 +91,7 @@ def _tables(stats: JobStats) -> Iterator[Table]:
             yield Table([head[at] for at in kept], shown, words)
 
 
-def _everything(stats: JobStats) -> Iterator[Table]:
+def _everything(stats: JobRecord) -> Iterator[Table]:
     stages = [(_name(name), stage) for name, stage in stats.stages.items()]
     each = len(stages) * MOST_INSTANCES <= 2 * MOST_ROWS
     rows = [row for name, stage in stages for row in _stage(name, stage, each)]
@@ -154,10 +158,6 @@ def _name(name: str) -> str:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
     half = LONGEST_NAME // 2 - 1
     return text if len(text) <= LONGEST_NAME else f"{text[:half]}..{text[-half:]}"
-
-
-def _width(text: str) -> int:
-    return sum(0 if combining(c) else 1 + (east_asian_width(c) in "WF") for c in text)
 
 
 def _time(seconds: float) -> str:

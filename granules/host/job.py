@@ -25,7 +25,7 @@ from granules.wire.frames import CALL, WAKE
 from granules.wire.keys import index_of
 
 if TYPE_CHECKING:
-    from granules.model.stats import JobStats
+    from granules.diagnostics.view import JobStats
 
 _NOT_YET, _END = object(), object()
 

@@ -277,9 +277,11 @@ class Runtime:
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters, in a few seconds. The result has `predict`."""
-        from granules.costmodel.measure import calibrate
+        from granules.costmodel.measure import Bench, calibrate
 
-        return calibrate(self, self._engine, passes)
+        place, level = self._engine.places[0], self._cluster.transport.level
+        bench = Bench(self, level, place.remote, place.cores, self._engine.launch_time)
+        return calibrate(bench, passes)
 
 
 def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:

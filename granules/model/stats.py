@@ -1,7 +1,6 @@
-"""What a job has done so far. Times are in seconds."""
+"""The records of what a job has done so far. Times are in seconds."""
 
 from collections.abc import Mapping
-from math import isfinite
 from typing import Any, NamedTuple
 
 import attrs
@@ -84,7 +83,7 @@ class GangStats:
     mean_w: float
 
 
-_NUMBERS = [field.name for field in attrs.fields(InstanceStats)[3:]] + ["work"]
+TOTALS = [field.name for field in attrs.fields(InstanceStats)[3:]] + ["work"]
 
 
 @attrs.frozen
@@ -96,7 +95,7 @@ class StageStats:
     gang: GangStats | None
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _NUMBERS:
+        if name not in TOTALS:
             raise AttributeError(name)
         values = [getattr(instance, name) for instance in self.instances]
         return max(values, default=0) if name in ("resident", "total") else sum(values)
@@ -137,9 +136,9 @@ class NodeStats:
     crowded: float = 0.0
 
 
-@attrs.frozen(repr=False)
-class JobStats:
-    """`submitted`, `started` and `ended` are in seconds since the epoch. It prints as a table."""
+@attrs.frozen
+class JobRecord:
+    """`submitted`, `started` and `ended` are in seconds since the epoch."""
 
     id: str
     version: str
@@ -153,50 +152,3 @@ class JobStats:
     edges: list[EdgeStats]
     nodes: list[NodeStats]
     cores: int = 1
-
-    def __repr__(self) -> str:
-        from granules.diagnostics.tables import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from granules.diagnostics.tables import as_html
-
-        return as_html(self)
-
-    def explain(self) -> str:
-        """A sentence that names the bottleneck, with its numbers and what to do."""
-        from granules.diagnostics.explain import explain
-
-        return explain(self)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every number, and each stage's totals, in the types that JSON has."""
-        found: dict[str, Any] = _plain(self)
-        return found
-
-    def to_json(self, indent: int | None = None) -> str:
-        """`to_dict`, as text."""
-        import json
-
-        return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
-
-
-def _plain(value: Any) -> Any:
-    """Metadata may hold anything. What JSON cannot becomes text."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Superstep):
-        return value._asdict()
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if type(value).__module__ == __name__:
-        names = [field.name for field in attrs.fields(type(value))]
-        names += {StageStats: _NUMBERS, InstanceStats: ["work"]}.get(type(value), [])
-        return {name: _plain(getattr(value, name)) for name in names}
-    plain = value.tolist() if type(value).__module__ == "numpy" else value
-    return str(value) if type(plain) is type(value) else _plain(plain)

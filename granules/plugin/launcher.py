@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
 
@@ -25,21 +25,22 @@ class NodeOrder(NamedTuple):
 
     A new process takes `path` as its `sys.path`, and the variables of `environment` unless it has
     any of them, before it unpickles anything else. A launcher may add `options`, which are further
-    keywords for that node's transport.
+    keywords for that node's transport. `entry` names the node's main function, as `module:name`.
     """
 
     number: int
     path: list[str]
     environment: Mapping[str, str]
     settings: bytes
+    entry: str
     options: Mapping[str, Any] = {}
 
     def __repr__(self) -> str:
         return f"<NodeOrder {self.number}>"
 
     def serve(self) -> None:
-        """Is the node, until the host closes or is lost."""
-        import_module("granules.node.main").serve(self.settings, self.options)
+        """Runs the node in this thread, until the host closes or is lost."""
+        resolve_name(self.entry)(self.settings, self.options)
 
 
 class NodeHandle(ABC):

@@ -23,6 +23,9 @@ class Transport(ABC):
     launcher: ClassVar[str] = "process"
     """The launcher whose nodes this transport can reach, unless the user names another."""
 
+    level: ClassVar[str] = "transport"
+    """What a calibration calls the links that it makes, such as "shared memory" or "network"."""
+
     address: Any
     """What a peer needs to reach this rank. It is pickled, and told to the runtime's ranks only."""
 

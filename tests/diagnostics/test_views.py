@@ -63,14 +63,18 @@ def test_stats_print_render_and_convert_with_names_as_text(inproc):
     assert plain["stages"][NASTY]["messages_in"] == plain["edges"][0]["sent"] == 500
 
 
-def test_printing_stats_loads_no_rich():
+def test_rich_is_loaded_only_to_print_and_a_narrow_or_coloured_terminal_changes_nothing():
     code = """if True:
         import sys, granules
         with granules.Runtime(nodes=1, transport="inproc") as rt:
-            job = rt.submit(lambda ctx: None)
+            job = rt.submit(lambda ctx: None, name="[red]:smile:")
             job.result()
-        print(job.stats(), job.explain(), "rich" in sys.modules)"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith(" False\n")
+        job.explain()
+        print("rich" in sys.modules, job.stats())"""
+    terminal = os.environ | {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": "dumb"}
+    text = subprocess.check_output([sys.executable, "-c", code], text=True, env=terminal)
+    assert text.startswith("False job") and "\x1b" not in text
+    assert re.search(r"^\[red]:smile: +terminate +0 +1 ", text, re.M)
 
 
 def test_a_trace_has_every_round_and_superstep_at_its_wall_time(tmp_path):

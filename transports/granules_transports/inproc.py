@@ -17,6 +17,7 @@ _meeting = threading.Lock()
 class InprocTransport(Transport):
     """Copies what it carries, as the others do, so that a program behaves the same on all."""
 
+    level = "inproc"
     launcher = "thread"
 
     def __init__(self, rank: int) -> None:

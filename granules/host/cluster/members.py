@@ -33,6 +33,7 @@ from granules.wire.plan import Settings
 from granules.wire.threads import start_afresh
 
 BEAT: Final = 1.0
+NODE_MAIN: Final = "granules.node.main:serve"
 START_TIMEOUT: Final = 120.0
 
 Handler = Callable[[int, Frame, Sequence[Any]], None]
@@ -264,7 +265,8 @@ class Cluster:
         environment = dict.fromkeys(names, str(settings.cores))
         path = [os.path.abspath(entry) for entry in sys.path]
         try:
-            handle = self.launcher.launch(NodeOrder(number, path, environment, _dumps(settings)))
+            order = NodeOrder(number, path, environment, _dumps(settings), NODE_MAIN)
+            handle = self.launcher.launch(order)
         except Exception as error:
             self.nodes[number] = NodeLost(f"{settings.name} could not be launched: {error}")
             self._nodes_changed()

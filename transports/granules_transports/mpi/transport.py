@@ -22,6 +22,7 @@ _LONGEST_NAP_UNDER_WAY: Final = 0.001
 
 
 class MpiTransport(Transport):
+    level = "mpi"
     launcher = "mpi"
 
     def __init__(self, rank: int) -> None:

@@ -27,6 +27,8 @@ _MOST_STRANGERS: Final = 1024
 
 
 class ShmTransport(Transport):
+    level = "shared memory"
+
     def __init__(self, rank: int) -> None:
         super().__init__(rank)
         self._token = os.urandom(32)

@@ -140,10 +140,8 @@ class _Machine:
 
     def launch(self, order: NodeOrder) -> _Node:
         node = _Node(self)
-        fields = {"number": order.number, "environment": dict(order.environment)}
-        self.orders.put(
-            (node, {"launch": node.route.hex(), "settings": order.settings.hex(), **fields})
-        )
+        fields = order._asdict() | {"settings": order.settings.hex(), "launch": node.route.hex()}
+        self.orders.put((node, fields))
         return node
 
     def close(self) -> None:

@@ -108,6 +108,7 @@ class Session:
                 [os.path.abspath(entry) for entry in sys.path],
                 order["environment"],
                 bytes.fromhex(order["settings"]),
+                order["entry"],
                 {"public": public, "doorway": self._doors.name},
             )
         )

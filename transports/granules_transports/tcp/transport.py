@@ -43,6 +43,8 @@ class Address(NamedTuple):
 class TcpTransport(ShmTransport):
     """`public` and `doorway` come from a launcher. Without them it listens on loopback."""
 
+    level = "network"
+
     @classmethod
     def prepare(cls, timeout: float) -> dict[str, Any]:
         return {"credentials": random_credentials(), "timeout": timeout}
