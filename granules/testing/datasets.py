@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Final
 
 import attrs
 
-from granules.plugin import Batch, Dataset, Partition, Reader
+from granules.plugin import Batch, Dataset, Partition, Reader, Sink
 from granules.testing.checks import Background, held, require, require_freed, skip
 
 INSTANCES: Final = (1, 2, 3, 7, 64)
@@ -214,6 +214,37 @@ class DatasetSuite:
                 sink.write(dataset.join([records[record : record + 1]]))
                 sink.flush()
 
+    def test_it_exists_once_it_has_been_written(self, sample: Sample) -> None:
+        if type(sample.build()).exists is Dataset.exists:
+            skip("the dataset has no `exists` of its own")
+        require(sample.build().exists(2), "a dataset with records does not exist")
+        blank = _blank(sample)
+        require(not blank().exists(2), "a dataset exists before it is written")
+        _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+        require(blank().exists(2), "a dataset that was written does not exist")
+
+    def test_a_replacement_shows_only_at_its_commit(self, sample: Sample) -> None:
+        blank, records = _replaceable(sample), sample.records
+        for index, share in enumerate((records[1:2], records[2:])):
+            blank().replacement("job", 2).start()  # as each machine does
+            _write(blank().replacement("job", 2).sink(index), blank().join([share]))
+        self._compare(_flat(self._load(blank, 1, None)), records[:1], "before commit")
+        for when in "after commit", "after a second commit":
+            blank().replacement("job", 2).commit()
+            self._compare(_flat(self._load(blank, 1, None)), records[1:], when, ordered=False)
+
+    def test_a_discarded_draft_is_gone_and_an_empty_one_empties(self, sample: Sample) -> None:
+        blank = _replaceable(sample)
+        replacement = blank().replacement("job", 1)
+        replacement.start()
+        _write(replacement.sink(0), blank().join([sample.records[1:]]))
+        for call in replacement.discard, replacement.discard, replacement.commit:
+            call()
+        self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after discard")
+        replacement.start()
+        replacement.commit()
+        self._compare(_flat(self._load(blank, 1, None)), [], "replaced by nothing")
+
     def _load(self, build: Callable[[], Dataset], instances: int, limit: int | None) -> list[Batch]:
         """Lists on one dataset and reads on another, as two nodes would."""
         partitions, dataset = _partitions(build(), instances), build()
@@ -266,6 +297,20 @@ def _blank(sample: Sample) -> Callable[[], Dataset]:
     if sample.blank is None:
         skip("the sample has no `blank`, so writing is not checked")
     return sample.blank
+
+
+def _replaceable(sample: Sample) -> Callable[[], Dataset]:
+    """The blank dataset, with the first record written to it."""
+    blank = _blank(sample)
+    if type(blank()).replacement is Dataset.replacement:
+        skip("the dataset has no `replacement`, so replacing is not checked")
+    _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+    return blank
+
+
+def _write(sink: Sink, records: Any) -> None:
+    with closing(sink):
+        sink.write(records)
 
 
 def _followed(sample: Sample) -> tuple[Dataset, Callable[[], Sequence[Any]]]:

@@ -3,6 +3,7 @@
 import glob
 import gzip
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
 
 # These mean something else in each process, even where they stand for a regular file.
 _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
+WIDEST_GAP = 1000  # between the numbers that `{index}` stands for: past it is a year or a date
 
 
 class File(NamedTuple):
@@ -55,8 +57,27 @@ class Paths:
             found.append((path, pattern))
         return tuple(found)
 
+    def exists(self) -> bool:
+        """Whether any of the files is there. Paths that cannot be written count as there."""
+        try:
+            self.target(0)
+        except DatasetError:
+            return True
+        ((path, pattern),) = self.patterns()
+        return bool(os.path.exists(path) or self.numbered() or (pattern and glob.glob(pattern)))
+
+    def numbered(self) -> list[tuple[int, str]]:
+        """The files that are there for a path with `{index}`, each with its number."""
+        return _numbered(self._root, self._names[0])
+
     def output(self, index: int) -> str:
         """The file that an instance writes. Its folder is made if need be."""
+        folder = os.path.dirname(path := self.target(index))
+        with naming(folder):
+            os.makedirs(folder, exist_ok=True)
+        return path
+
+    def target(self, index: int) -> str:
         if len(self._names) > 1:
             raise DatasetError(f"a dataset that is written takes one path, not {len(self._names)}")
         name = self._names[0].replace("{index}", str(index))
@@ -68,8 +89,6 @@ class Paths:
             )
         if path.startswith(_DESCRIPTORS) or (os.path.exists(path) and not os.path.isfile(path)):
             raise DatasetError(f"{path}: a pipe or a device cannot be written; name a file")
-        with naming(os.path.dirname(path)):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
         return os.path.realpath(path)
 
     def check_followable(self) -> None:
@@ -86,6 +105,8 @@ class Paths:
         path = str(Path(self._root, name))
         if path.startswith(_DESCRIPTORS):
             raise _not_a_file(path)
+        if numbered := _numbered(self._root, name):
+            return [file for _, each in numbered for file in _walk(each)]
         if not _is_glob(name, path):
             if files := list(_walk(path, named=True)):
                 return files
@@ -103,6 +124,20 @@ def fixed_folder(path: str, pattern: str | None) -> str:
     while pattern and _is_glob(folder, folder):
         folder = os.path.dirname(folder)
     return folder
+
+
+def _numbered(root: str, name: str) -> list[tuple[int, str]]:
+    if "{index}" not in name:
+        return []
+    first, *rest = str(Path(name)).split("{index}")
+    form = re.escape(first) + "(0|[1-9][0-9]*)" + r"(?:\1)".join(map(re.escape, rest))
+    matches = glob.glob("[0-9]*".join(map(glob.escape, [first, *rest])), root_dir=root)
+    found: list[tuple[int, str]] = []
+    for index, match in sorted((int(m[1]), m[0]) for x in matches if (m := re.fullmatch(form, x))):
+        path = str(Path(root, match))
+        if index <= (found[-1][0] if found else 0) + WIDEST_GAP and os.path.isfile(path):
+            found.append((index, path))
+    return found
 
 
 def _is_glob(name: str, path: str) -> bool:

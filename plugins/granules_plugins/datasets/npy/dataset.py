@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
-from granules.plugin import Batch, Dataset, Partition, Reader, Sink
+from granules.plugin import Batch, Dataset, Partition, Reader, Replacement, Sink
 from granules_plugins.datasets.options import flag, refuse_unknown
 from granules_plugins.datasets.paths import PathArgument, Paths, compressed, naming, opened
 
@@ -80,6 +80,14 @@ class NpyDataset(Dataset):
         from granules_plugins.datasets.npy.sink import NpySink
 
         return NpySink(self._paths.output(index), writer)
+
+    def exists(self, instances: int) -> bool:
+        return self._paths.exists()
+
+    def replacement(self, name: str, instances: int) -> Replacement:
+        from granules_plugins.datasets.npy.sink import ArrayReplacement
+
+        return ArrayReplacement(self._paths, name, instances)
 
     def join(self, batches: Sequence[Any]) -> Any:
         if not batches:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,15 @@ from numpy.lib import format as npy_format
 from granules import DatasetError
 from granules_plugins.datasets.npy.dataset import Array
 from granules_plugins.datasets.npy.header import Header
-from granules_plugins.datasets.paths import compressed
+from granules_plugins.datasets.paths import Paths, compressed
 from granules_plugins.datasets.records import listed
+from granules_plugins.datasets.write.replace import FileReplacement
 from granules_plugins.datasets.write.sink import FileSink
 
 
 class NpySink(FileSink):
     def __init__(self, path: str, writer: str | None) -> None:
-        if compressed(path):
-            raise DatasetError(f"{path}: a packed array cannot be appended to; leave out .gz")
+        _refuse_packed(path)
         super().__init__(path, writer)
         self._path = path
         self._form: Header | None = None
@@ -84,3 +85,23 @@ class NpySink(FileSink):
             f"{self._path}: its rows are {form.dtype} of shape {form.row}, which cannot hold "
             f"these, of {rows.dtype} and shape {rows.shape[1:]}"
         )
+
+
+class ArrayReplacement(FileReplacement):
+    def __init__(self, paths: Paths, name: str, instances: int) -> None:
+        _refuse_packed(paths.target(0))
+        super().__init__(paths, name, instances, NpySink)
+
+    def fill(self, draft: str, models: list[str]) -> None:
+        header = Header.new(np.dtype(float), ())
+        for path in models:
+            with suppress(OSError, DatasetError), open(path, "rb") as file:
+                header = Header.new(*Header.read(file.fileno(), path)[:2])
+                break
+        with open(draft, "wb") as file:
+            file.write(header.encode(draft))
+
+
+def _refuse_packed(path: str) -> None:
+    if compressed(path):
+        raise DatasetError(f"{path}: a packed array cannot be written; name a plain .npy file")

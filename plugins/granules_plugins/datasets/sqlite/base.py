@@ -59,6 +59,16 @@ class Database:
         finally:
             self.connection.rollback()
 
+    @contextmanager
+    def writing(self, timeout: float) -> Iterator[None]:
+        """A transaction that holds the write lock, for which it waits."""
+        try:
+            self.patiently(lambda: self.rows("BEGIN IMMEDIATE"), timeout)
+            yield
+            self.patiently(lambda: self.rows("COMMIT"), timeout)
+        finally:
+            self.connection.rollback()
+
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         with self.naming():
             return self.connection.execute(sql, parameters).fetchall()
@@ -78,6 +88,19 @@ class Database:
             "SELECT name, type, sql FROM sqlite_master WHERE type IN ('table', 'view')"
         )
         return {name: (kind, sql) for name, kind, sql in sorted(rows)}
+
+    def columns(self, table: str, schema: str = "main") -> list[str]:
+        """Those that can be written. None if there is no such table."""
+        rows = self.rows("SELECT name FROM pragma_table_info(?, ?)", [table, schema])
+        return [name for (name,) in rows]
+
+    def definitions(self, table: str, schema: str = "main") -> list[str]:
+        """The statements that make a table, and then its unique indexes."""
+        sql = (
+            f"SELECT sql FROM {schema}.sqlite_master WHERE tbl_name = ? COLLATE NOCASE "
+            "AND (type = 'table' OR sql LIKE 'CREATE UNIQUE INDEX%') ORDER BY type DESC"
+        )
+        return [statement for (statement,) in self.rows(sql, [table])]
 
     def patiently(self, attempt: Callable[[], T], timeout: float) -> T:
         deadline = time.monotonic() + timeout

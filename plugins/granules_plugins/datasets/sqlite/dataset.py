@@ -6,12 +6,13 @@ from contextlib import closing, suppress
 from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Dataset, Partition, Reader, Sink
+from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
 from granules_plugins.datasets.options import flag, refuse_unknown, seconds
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
 from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable
 from granules_plugins.datasets.sqlite.read import RangeReader, SnapshotReader, divide
+from granules_plugins.datasets.sqlite.replace import TableReplacement
 from granules_plugins.datasets.sqlite.sink import TableSink
 
 _OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout"]
@@ -49,6 +50,11 @@ class SqliteDataset(Dataset):
 
     def partitions(self, instances: int) -> list[Partition]:
         request = self._request
+        if self._paths.numbered():
+            raise DatasetError(
+                f"{request.path}: a database for each instance can be written but not read; "
+                "to write to those that are there, pass mode='append' or mode='replace'"
+            )
         with closing(Database(request.path)) as database:
             if not self.follow:
                 return database.patiently(
@@ -68,8 +74,26 @@ class SqliteDataset(Dataset):
             return RangeReader(self._request, partition.detail, cursor, partition.weight)
         return SnapshotReader(self._request, partition.detail, cursor)
 
+    def exists(self, instances: int) -> bool:
+        try:
+            table, path = self._table(), self._paths.target(0)
+            paths = [path, *(each for _, each in self._paths.numbered())]
+            return any(self._holds(path, table) for path in paths if os.path.exists(path))
+        except DatasetError:  # it cannot be written, and reading will say what is wrong
+            return True
+
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
-        table = self._request.table
-        if table is None:
-            raise DatasetError(f"{self._request.path}: a query cannot be written; pass table=")
+        table = self._table()
         return TableSink(self._paths.output(index), table, writer, self._request.timeout)
+
+    def replacement(self, name: str, instances: int) -> Replacement:
+        return TableReplacement(self._paths, name, instances, self._table(), self._request.timeout)
+
+    def _holds(self, path: str, table: str) -> bool:
+        with closing(Database(path)) as database:
+            return bool(database.patiently(lambda: database.columns(table), self._request.timeout))
+
+    def _table(self) -> str:
+        if self._request.table is None:
+            raise DatasetError(f"{self._request.path}: a query cannot be written; pass table=")
+        return self._request.table

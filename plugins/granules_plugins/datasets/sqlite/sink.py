@@ -11,29 +11,33 @@ from granules_plugins.datasets.sqlite.base import Database, fold, quote
 
 MOST_HELD = 100_000  # rows, past which a write flushes
 LAST_WAIT = 1.0  # seconds that `close` gives a lock which a flush has already waited for
-_WRITERS = "_granules_writers"
+WRITERS = "_granules_writers"
+WRITERS_DEFINITION = (
+    f"CREATE TABLE IF NOT EXISTS {WRITERS} (writer TEXT, target TEXT, done INTEGER, "
+    "PRIMARY KEY (writer, target)) WITHOUT ROWID"
+)
 
 
 class TableSink(Sink):
     """Holds rows until a flush, so that the database is locked only while they are inserted."""
 
     def __init__(self, path: str, table: str, writer: str | None, timeout: float) -> None:
-        self._place = f"{path}, table {table!r}"
-        self._table, self._writer, self._timeout = table, writer, timeout
+        self.place = f"{path}, table {table!r}"
+        self.table, self._writer, self.timeout = table, writer, timeout
         self._held: list[tuple[tuple[str, ...], tuple[Any, ...]]] = []
         self._checked: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._waited = self._inserted = False
-        self._database = Database(path, write=True)
+        self.database = Database(path, write=True)
         try:
             if writer is not None:
-                self.done = self._database.patiently(self._stored, timeout)
+                self.done = self.database.patiently(self._stored, timeout)
         except BaseException:
-            self._database.close()
+            self.database.close()
             raise
         self._total = self.done
 
     def write(self, records: Any) -> None:
-        rows = converted(self._place, listed(self._place, records), _row)
+        rows = converted(self.place, listed(self.place, records), _row)
         if new := [names for names in dict(rows) if names not in self._checked]:
             self._check(new)
         self._held += [(self._checked[names], values) for names, values in rows]
@@ -41,42 +45,42 @@ class TableSink(Sink):
             self.flush()
 
     def flush(self) -> None:
-        self._commit(self._timeout)
+        self._commit(self.timeout)
 
     def close(self) -> None:
         try:
-            self._commit(min(LAST_WAIT, self._timeout) if self._waited else self._timeout)
+            self._commit(min(LAST_WAIT, self.timeout) if self._waited else self.timeout)
         finally:
-            self._database.close()
+            self.database.close()
 
-    def _columns(self) -> list[str]:
-        rows = self._database.rows("SELECT name FROM pragma_table_info(?)", [self._table])
-        return [name for (name,) in rows]
+    def columns(self, first: tuple[str, ...]) -> list[str]:
+        """The table's columns, if it is there. `first` has the keys of the first record."""
+        return self.database.patiently(lambda: self.database.columns(self.table), self.timeout)
 
     def _check(self, shapes: list[tuple[str, ...]]) -> None:
-        columns = self._database.patiently(self._columns, self._timeout)
-        columns = columns or list(self._held[0][0] if self._held else shapes[0])
+        first = self._held[0][0] if self._held else shapes[0]
+        columns = self.columns(first) or list(first)
         for names in shapes:
             if len(set(map(fold, names))) < len(names):
-                raise DatasetError(f"{self._place}: the keys {quoted(names)} name a column twice")
+                raise DatasetError(f"{self.place}: the keys {quoted(names)} name a column twice")
             self._refuse_unknown(names, columns)
         self._checked.update(zip(shapes, shapes, strict=True))
 
     def _refuse_unknown(self, names: tuple[str, ...], columns: list[str]) -> None:
         known = set(map(fold, columns))
         if unknown := [name for name in names if fold(name) not in known]:
-            raise DatasetError(f"{self._place}: no column {unknown[0]!r}; it has {quoted(columns)}")
+            raise DatasetError(f"{self.place}: no column {unknown[0]!r}; it has {quoted(columns)}")
 
     def _stored(self) -> int:
-        if _WRITERS not in self._database.tables():
+        if WRITERS not in self.database.tables():
             return 0
-        sql = f"SELECT done FROM {_WRITERS} WHERE writer = ? AND target = ?"
-        return int(self._database.value(sql, [self._writer, self._table]) or 0)
+        sql = f"SELECT done FROM {WRITERS} WHERE writer = ? AND target = ?"
+        return int(self.database.value(sql, [self._writer, self.table]) or 0)
 
     def _commit(self, timeout: float) -> None:
         if not self._held:
             return
-        database = self._database
+        database = self.database
         self._waited = True
         try:
             database.patiently(lambda: database.rows("BEGIN IMMEDIATE"), timeout)
@@ -97,8 +101,8 @@ class TableSink(Sink):
         self._held, self._waited, self._inserted = [], False, False
 
     def _insert(self) -> None:
-        database, table = self._database, quote(self._table)
-        if not (columns := self._columns()):
+        database, table = self.database, quote(self.table)
+        if not (columns := database.columns(self.table)):
             # Columns with no type keep each value as it is given.
             columns = list(self._held[0][0])
             database.rows(f"CREATE TABLE {table} ({', '.join(map(quote, columns))})")
@@ -110,13 +114,10 @@ class TableSink(Sink):
                 database.connection.executemany(sql, map(itemgetter(1), rows))
         if self._writer is not None:
             if self._stored() != self._total:
-                raise DatasetError(f"{self._place}: another process is writing as {self._writer!r}")
-            database.rows(
-                f"CREATE TABLE IF NOT EXISTS {_WRITERS} (writer TEXT, target TEXT, done INTEGER, "
-                "PRIMARY KEY (writer, target)) WITHOUT ROWID"
-            )
-            row = [self._writer, self._table, self._total + len(self._held)]
-            database.rows(f"INSERT OR REPLACE INTO {_WRITERS} VALUES (?, ?, ?)", row)
+                raise DatasetError(f"{self.place}: another process is writing as {self._writer!r}")
+            database.rows(WRITERS_DEFINITION)
+            row = [self._writer, self.table, self._total + len(self._held)]
+            database.rows(f"INSERT OR REPLACE INTO {WRITERS} VALUES (?, ?, ?)", row)
         self._inserted = True
 
 

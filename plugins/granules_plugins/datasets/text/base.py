@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from typing import Any
 
-from granules.plugin import Dataset, Partition, Reader
+from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
 from granules_plugins.datasets.options import flag, skips, text_encoding
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.text.blocks import Excerpt, TextFile, need_bytewise
@@ -54,6 +55,20 @@ class LineDataset(Dataset):
     def output(self, index: int) -> TextFile:
         need_bytewise(self._encoding, "written")
         return TextFile(self.paths.output(index), self._encoding)
+
+    def exists(self, instances: int) -> bool:
+        return self.paths.exists()
+
+    def replacement(self, name: str, instances: int) -> Replacement:
+        from granules_plugins.datasets.write.replace import FileReplacement
+
+        need_bytewise(self._encoding, "written")
+        return FileReplacement(self.paths, name, instances, self._sink_at)
+
+    def _sink_at(self, path: str, writer: str | None) -> Sink:
+        elsewhere = copy(self)
+        elsewhere.paths = Paths("text", [path])
+        return elsewhere.sink(0, 1, writer)
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:

@@ -25,8 +25,7 @@ class Output:
 
     def __init__(self, path: str, writer: str | None) -> None:
         self.path, self._writer = path, writer
-        folder, name = os.path.split(path)
-        self._journal = os.path.join(folder, f".{name}.granules")
+        self._journal = journal_of(path)
         self._counts: dict[str, int] = {}
         self.done = 0
         """The records that the writer has committed."""
@@ -99,11 +98,22 @@ class Output:
             os.fsync(file.fileno())
         os.replace(new, self._journal)
         if append is not None:  # if the other rename is lost, recovery finds the append whole
-            folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync(os.path.dirname(self.path))
+
+
+def journal_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}.granules")
+
+
+def sync(*paths: str) -> None:
+    """Waits until files, or the entries of folders, are on disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _lock(descriptor: int) -> None:

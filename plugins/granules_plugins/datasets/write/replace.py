@@ -1,0 +1,129 @@
+"""Outputs with `mode="replace"`: a job writes drafts, which take the old files' places at its end.
+
+Each draft lies in a hidden folder beside its target, under the target's name, so that it is packed
+alike and one rename installs it. The folder's name comes from the job's, so all instances and
+stages that replace one path share a draft, and find it again after a crash.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
+from hashlib import blake2b
+from typing import Any
+
+from granules import DatasetError
+from granules.plugin import Replacement, Sink
+from granules_plugins.datasets.paths import Paths, naming
+from granules_plugins.datasets.write.append import Output, journal_of, sync
+
+
+class FileReplacement(Replacement):
+    """`sink_at` opens a sink on a path for a writer."""
+
+    def __init__(
+        self, paths: Paths, name: str, instances: int, sink_at: Callable[[str, str | None], Sink]
+    ) -> None:
+        self._paths, self._name, self._instances = paths, name, instances
+        self._sink_at = sink_at
+
+    def start(self) -> None:
+        for target in self._targets():
+            if os.path.exists(target) and not os.access(target, os.W_OK):
+                raise DatasetError(f"{target}: permission denied")
+            draft = self._draft(target)
+            with naming(target):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
+                open(draft, "ab").close()
+                sync(os.path.dirname(draft), os.path.dirname(target))
+
+    def sink(self, index: int, writer: str | None = None) -> Sink:
+        target = self._paths.target(index)
+        if os.path.exists(draft := self._draft(target)):
+            return self.draft_sink(draft, target, writer)
+        with closing(self._sink_at(target, writer)) as installed:
+            return _Committed(target, installed.done)
+
+    def commit(self) -> None:
+        drafts = {target: self._draft(target) for target in self._targets()}
+        if waiting := [target for target, draft in drafts.items() if os.path.exists(draft)]:
+            for target in waiting:
+                with naming(target):
+                    if not os.path.getsize(drafts[target]):
+                        self.fill(drafts[target], [*drafts.values(), target])
+            for index, path in self._paths.numbered():
+                if index >= self._instances and os.path.realpath(path) not in drafts:
+                    with naming(path):
+                        self.remove(path)
+        for target in waiting:
+            with naming(target):
+                self.install(drafts[target], target)
+        self.discard()
+
+    def discard(self) -> None:
+        for target in self._targets():
+            draft = self._draft(target)
+            with naming(target), suppress(FileNotFoundError, NotADirectoryError):
+                with suppress(FileNotFoundError):  # first, so that no draft outlives its journal
+                    os.unlink(draft)
+                shutil.rmtree(os.path.dirname(draft))
+
+    def draft_sink(self, draft: str, target: str, writer: str | None) -> Sink:
+        return self._sink_at(draft, writer)
+
+    def fill(self, draft: str, models: list[str]) -> None:
+        """Makes an empty draft a valid file of no records, like the first of `models` that is."""
+        with closing(self._sink_at(draft, None)) as sink:
+            sink.write([])
+
+    def install(self, draft: str, target: str) -> None:
+        with Output(draft, None).locked() as descriptor:  # which finishes a torn append
+            os.fsync(descriptor)
+        with suppress(FileNotFoundError):
+            old = os.stat(target)
+            for owner in (-1, old.st_gid), (old.st_uid, -1):
+                with suppress(PermissionError):
+                    os.chown(draft, *owner)
+            shutil.copymode(target, draft)
+        # The writers' counts go with their records. The old file's would be wrong for the new.
+        with suppress(FileNotFoundError):
+            os.unlink(journal_of(target))
+        if os.path.exists(journal_of(draft)):
+            sync(copy := shutil.copy(journal_of(draft), journal_of(draft) + "-new"))
+            os.replace(copy, journal_of(target))
+        os.replace(draft, target)
+        sync(os.path.dirname(target))
+
+    def remove(self, path: str) -> None:
+        """Removes the output of an instance that an earlier, larger job had."""
+        with suppress(FileNotFoundError):
+            os.unlink(journal_of(path))
+        os.unlink(path)
+
+    def _targets(self) -> list[str]:
+        return list(dict.fromkeys(map(self._paths.target, range(self._instances))))
+
+    def _draft(self, target: str) -> str:
+        folder, name = os.path.split(target)
+        tag = blake2b(os.fsencode(f"{self._name}/{name}"), digest_size=8).hexdigest()
+        return os.path.join(folder, f".granules-draft-{tag}", name)
+
+
+class _Committed(Sink):
+    """Tells a job that resumes after its commit that its records are written, and takes no more."""
+
+    def __init__(self, path: str, done: int) -> None:
+        self._path, self.done = path, done
+
+    def write(self, records: Any) -> None:
+        if any(True for _ in records):
+            raise DatasetError(
+                f"{self._path}: the draft that was to replace it is gone; start the job afresh"
+            )
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
