@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from granules import DatasetError
+from granules_plugins.datasets.packing import packing
 
 PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
 
@@ -145,7 +146,7 @@ def _is_glob(name: str, path: str) -> bool:
 
 
 def compressed(path: str) -> bool:
-    return path.lower().endswith(".gz")
+    return packing(path) is not None
 
 
 @contextmanager
@@ -157,7 +158,7 @@ def opened(path: str) -> Iterator[BufferedIOBase]:
             raise _not_a_file(path)
         if compressed(path) and not status.st_size:  # which gzip would read as no data
             raise EOFError
-        with gzip.open(path) if compressed(path) else open(path, "rb") as stream:
+        with packing(path).open(path) if compressed(path) else open(path, "rb") as stream:
             yield stream
 
 

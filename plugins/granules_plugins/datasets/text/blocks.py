@@ -1,8 +1,9 @@
 """A text file as blocks of whole lines.
 
 A place in the file is a byte offset at the start of a line. In a plain file it is the offset on
-disk. A compressed file is unpacked first, and one whose line ends cannot be found among its bytes
-(UTF-16) is recoded to UTF-8 first; offsets then count the result, and are reached by reading.
+disk. A compressed file is unpacked first (see `datasets/packing.py`), and one whose line ends
+cannot be found among its bytes (UTF-16) is recoded to UTF-8 first; offsets then count the result,
+and are reached by reading.
 
 Lines are not counted while reading, since a partition cannot know how many lie before it. An error
 goes back and counts them.
