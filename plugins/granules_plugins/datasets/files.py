@@ -1,4 +1,4 @@
-"""The `files` dataset."""
+"""The `files` dataset, whose records are the paths of files."""
 
 import os
 from collections.abc import Callable
@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from granules.plugin import Batch, Dataset, Partition, Reader
+from granules_plugins.datasets.follow.listing import shares
+from granules_plugins.datasets.follow.new_files import HANDY, NewFileReader
 from granules_plugins.datasets.options import flag, refuse_unknown, seconds
 from granules_plugins.datasets.paths import PathArgument, Paths
 
 PIECES_PER_INSTANCE = 64
-HANDY = 16  # a file is much work, and nothing else happens to an instance during its round
 OVERHEAD = 4096  # the weight of opening a file, in bytes
 
 
@@ -28,8 +29,6 @@ class FilesDataset(Dataset):
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            from granules_plugins.datasets.follow.listing import shares
-
             return shares(self._paths, instances)
         files = self._paths.files()
         pieces = instances * PIECES_PER_INSTANCE
@@ -44,9 +43,7 @@ class FilesDataset(Dataset):
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:
-            from granules_plugins.datasets.follow.new_files import Arrivals
-
-            return Arrivals(self._paths, partition.detail, self._settle, cursor, notify)
+            return NewFileReader(self._paths, partition.detail, self._settle, cursor, notify)
         return PathReader(partition.detail["paths"], cursor or 0)
 
 

@@ -1,4 +1,4 @@
-"""From the files, folders and globs that a user names to a list of files."""
+"""Turns the files, folders and globs that a user names into files to read or write."""
 
 import glob
 import gzip

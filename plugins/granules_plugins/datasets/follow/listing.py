@@ -1,4 +1,4 @@
-"""The files that followed paths stand for at this moment, and the probe of changes among them."""
+"""Lists the files that followed paths stand for, and polls them for changes."""
 
 import fcntl
 import glob
@@ -28,8 +28,12 @@ _FS_IOC_GETVERSION = 0x80087601
 
 
 def shares(paths: Paths, instances: int) -> list[Partition]:
-    """A partition for each instance. Its reader picks its own among the files that turn up."""
     paths.check_followable()
+    return one_each(instances)
+
+
+def one_each(instances: int) -> list[Partition]:
+    """A partition for each instance. Its reader picks its own among the files or rows that come."""
     return [
         Partition(f"{index} of {instances}", 1, {"index": index, "of": instances})
         for index in range(instances)

@@ -1,4 +1,7 @@
-"""A followed file, known by what it holds rather than by its name."""
+"""One followed log: its open file, and how far that has been read.
+
+Rotation changes a log's name, and copying its inode, so it is also known by checksums of its bytes.
+"""
 
 import gzip
 import os
@@ -13,7 +16,7 @@ WINDOW = 4096  # the bytes compared, at the top of a file and before the place r
 LONGEST_TOP = 1 << 20
 
 
-class Source:
+class OpenFile:
     """An open file, which stays readable when it is renamed or removed."""
 
     def __init__(self, path: str) -> None:
@@ -43,7 +46,7 @@ class Source:
         os.close(self.descriptor)
 
 
-class _Packed(Source):
+class _Packed(OpenFile):
     """Reads forward through what is there of a gzip file, keeping the last stretch."""
 
     def __init__(self, path: str) -> None:
@@ -88,16 +91,16 @@ class _Packed(Source):
         super().close()
 
 
-def open_source(path: str) -> Source | None:
+def open_file(path: str) -> OpenFile | None:
     with naming(path):
         try:
-            return _Packed(path) if compressed(path) else Source(path)
+            return _Packed(path) if compressed(path) else OpenFile(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
 
-class Trail:
-    """How far a file has been read, with checksums by which to know it or a copy of it again."""
+class Log:
+    """A followed file and how far it has been read, with checksums by which to know it again."""
 
     def __init__(self, path: str, identity: tuple[int, int], key: int) -> None:
         self.path, self.identity, self.key = path, identity, key
@@ -110,10 +113,10 @@ class Trail:
         self._mark: tuple[Any, ...] | None = None
 
     @classmethod
-    def restore(cls, mark: tuple[Any, ...]) -> "Trail":
-        trail = cls(*mark[:3])
-        trail.offset, trail.top, trail.tail, trail.layout = mark[3:]
-        return trail
+    def restore(cls, mark: tuple[Any, ...]) -> "Log":
+        log = cls(*mark[:3])
+        log.offset, log.top, log.tail, log.layout = mark[3:]
+        return log
 
     def mark(self) -> tuple[Any, ...]:
         """Its part of a cursor."""
@@ -135,12 +138,12 @@ class Trail:
         self.offset, self._mark = offset, None
         self.top, self.tail = zlib.crc32(top[: min(offset, WINDOW)]), zlib.crc32(before[-WINDOW:])
 
-    def fits(self, source: Source, lines: int) -> bool:
-        """Whether the source still holds, or is a copy of, what has been read."""
+    def fits(self, file: OpenFile, lines: int) -> bool:
+        """Whether the file still holds, or is a copy of, what has been read."""
         if not self.offset:
-            return source.key(lines) == self.key
+            return file.key(lines) == self.key
         size = min(self.offset, WINDOW)
         return (
-            zlib.crc32(source.top(size)) == self.top
-            and zlib.crc32(source.read(self.offset - size, size)) == self.tail
+            zlib.crc32(file.top(size)) == self.top
+            and zlib.crc32(file.read(self.offset - size, size)) == self.tail
         )

@@ -1,25 +1,38 @@
-"""The reader of followed text files."""
+"""The reader of followed text, CSV and JSONL files: it parses the whole lines that each gains."""
 
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from granules import DatasetError
 from granules.plugin import Batch, Reader
 from granules_plugins.datasets.follow.listing import Stats, signature, watch_paths
-from granules_plugins.datasets.follow.log_file import WINDOW, Trail
-from granules_plugins.datasets.follow.rotation import Trails
+from granules_plugins.datasets.follow.log_file import WINDOW, Log
+from granules_plugins.datasets.follow.rotation import Tracker
 from granules_plugins.datasets.follow.watcher import Watch
-from granules_plugins.datasets.text.base import LineDataset
-from granules_plugins.datasets.text.blocks import BLOCK, LONGEST_LINE, Excerpt
+from granules_plugins.datasets.paths import Paths
+from granules_plugins.datasets.text.blocks import BLOCK, LONGEST_LINE, Excerpt, TextFile
 from granules_plugins.datasets.text.partitions import Span, SpanReader, warn_of_skipped
+
+
+class Format(Protocol):
+    """What a `LogReader` needs of a dataset of text files."""
+
+    paths: Paths
+    telling_lines: int
+
+    def text(self, path: str) -> TextFile: ...
+
+    def first_span(self, top: Excerpt) -> Span | None: ...
+
+    def reader(self, span: Span, cursor: int | None) -> SpanReader: ...
 
 
 class _Piece(NamedTuple):
     """An excerpt that is being parsed."""
 
-    trail: Trail
+    log: Log
     reader: SpanReader
     top: bytes
     data: bytes  # from `start`, which is a little before the excerpt
@@ -27,15 +40,15 @@ class _Piece(NamedTuple):
     last: bool
 
 
-class Follower(Reader):
-    """Its cursor has the mark of each file that it follows."""
+class LogReader(Reader):
+    """Its cursor says how far each of its files has been read."""
 
     def __init__(
-        self, dataset: LineDataset, share: dict[str, int], cursor: Any, notify: Callable[[], None]
+        self, dataset: Format, share: dict[str, int], cursor: Any, notify: Callable[[], None]
     ) -> None:
         self._dataset, self._notify = dataset, notify
-        self._trails = Trails(dataset.paths.patterns(), share, dataset.telling_lines, cursor)
-        self._todo: deque[tuple[Trail, int]] = deque()
+        self._tracker = Tracker(dataset.paths.patterns(), share, dataset.telling_lines, cursor)
+        self._todo: deque[tuple[Log, int]] = deque()
         self._piece: _Piece | None = None
         self._size = BLOCK
         self._layout: Any = None
@@ -64,95 +77,95 @@ class Follower(Reader):
             self._failure = error
             raise
         # News that came while an earlier scan's files were being read calls for another scan.
-        more = bool(self._todo) or (self._news and not scanned) or self._trails.again == 0
-        return Batch(records, self._trails.cursor(), more)
+        more = bool(self._todo) or (self._news and not scanned) or self._tracker.again == 0
+        return Batch(records, self._tracker.cursor(), more)
 
     def close(self) -> None:
         self._watch.close()
         if self._strays:
             self._strays.close()
-        self._trails.close()
+        self._tracker.close()
         if self._first_skipped:
             warn_of_skipped(self.skipped, self._first_skipped)
             self._first_skipped = ""
 
     def _scan(self) -> None:
         self._news = False
-        self._todo.extend((trail, -1) for trail in self._trails.scan())
-        if self._trails.again:
-            self._watch.again(self._trails.again)
-        if self._trails.strays and not self._strays:
-            self._strays = Watch(self, lambda: Stats(lambda: self._trails.strays), self._heard)
+        self._todo.extend((log, -1) for log in self._tracker.scan())
+        if self._tracker.again:
+            self._watch.again(self._tracker.again)
+        if self._tracker.strays and not self._strays:
+            self._strays = Watch(self, lambda: Stats(lambda: self._tracker.strays), self._heard)
 
     def _fetch(self) -> bool:
         """Takes the next whole lines of the first file in the queue, or passes on from it."""
-        trail, goal = self._todo[0]
-        source = self._trails.source(trail)
-        if source is None:
+        log, goal = self._todo[0]
+        file = self._tracker.file(log)
+        if file is None:
             return self._start_over()
-        state = os.fstat(source.descriptor)
+        state = os.fstat(file.descriptor)
         if goal < 0:  # a busy file must not hide the others, so it is read to its present end
-            self._todo[0] = trail, state.st_size
-        elif goal < state.st_size and trail.offset >= goal and self._size == BLOCK:
+            self._todo[0] = log, state.st_size
+        elif goal < state.st_size and log.offset >= goal and self._size == BLOCK:
             self._todo.popleft()
-            self._trails.again = 0
+            self._tracker.again = 0
             return False
-        back = min(trail.offset, WINDOW)
-        top = source.top(WINDOW)
-        data = source.read(trail.offset - back, back + self._size)
-        last, ended = len(data) < back + self._size, source.ended
+        back = min(log.offset, WINDOW)
+        top = file.top(WINDOW)
+        data = file.read(log.offset - back, back + self._size)
+        last, ended = len(data) < back + self._size, file.ended
         # Checked after the read, so that a truncation cannot fall between the two.
-        if not trail.fits(source, self._dataset.telling_lines):
+        if not log.fits(file, self._dataset.telling_lines):
             return self._start_over()
         if last:
-            trail.drained = signature(state)
+            log.drained = signature(state)
         first = back + (back > 0 and data[back - 1 : back + 1] == b"\r\n")
         stop = len(data) if ended else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        start, trail.unended = trail.offset - back, last and max(first, stop) < len(data)
-        lines = Excerpt(self._dataset.text(trail.path), start + first, data[first:stop])
+        start, log.unended = log.offset - back, last and max(first, stop) < len(data)
+        lines = Excerpt(self._dataset.text(log.path), start + first, data[first:stop])
         span: Span | None = None
-        if lines.data and trail.offset:
-            span = Span(lines, lines.start, None, trail.layout)
+        if lines.data and log.offset:
+            span = Span(lines, lines.start, None, log.layout)
         elif lines.data and (span := self._dataset.first_span(lines)):
             if span.layout != self._layout:  # files that are alike share one in the cursor
                 self._layout = span.layout
-            trail.layout = self._layout
+            log.layout = self._layout
         if span is None:
-            self._pass_on(trail, last, stuck=True)
+            self._pass_on(log, last, stuck=True)
             return False
         reader = self._dataset.reader(span, None)
         reader.first_skipped = self._first_skipped
-        self._piece = _Piece(trail, reader, top if start else data[:WINDOW], data, start, last)
+        self._piece = _Piece(log, reader, top if start else data[:WINDOW], data, start, last)
         return True
 
     def _parse(self, limit: int | None) -> list[Any]:
         assert self._piece
-        trail, reader, top, data, start, last = self._piece
+        log, reader, top, data, start, last = self._piece
         records, offset, more = reader.read(limit)
         self.skipped, reader.skipped = self.skipped + reader.skipped, 0
         self._first_skipped = reader.first_skipped
-        stuck = offset == trail.offset
+        stuck = offset == log.offset
         end = offset - start
-        trail.advance(offset, top, data[max(end - WINDOW, 0) : end])
+        log.advance(offset, top, data[max(end - WINDOW, 0) : end])
         if not more:
             reader.close()
-            trail.unended = last and end < len(data)
+            log.unended = last and end < len(data)
             self._piece = None
-            self._pass_on(trail, last, stuck)
+            self._pass_on(log, last, stuck)
         return list(records)
 
-    def _pass_on(self, trail: Trail, last: bool, stuck: bool) -> None:
+    def _pass_on(self, log: Log, last: bool, stuck: bool) -> None:
         """Goes to the next file, the next excerpt or, if no record fitted, a longer excerpt."""
         if last:
             self._todo.popleft()
         elif stuck and self._size > LONGEST_LINE:
-            file = self._dataset.text(trail.path)
+            text = self._dataset.text(log.path)
             cause = f"the record is longer than the limit of {LONGEST_LINE >> 20} MiB"
-            raise file.error(file.line_number(trail.offset), cause)
+            raise text.error(text.line_number(log.offset), cause)
         self._size = self._size * 2 if stuck and not last else BLOCK
 
     def _start_over(self) -> bool:
         """A file was rotated after the scan, so the order of those in the queue is in doubt."""
         self._todo.clear()
-        self._size, self._trails.again = BLOCK, 0
+        self._size, self._tracker.again = BLOCK, 0
         return False

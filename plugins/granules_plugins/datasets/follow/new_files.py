@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from granules.plugin import Batch, Reader
-from granules_plugins.datasets.files import HANDY
 from granules_plugins.datasets.follow.listing import (
     Listing,
     Signature,
@@ -23,11 +22,12 @@ from granules_plugins.datasets.follow.listing import (
 )
 from granules_plugins.datasets.paths import Paths
 
+HANDY = 16  # a file is much work, and nothing else happens to an instance during its round
 TAG = 8  # bytes
 RETRY = 0.25  # seconds, since nothing shows when a writer closes a file
 
 
-class Arrivals(Reader):
+class NewFileReader(Reader):
     """Its cursor has a tag for each file that it has given and that is still there."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Arrivals(Reader):
 
     def _wait(self, path: str, found: os.stat_result, since: float) -> float:
         """The seconds until a file may be taken as whole."""
-        busy = _being_written(path)
+        busy = being_written(path)
         if busy:
             return RETRY
         # A rename sets the time of change but not that of writing. So does a chmod in mid-copy,
@@ -113,7 +113,7 @@ def _tag(path: str, found: os.stat_result) -> bytes:
     return blake2b(os.fsencode(f"{inode} {birth or path}"), digest_size=TAG).digest()
 
 
-def _being_written(path: str) -> bool | None:
+def being_written(path: str) -> bool | None:
     """Linux refuses a read lease on a file that is open for writing. None if it cannot tell."""
     if sys.platform != "linux":
         return None

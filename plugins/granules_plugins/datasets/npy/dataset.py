@@ -1,22 +1,23 @@
-"""The `npy` dataset."""
+"""The `npy` dataset, which splits the arrays of .npy files by rows."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import prod
 from tokenize import TokenError
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
 from granules.plugin import Batch, Dataset, Partition, Reader, Replacement, Sink
+from granules_plugins.datasets.follow.listing import shares
+from granules_plugins.datasets.npy.follow import ArrayFollower
+from granules_plugins.datasets.npy.header import BATCH_BYTES, Array
+from granules_plugins.datasets.npy.sink import ArrayReplacement, NpySink
 from granules_plugins.datasets.options import flag, refuse_unknown
 from granules_plugins.datasets.paths import PathArgument, Paths, compressed, naming, opened
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
-
-BATCH_BYTES = 1 << 20
 # A mapping holds a descriptor for as long as any batch lives, so a folder of many small files
 # would run out of them. Partitions below this size are copied instead.
 SMALLEST_MAPPING = 4 << 20
@@ -41,8 +42,6 @@ class NpyDataset(Dataset):
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            from granules_plugins.datasets.follow.listing import shares
-
             return shares(self._paths, instances)
         files: list[_Rows] = []
         versions = {file.path: file.version for file in self._paths.files()}
@@ -71,22 +70,16 @@ class NpyDataset(Dataset):
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:
-            from granules_plugins.datasets.npy.follow import ArrayFollower
-
             return ArrayFollower(self._paths, partition.detail, cursor, notify)
         return ArrayReader(_private(_Rows(**partition.detail)), cursor or 0)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
-        from granules_plugins.datasets.npy.sink import NpySink
-
         return NpySink(self._paths.output(index), writer)
 
     def exists(self, instances: int) -> bool:
         return self._paths.exists()
 
     def replacement(self, name: str, instances: int) -> Replacement:
-        from granules_plugins.datasets.npy.sink import ArrayReplacement
-
         return ArrayReplacement(self._paths, name, instances)
 
     def join(self, batches: Sequence[Any]) -> Any:

@@ -11,9 +11,8 @@ import numpy as np
 from granules import DatasetError
 from granules.plugin import Batch, Reader
 from granules_plugins.datasets.follow.listing import Listing, Signature, signature, watch_paths
-from granules_plugins.datasets.follow.log_file import Source, open_source
-from granules_plugins.datasets.npy.dataset import BATCH_BYTES, Array
-from granules_plugins.datasets.npy.header import Header
+from granules_plugins.datasets.follow.log_file import OpenFile, open_file
+from granules_plugins.datasets.npy.header import BATCH_BYTES, Array, Header
 from granules_plugins.datasets.paths import Paths, compressed
 
 
@@ -39,9 +38,9 @@ class ArrayFollower(Reader):
                 continue
             if compressed(path):
                 raise DatasetError(f"{path}: a packed array cannot be followed")
-            if source := open_source(path):
-                with closing(source):
-                    rows = self._take(source, limit) if _has_header(source) else self._empty
+            if file := open_file(path):
+                with closing(file):
+                    rows = self._take(file, limit) if _has_header(file) else self._empty
                 if len(rows):
                     return Batch(rows, {"files": dict(self._places)}, True)
             self._drained[path] = signature(found)
@@ -50,25 +49,25 @@ class ArrayFollower(Reader):
     def close(self) -> None:
         self._watch.close()
 
-    def _take(self, source: Source, limit: int | None) -> Array:
-        header = Header.read(source.descriptor, source.path)
-        width, present = header.row_bytes, header.present(source.descriptor)
-        done, check = self._places.get(source.path, (0, 0))
+    def _take(self, file: OpenFile, limit: int | None) -> Array:
+        header = Header.read(file.descriptor, file.path)
+        width, present = header.row_bytes, header.present(file.descriptor)
+        done, check = self._places.get(file.path, (0, 0))
         start = header.size + done * width
-        if done > present or (done and zlib.crc32(source.read(start - width, width)) != check):
+        if done > present or (done and zlib.crc32(file.read(start - width, width)) != check):
             raise DatasetError(
-                f"{source.path}: the array was replaced, but a followed one may only grow"
+                f"{file.path}: the array was replaced, but a followed one may only grow"
             )
         self._empty = np.empty((0, *header.row), header.dtype)
         most = (1 << 30 if limit else BATCH_BYTES) // max(width, 1) or 1
         count = min(present - done, most, limit or most)
         if not count:
             return self._empty
-        data = bytearray(source.read(start, count * width))
-        self._places[source.path] = done + count, zlib.crc32(data[-width:])
+        data = bytearray(file.read(start, count * width))
+        self._places[file.path] = done + count, zlib.crc32(data[-width:])
         return np.ndarray((count, *header.row), header.dtype, data)
 
 
-def _has_header(source: Source) -> bool:
-    top = source.top(1 << 16)
+def _has_header(file: OpenFile) -> bool:
+    top = file.top(1 << 16)
     return b"\n" in top[10:] or len(top) == 1 << 16

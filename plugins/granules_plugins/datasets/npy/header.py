@@ -3,13 +3,16 @@
 import os
 from math import prod
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
 
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+
+BATCH_BYTES = 1 << 20
 _DIGITS = 21  # room for any count of rows, as numpy itself leaves
 
 

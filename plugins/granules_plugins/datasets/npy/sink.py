@@ -9,8 +9,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
-from granules_plugins.datasets.npy.dataset import Array
-from granules_plugins.datasets.npy.header import Header
+from granules_plugins.datasets.npy.header import Array, Header
 from granules_plugins.datasets.paths import Paths, compressed
 from granules_plugins.datasets.records import listed
 from granules_plugins.datasets.write.replace import FileReplacement

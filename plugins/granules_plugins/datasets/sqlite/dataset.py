@@ -1,4 +1,4 @@
-"""The `sqlite` dataset."""
+"""The `sqlite` dataset: it checks its arguments, and picks a reader or a sink."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
+from granules_plugins.datasets.follow.listing import one_each
 from granules_plugins.datasets.options import flag, refuse_unknown, seconds
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
@@ -62,10 +63,7 @@ class SqliteDataset(Dataset):
                 )
             with suppress(Locked):  # the readers check it too
                 check_followable(request, Relation(database, request))
-        return [
-            Partition(f"{index} of {instances}", 1, {"index": index, "of": instances})
-            for index in range(instances)
-        ]
+        return one_each(instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:

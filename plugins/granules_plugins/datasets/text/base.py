@@ -80,8 +80,8 @@ class LineDataset(Dataset):
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         detail = partition.detail
         if self.follow:
-            from granules_plugins.datasets.follow.log_reader import Follower
+            from granules_plugins.datasets.follow.log_reader import LogReader
 
-            return Follower(self, detail, cursor, notify)
+            return LogReader(self, detail, cursor, notify)
         span = Span(self.text(detail["path"]), detail["start"], detail["end"], detail["layout"])
         return self.reader(span, cursor)

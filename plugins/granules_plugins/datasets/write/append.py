@@ -20,7 +20,7 @@ from granules import DatasetError
 from granules_plugins.datasets.paths import naming
 
 
-class Output:
+class Appender:
     """A file to append to. It is open only while locked, so it may be rotated between appends."""
 
     def __init__(self, path: str, writer: str | None) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from granules import DatasetError
 from granules.plugin import Replacement, Sink
 from granules_plugins.datasets.paths import Paths, naming
-from granules_plugins.datasets.write.append import Output, journal_of, sync
+from granules_plugins.datasets.write.append import Appender, journal_of, sync
 
 
 class FileReplacement(Replacement):
@@ -78,7 +78,7 @@ class FileReplacement(Replacement):
             sink.write([])
 
     def install(self, draft: str, target: str) -> None:
-        with Output(draft, None).locked() as descriptor:  # which finishes a torn append
+        with Appender(draft, None).locked() as descriptor:  # which finishes a torn append
             os.fsync(descriptor)
         with suppress(FileNotFoundError):
             old = os.stat(target)

@@ -11,14 +11,14 @@ from granules.plugin import Sink
 from granules_plugins.datasets.paths import compressed
 from granules_plugins.datasets.records import converted, listed
 from granules_plugins.datasets.text.blocks import TextFile
-from granules_plugins.datasets.write.append import Output
+from granules_plugins.datasets.write.append import Appender
 
 MOST_HELD = 8 << 20  # bytes, past which a write flushes
 
 
 class FileSink(Sink):
     def __init__(self, path: str, writer: str | None) -> None:
-        self.output = Output(path, writer)
+        self.output = Appender(path, writer)
         self.done = self.output.done
         self._held: list[bytes] = []
         self._bytes = self._records = 0

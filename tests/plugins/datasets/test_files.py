@@ -4,13 +4,13 @@ import time
 import pytest
 
 from granules_plugins.datasets.files import FilesDataset
-from granules_plugins.datasets.follow import new_files as arrivals
+from granules_plugins.datasets.follow import new_files
 
 
 @pytest.fixture
 def local(saved):
     probe = saved("x", ".probe")
-    if arrivals._being_written(str(probe)) is None:
+    if new_files.being_written(str(probe)) is None:
         pytest.skip("this file system does not tell whether a file is open")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from granules import DatasetError, Runtime, dataset
 from granules_plugins.datasets.csv.dataset import CsvDataset
-from granules_plugins.datasets.follow import rotation as trails
+from granules_plugins.datasets.follow import rotation
 from granules_plugins.datasets.npy.dataset import NpyDataset
 from granules_plugins.datasets.text.jsonl import JsonlDataset
 from granules_plugins.datasets.text.plain import TextDataset
@@ -162,7 +162,7 @@ def test_a_log_removed_while_its_writer_goes_on_is_still_read(log, tails):
 
 
 def test_files_with_the_same_text_are_each_read(saved, tails, monkeypatch):
-    monkeypatch.setattr(trails, "GRACE", 0.1)
+    monkeypatch.setattr(rotation, "GRACE", 0.1)
     first = saved("same\n", "a.txt")
     (reader,) = tails(TextDataset(first.parent, follow=True))
     assert reader.take() == ["same"]
