@@ -1,4 +1,4 @@
-"""A run's predicted time, and the supersteps that a small run stands for."""
+"""The result of a prediction, and how a small run's stats become the supersteps to scale up."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,5 @@
-"""A deployment's TOML file."""
+"""Reads a deployment's TOML file into the arguments of `Runtime`."""
 
-import inspect
 import os
 import pkgutil
 import tomllib
@@ -10,6 +9,7 @@ from typing import Any, Final
 from granules.host.brokered import anchor
 from granules.model.errors import GranulesError, unknown
 from granules.model.task import DatasetSpec
+from granules.plugin.options import check_options
 from granules.plugin.registry import Plugins
 from granules.wire import datasets
 
@@ -71,11 +71,7 @@ def _launcher(table: dict[str, Any], plugins: Plugins) -> Any:
     try:
         if not isinstance(kind := table.pop("kind", None), str):
             raise GranulesError("has no kind")
-        cls = plugins.load("launcher", kind)
-        known = inspect.signature(cls).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            for key in table.keys() - known.keys():
-                raise GranulesError(unknown("key", key, known))
+        check_options(kind, cls := plugins.load("launcher", kind), table)
         return cls(**table)
     except (GranulesError, TypeError, ValueError) as error:
         raise GranulesError(f"[launcher]: {error}") from None

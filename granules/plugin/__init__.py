@@ -6,6 +6,7 @@ from granules.plugin.broker import Broker, Selection, Subscription
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Replacement, Sink
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
 from granules.plugin.observer import Event, Observer
+from granules.plugin.options import check_options
 from granules.plugin.transport import Arrival, Segment, Transport
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ __all__ = [
     "Sink",
     "Subscription",
     "Transport",
+    "check_options",
     "hookimpl",
     "replacing",
 ]

@@ -4,8 +4,9 @@ Each suite is a base class for pytest. Subclass it under a name that starts with
 what its docstring asks for. Importing this package does not need pytest.
 """
 
+from granules.testing.brokers import BrokerSuite
 from granules.testing.datasets import DatasetSuite, Sample
 from granules.testing.transports import TransportSuite
 from granules.testing.virtual import VirtualRuntime
 
-__all__ = ["DatasetSuite", "Sample", "TransportSuite", "VirtualRuntime"]
+__all__ = ["BrokerSuite", "DatasetSuite", "Sample", "TransportSuite", "VirtualRuntime"]

@@ -1,4 +1,4 @@
-"""What the suites share. pytest does not rewrite a library's asserts, so each check says why."""
+"""Assertions for the conformance suites. Each has a message, as pytest rewrites only tests."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""The ends of a transport under test: in this process, and in another."""
+"""Builds and polls the ranks of a transport under test, in this process and in another."""
 
 import pickle
 import subprocess

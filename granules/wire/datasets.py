@@ -1,12 +1,12 @@
 """Building a dataset on a node, from what the host found for its kind."""
 
-import inspect
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from granules.model.errors import DatasetError, unknown
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader
+from granules.plugin.options import check_options
 from granules.wire.streams import check_topic
 
 
@@ -15,20 +15,9 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
         import pkgutil
 
         cls = pkgutil.resolve_name(cls)
-    check_arguments(kind, cls, args, options)
+    check_options(f"dataset({kind!r})", cls, options, args)
     dataset: Dataset = cls(*args, **options)
     return dataset
-
-
-def check_arguments(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
-    signature = inspect.signature(cls)
-    try:
-        signature.bind(*args, **options)
-    except TypeError as error:
-        names = [p.name for p in signature.parameters.values() if p.kind != p.VAR_POSITIONAL]
-        wrong = [name for name in options if name not in names]
-        cause = unknown("option", wrong[0], names) if wrong else error
-        raise DatasetError(f"dataset({kind!r}): {cause}") from None
 
 
 def stream_options(

@@ -1,4 +1,4 @@
-"""Frames in a stream of bytes.
+"""Writes frames to a stream of bytes, and parses them out of one.
 
     | frame's length: 4 | buffers: 4 | each buffer's length: 8 | frame | buffers |
 

@@ -29,6 +29,7 @@ from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
 from granules.plugin.dataset import Partition
 from granules.plugin.observer import check_states
+from granules.plugin.options import check_options
 from granules.plugin.registry import Plugins
 from granules.wire import datasets
 from granules.wire.code import Bundle
@@ -200,7 +201,7 @@ class Planner:
                 for index, (start, end) in enumerate(pairwise(cuts))
             ]
         elif spec.kind == "stream":
-            datasets.check_arguments("stream", datasets.stream_options, spec.args, spec.options)
+            check_options("dataset('stream')", datasets.stream_options, spec.options, spec.args)
             topic, topics, key, subscribes = datasets.stream_options(*spec.args, **spec.options)
             stream = StreamPlan(topic, topics, key and self._dumps(key, what), None)
             self.streams[stage, name] = stream, subscribes

@@ -25,7 +25,7 @@ PATIENCE: Final = 10.0
 _DISMISSED: Final = b""
 
 
-class _Desk:
+class _Ranks:
     """Rank 0's account of the others. Orders use the first box of each process."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class _Desk:
             return self.served[process] >= turn
 
 
-_desk = cache(_Desk)
+_ranks = cache(_Ranks)
 
 
 class MpiLauncher(Launcher):
@@ -66,18 +66,18 @@ class MpiLauncher(Launcher):
             raise GranulesError("only the script on rank 0 can have nodes on MPI")
         if isinstance(nodes, Sequence):
             raise GranulesError("nodes on MPI are given as a count, and not by address")
-        desk = _desk()
-        with desk.lock:
-            free, wanted = sorted(desk.free), nodes or len(desk.free) or 1
+        ranks = _ranks()
+        with ranks.lock:
+            free, wanted = sorted(ranks.free), nodes or len(ranks.free) or 1
             if wanted > len(free):
-                taken = len(desk.others) - len(free)
+                taken = len(ranks.others) - len(free)
                 advice = "close the Runtime that has the others, or " if taken else ""
                 raise GranulesError(
                     f"{wanted} nodes are wanted, and the MPI job has ranks free for {len(free)}: "
                     f"{advice}start it with -n {wanted + taken + 1}"
                 )
             self._processes = free[:wanted]
-            desk.free -= set(self._processes)
+            ranks.free -= set(self._processes)
         places, chosen = [], [seats[process] for process in self._processes]
         for machine, cpus, cores in chosen:
             rivals = sum(s.machine == machine and not cpus.isdisjoint(s.cpus) for s in chosen)
@@ -86,13 +86,13 @@ class MpiLauncher(Launcher):
 
     def launch(self, order: NodeOrder) -> NodeHandle:
         process = self._processes[order.number]
-        return _Turn(process, _desk().give(process, pickle.dumps(order)))
+        return _Turn(process, _ranks().give(process, pickle.dumps(order)))
 
     def close(self) -> None:
         processes, self._processes = self._processes, []
         if processes:
-            with _desk().lock:
-                _desk().free.update(processes)
+            with _ranks().lock:
+                _ranks().free.update(processes)
 
 
 class _Turn(NodeHandle):
@@ -102,7 +102,7 @@ class _Turn(NodeHandle):
         self._process, self._turn = process, turn
 
     def ended(self) -> str | None:
-        served = _desk().has_served(self._process, self._turn)
+        served = _ranks().has_served(self._process, self._turn)
         return f"stopped on MPI rank {self._process}" if served else None
 
     def end(self, patience: float) -> None:
@@ -116,7 +116,7 @@ def begin() -> None:
     job = world.World()
     if job.post.process:
         _serve(job)
-    _desk()
+    _ranks()
     if len(job.seats) < 2:
         raise GranulesError(
             "the MPI job has one rank, and so none for nodes: start it with the `mpiexec -n 5` "
@@ -127,9 +127,9 @@ def begin() -> None:
 def finish() -> None:
     if not world.is_host():  # a fork of it
         return
-    job, desk = world.current(), _desk()
-    for process in desk.others:
-        desk.give(process, _DISMISSED)
+    job, ranks = world.current(), _ranks()
+    for process in ranks.others:
+        ranks.give(process, _DISMISSED)
     if not job.leave(PATIENCE):
         sys.stdout.flush()
         print(f"Error: a rank was still busy {PATIENCE:g} s after the script", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A frame and its buffers as one block of memory.
+"""Packs a frame and its buffers into one block of memory, for one MPI message.
 
     | parts: 8 | each part's length: 8 | frame | buffers, each aligned |
 

@@ -1,4 +1,4 @@
-"""One process's traffic over MPI, which all the transports in it share.
+"""Sends and receives one process's MPI messages, for all the transports in that process.
 
 Every message starts with a head, and all heads come through one standing receive:
 

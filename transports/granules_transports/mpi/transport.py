@@ -1,4 +1,4 @@
-"""The `mpi` transport.
+"""The `mpi` transport: frames travel as MPI messages.
 
 MPI has no call that sleeps until a message comes: its blocking calls spin. So `wait` looks, and
 naps for a small part of the time for which nothing has moved. That adds a few per cent to any wait,

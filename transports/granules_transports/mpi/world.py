@@ -1,4 +1,4 @@
-"""This process's part in the MPI job."""
+"""Joins and leaves the MPI job, and finds out where its processes are."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The host's hold on its Ray driver, which is a process of its own.
+"""Starts the Ray driver as a child process of the host, and talks to it.
 
 Ray changes the logging, signal handlers and exception hook of a process that uses it, allows it one
 cluster, and ends it when that cluster is lost. None of that may happen to the host.
@@ -27,7 +27,7 @@ main(int(sys.argv[1]))
 """
 
 
-class Berth(NamedTuple):
+class Placement(NamedTuple):
     """An actor that Ray has placed, and the address of its server."""
 
     key: int
@@ -79,9 +79,9 @@ class Agent:
         self._say(json.dumps({"place": key, "secret": secret}))
         return key
 
-    def wait(self, key: int, deadline: float) -> Berth | None:
+    def wait(self, key: int, deadline: float) -> Placement | None:
         news = self._hear(key, deadline)
-        return None if news is None else Berth(key, news["address"], news["machine"])
+        return None if news is None else Placement(key, news["address"], news["machine"])
 
     def placed(self, keys: Iterable[int]) -> int:
         return sum("address" in self._news.get(key, ()) for key in keys)

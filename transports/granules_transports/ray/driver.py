@@ -17,7 +17,7 @@ from typing import Any
 from granules_transports.standalone.protocol import split_address
 
 
-class Keeper:
+class ServerActor:
     """The actor. Its node is a child process, which ends with it."""
 
     def serve(self, secret: str) -> dict[str, str]:
@@ -39,7 +39,7 @@ class Driver:
         messages = map(json.loads, self._sock.makefile("rb"))
         terms = next(messages)
         try:
-            ray, keeper = self._join(**terms)
+            ray, actor_class = self._join(**terms)
         except Exception as error:
             cause = f"cannot join a Ray cluster at {terms['address']!r}: {_one_line(error)}"
             self._say("cluster", error=cause)
@@ -48,7 +48,7 @@ class Driver:
         for message in messages:
             if (key := message.get("place")) is not None:
                 try:
-                    actors[key] = keeper.remote()
+                    actors[key] = actor_class.remote()
                     answer = actors[key].serve.remote(message["secret"]).future()
                 except Exception as error:
                     (answer := Future()).set_exception(error)
@@ -73,7 +73,7 @@ class Driver:
             "num_gpus": custom.pop("GPU", None),
             "memory": custom.pop("memory", None),
         }
-        keeper = ray.remote(Keeper).options(**options, resources=custom)
+        actor_class = ray.remote(ServerActor).options(**options, resources=custom)
 
         def room(resources: dict[str, float]) -> int:
             return min(int(resources.get(name, 0) / amount) for name, amount in needs.items())
@@ -81,7 +81,7 @@ class Driver:
         free = ray.available_resources()
         whole = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
         self._say("cluster", free=free, room=min(whole, room(free)))
-        return ray, keeper
+        return ray, actor_class
 
     def _placed(self, key: int, answer: Future[dict[str, str]]) -> None:
         if error := answer.exception():

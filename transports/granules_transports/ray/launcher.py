@@ -15,7 +15,7 @@ from typing import Any, Final
 
 from granules import GranulesError
 from granules.plugin import Launcher, NodeHandle, NodeOrder, Place
-from granules_transports.ray.agent import Agent, Berth
+from granules_transports.ray.agent import Agent, Placement
 from granules_transports.standalone.launcher import StandaloneLauncher
 
 _MOST_NODES: Final = 1024
@@ -81,21 +81,23 @@ class RayLauncher(Launcher):
         count = nodes or min(max(room, 1), _MOST_NODES)
         deadline = monotonic() + self._timeout
         keys = [agent.place(self._secret) for _ in range(count)]
-        berths = []
+        placements = []
         for key in keys:
-            if (berth := agent.wait(key, deadline)) is None:
+            if (placement := agent.wait(key, deadline)) is None:
                 raise GranulesError(
                     f"Ray placed {agent.placed(keys)} of {count} nodes in {self._timeout:g} s. "
                     f"{agent.shortage()}: ask for less, or give a cluster that grows more time "
                     "with RayLauncher(timeout=)"
                 )
-            berths.append(berth)
+            placements.append(placement)
         # Numbered by machine, since neighbouring instances go to neighbouring nodes.
-        berths.sort(key=lambda berth: berth.machine)
-        self._first = {number: _Home(agent, berth) for number, berth in enumerate(berths)}
+        placements.sort(key=lambda placement: placement.machine)
+        self._first = {
+            number: _Home(agent, placement) for number, placement in enumerate(placements)
+        }
         with ThreadPoolExecutor(min(count, 16), "granules-connect") as pool:
             list(pool.map(self._call, self._first.values()))
-        return [Place(berth.machine, self._cpus, remote=True) for berth in berths]
+        return [Place(placement.machine, self._cpus, remote=True) for placement in placements]
 
     def launch(self, order: NodeOrder) -> NodeHandle:
         node = _Node(self, order, self._first.pop(order.number, None))
@@ -117,9 +119,9 @@ class RayLauncher(Launcher):
             agent.close()
 
     def _call(self, home: "_Home") -> None:
-        home.server.open([home.berth.address], self._secret, self._node_timeout)
+        home.server.open([home.placement.address], self._secret, self._node_timeout)
 
-    def _find_home(self, unwanted: threading.Event) -> "_Home":
+    def find_home(self, unwanted: threading.Event) -> "_Home":
         """Ray may choose a raylet that it does not yet know to be dying, so this tries again."""
         deadline = monotonic() + self._timeout
         while True:
@@ -139,12 +141,12 @@ class RayLauncher(Launcher):
         agent.connect()
         key, home = agent.place(self._secret), None
         try:
-            while not (berth := agent.wait(key, monotonic() + 0.1)):
+            while not (placement := agent.wait(key, monotonic() + 0.1)):
                 if unwanted.is_set() or monotonic() > deadline:
                     raise GranulesError(
                         f"Ray found no room in {self._timeout:g} s. {agent.shortage()}"
                     )
-            self._call(home := _Home(agent, berth))
+            self._call(home := _Home(agent, placement))
         except GranulesError:
             if home is not None:
                 home.server.close()
@@ -156,8 +158,8 @@ class RayLauncher(Launcher):
 class _Home:
     """An actor, and the host's link to the server in it."""
 
-    def __init__(self, agent: Agent, berth: Berth) -> None:
-        self.agent, self.berth, self.server = agent, berth, StandaloneLauncher()
+    def __init__(self, agent: Agent, placement: Placement) -> None:
+        self.agent, self.placement, self.server = agent, placement, StandaloneLauncher()
 
 
 class _Node(NodeHandle):
@@ -189,8 +191,8 @@ class _Node(NodeHandle):
 
     def _live(self, launcher: RayLauncher, order: NodeOrder, home: _Home | None) -> None:
         try:
-            home = home or launcher._find_home(self._over)
-            self.placed_on = home.berth.machine
+            home = home or launcher.find_home(self._over)
+            self.placed_on = home.placement.machine
             self._node = home.server.launch(order._replace(number=0))
             self._over.wait()
             self._node.end(self._patience)
@@ -199,4 +201,4 @@ class _Node(NodeHandle):
         finally:
             if home is not None:
                 home.server.close()
-                home.agent.release(home.berth.key)
+                home.agent.release(home.placement.key)

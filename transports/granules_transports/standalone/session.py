@@ -1,4 +1,4 @@
-"""One host's use of a server. Its nodes are new processes, and end when it does."""
+"""A server's session with one host: starts nodes for it, and ends them when it disconnects."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Mutual TLS from one secret.
+"""Derives the keys and certificates of mutual TLS from one shared secret.
 
 Python has TLS with a pre-shared key only from 3.13. So a key pair is derived from the secret, and
 each side shows the same self-signed certificate and trusts no other. Only a holder of the secret

@@ -4,13 +4,13 @@ import os
 import re
 import ssl
 from collections.abc import Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Final
 
 import attrs
 
 from granules import DatasetError
+from granules.plugin import check_options
 from granules_plugins.datasets.options import seconds, skips
 
 LONGEST_TIMEOUT: Final = 100
@@ -92,14 +92,9 @@ class Options:
 
 
 def parse(given: Mapping[str, Any]) -> Options:
-    known = attrs.fields_dict(Options)
-    for name in given:
-        if name in ("password", "token"):
-            raise DatasetError(f"keep the {name} out of the options: use {name}_file or {name}_env")
-        if name not in known:
-            close = get_close_matches("servers" if name == "url" else name, known, n=1)
-            advice = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
-            raise DatasetError(f"the nats broker has no option {name!r}: {advice}")
+    for name in given.keys() & {"password", "token"}:
+        raise DatasetError(f"keep the {name} out of the options: use {name}_file or {name}_env")
+    check_options("the nats broker", Options, given)
     return Options(**given)
 
 

@@ -31,7 +31,7 @@ def script(mpi, tmp_path):
 
 
 def test_the_transport_conforms_and_ranks_are_shared_out_and_sleep(mpi):
-    done = mpi(4, "-m", "pytest", "-q", "tests/transports/clusters/under_mpi.py")
+    done = mpi(4, "-m", "pytest", "-q", "tests/transports/mpi/under_mpi.py")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parents[2]
 UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
 UNSHARE += ["--map-root-user"] * bool(os.geteuid())
 

@@ -4,8 +4,6 @@ nats-py's own reconnecting is off, as it would send what it had buffered at any 
 each step is tried again as a whole, on whichever of the listed servers answers.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import random
@@ -31,7 +29,7 @@ NO_STREAM: Final = 10059
 _NOT_YET: Final = {10004, 10005, 10008, 10009, 10023, 10040, 10118}  # a cluster is regrouping
 
 
-class Trouble(Exception):
+class Transient(Exception):
     """A failure that may pass."""
 
 
@@ -41,13 +39,14 @@ class Refusal(DatasetError):
     code = 0
 
 
-PASSING: Final = (Trouble, errors.Error, OSError)
+TRANSIENT: Final = (Transient, errors.Error, OSError)
 
 
-class Link:
+class Connection:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.name = f"NATS at {', '.join(options.servers)}"
+        self.stream_name = f"the stream {options.stream} on {self.name}"
         self.on_lost: set[Callable[[], None]] = set()
         self._client: Client | None = None
         self._complaint = ""
@@ -70,7 +69,9 @@ class Link:
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         """As `run_coroutine_threadsafe`, but a close is an error that names itself."""
         future: Future[T] = Future()
-        closed = DatasetError(f"the Runtime has been closed, and with it the link to {self.name}")
+        closed = DatasetError(
+            f"the Runtime has been closed, and with it the connection to {self.name}"
+        )
 
         def finish(task: asyncio.Task[T]) -> None:
             self._tasks.discard(task)
@@ -94,7 +95,7 @@ class Link:
                 self._loop.call_soon_threadsafe(self._closing.set_result, None)
         self._thread.join()
 
-    async def persist(self, doing: str, step: Callable[[], Awaitable[T]]) -> T:
+    async def retry(self, doing: str, step: Callable[[], Awaitable[T]]) -> T:
         """Tries a step until it works, or the timeout has passed."""
         pause, cause, timeout = 0.02, "no answer", self.options.timeout
         deadline = monotonic() + timeout
@@ -103,7 +104,7 @@ class Link:
                 while monotonic() < deadline:  # nats-py swallows a cancel here and there
                     try:
                         return await step()
-                    except PASSING as error:
+                    except TRANSIENT as error:
                         cause = self._complaint or _cause(error)
                     if (task := asyncio.current_task()) and task.cancelling():
                         raise asyncio.CancelledError
@@ -124,11 +125,11 @@ class Link:
         try:
             answer = dict(json.loads(reply.data))
         except (TypeError, ValueError):
-            raise Trouble(f"something other than JetStream answers on {subject}") from None
+            raise Transient(f"something other than JetStream answers on {subject}") from None
         if (error := answer.get("error")) is None:
             return answer
         if error.get("err_code") in _NOT_YET:
-            raise Trouble(error["description"])
+            raise Transient(error["description"])
         refusal = Refusal(f"{self.name} refused {subject}: {error.get('description')}")
         refusal.code = error.get("err_code", 0)
         raise refusal
@@ -143,10 +144,10 @@ class Link:
             info = await self.api("STREAM.INFO", **body)
         except Refusal as refusal:
             if refusal.code == NO_STREAM:  # as a server that is starting may say too
-                raise Trouble(f"there is no stream {self.options.stream}") from None
+                raise Transient(f"there is no stream {self.options.stream}") from None
             raise
         if "cluster" in info and not info["cluster"].get("leader"):
-            raise Trouble("the stream has no leader")  # so this is one replica's view
+            raise Transient("the stream has no leader")  # so this is one replica's view
         return info
 
     async def _connect(self) -> Client:
@@ -169,17 +170,17 @@ class Link:
                 )
                 if client.is_connected:
                     return client
-                raise Trouble("it hung up")
+                raise Transient("it hung up")
             except BaseException as error:
                 causes.append(self._complaint or _cause(error))
                 refused |= "authorization violation" in causes[-1].lower()
                 await _hang_up(client)
-                if not isinstance(error, (*PASSING, ValueError)):
+                if not isinstance(error, (*TRANSIENT, ValueError)):
                     raise
         self._complaint = ""
         if refused:
             raise DatasetError(f"{self.name} refused the credentials, or needs some")
-        raise Trouble("; ".join(dict.fromkeys(causes)))
+        raise Transient("; ".join(dict.fromkeys(causes)))
 
     async def _on_error(self, error: Exception) -> None:
         self._complaint = _cause(error)
