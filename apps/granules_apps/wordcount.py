@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import granules
 from granules import Task, dataset
+from granules_apps.jobs import attending
 from granules_apps.tally import Tally
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def wordcount(
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
         count = Count(progress is not None and checkpoint is None)
         job = rt.submit(count, instances=rt.cores, datasets={"text": text}, checkpoint=checkpoint)
-        try:
+        with attending(job, None):
             # What iterating has taken, a later run is not given.
             for report in job if checkpoint is None else job.result():
                 if isinstance(report, dict):
@@ -61,9 +62,6 @@ def wordcount(
                 elif progress:
                     words += report
                     progress(words)
-        except BaseException:
-            job.cancel()
-            raise
     return counts
 
 

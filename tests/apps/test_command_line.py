@@ -116,7 +116,7 @@ def test_a_failed_run_leaves_the_old_labels_and_no_other_file():
         ("wordcount *.md", "*.md: no file matches"),
         ("wordcount latin.txt", "latin.txt"),
         ("kmeans absent.npy -k 1", "absent.npy: no such file"),
-        ("kmeans latin.txt -k 1", "latin.txt: cannot be decoded"),
+        ("kmeans latin.txt -k 1", "pass --encoding with"),
         ("kmeans points.csv -k 1 --labels absent/out", "absent/out: cannot be written"),
     ],
 )

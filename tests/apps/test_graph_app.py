@@ -102,6 +102,8 @@ def test_edge_lists_as_people_save_them_give_the_clean_result(rt):
         ("loose.txt", "\n  " + CLEAN.replace("\n", "  # note\n\n").rstrip()),
         ("floats.txt", re.sub(r"\S+", lambda cell: f"{float(cell[0]):.18e}", CLEAN)),
         ("packed.txt.gz", CLEAN),
+        ("titled.csv", "Roads of 2024\n\n" * 3 + "from,to,km\n" + CLEAN.replace(" ", ",")),
+        ("joined.txt", CLEAN + CLEAN.replace(" ", ",")),
     ]:
         result = analyse("sssp", save(text, name), rt, source=1)
         assert as_dict(result) == {1: 0, 2: 0.5, 3: 1.75, 7: np.inf}, name

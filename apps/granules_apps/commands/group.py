@@ -1,6 +1,7 @@
 """The list of subcommands, and how each of them ends."""
 
 import os
+import re
 import sys
 from importlib import import_module
 from typing import Any
@@ -49,7 +50,9 @@ class Commands(click.Group):
             ctx.exit(0)
         except (GranulesError, OSError, MemoryError) as error:
             _discard_output()
-            raise click.ClickException(_one_line(error)) from error
+            command = self.get_command(ctx, ctx.invoked_subcommand or "")
+            options = [option.name for option in command.params] if command else []
+            raise click.ClickException(_one_line(error, options)) from error
 
 
 def _discard_output() -> None:
@@ -57,10 +60,20 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _one_line(error: BaseException) -> str:
+def _one_line(error: BaseException, options: list[str | None]) -> str:
+    """The error's text. Advice on how to read a file names flags, in place of keywords."""
     if isinstance(error, TaskError) and isinstance(error.__cause__, DatasetError):
         error = error.__cause__
-    return printable(str(error) or type(error).__name__)
+
+    def as_flag(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        flags = {"True": f"--{name}", "False": f"--no-{name}", "": f"--{name}"}
+        return flags.get(value, f"--{name} {value}") if name in options else found[0]
+
+    cause, mark, advice = (str(error) or type(error).__name__).rpartition("; ")
+    if mark and isinstance(error, DatasetError):
+        advice = re.sub(r"(?<= )(\w+)=('.'|\w*)", as_flag, advice)
+    return printable(cause + mark + advice)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,18 +6,17 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from granules.plugin import replacing
-from granules_apps.commands.options import checkpoint_options, runtime_options, table_options
+from granules_apps.commands.options import checkpoint_options, encoding_option, runtime_options
 from granules_apps.commands.terminal import note, output, progress
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Runtime
     from granules_apps.kmeans import Clustering
-    from granules_apps.tables import TableFormat
 
 POSITIVE = click.IntRange(min=1)
 
@@ -32,7 +31,15 @@ POSITIVE = click.IntRange(min=1)
 @click.option("--max-iter", type=POSITIVE, default=300, metavar="N", show_default=True)
 @click.option("--labels", metavar="OUT", help="Write each point's cluster to OUT, one a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as an object.")
-@table_options
+@click.option(
+    "--columns",
+    metavar="A,B,...",
+    help="The columns to use, by name or by number from 1.  [default: all with numbers]",
+)
+@click.option("--header/--no-header", default=None, help="Whether the first row holds names.")
+@click.option("--separator", metavar="CHAR", help="What parts the cells; or tab, or space.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
+@encoding_option
 @checkpoint_options
 @runtime_options
 def command(
@@ -45,9 +52,10 @@ def command(
     max_iter: int,
     labels: str | None,
     as_json: bool,
-    form: TableFormat,
+    columns: str | None,
     checkpoint: Checkpoint | None,
     start: Callable[[], Runtime],
+    **table: Any,
 ) -> None:
     """Group the points in FILE into K clusters.
 
@@ -64,8 +72,13 @@ def command(
         # Opened first, so that a path that cannot be written fails before the work is done.
         labels_file = None if labels is None else stack.enter_context(replacing(labels))
         with start() as runtime, progress("Clustering", "iterations") as show:
-            from granules_apps.kmeans import RandomPoints, kmeans  # numpy is slow to import
+            from granules_apps.kmeans import RandomPoints, TableFormat, kmeans  # numpy is slow
 
+            names = () if columns is None else [name.strip() for name in columns.split(",")]
+            try:
+                form = TableFormat(names, **table)
+            except ValueError as error:
+                raise click.UsageError(str(error)) from error
             result = kmeans(
                 RandomPoints(random, blobs=min(k, random), seed=seed) if random else str(file),
                 k,

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import granules
-from granules_apps.tables import TableFormat
 
 if TYPE_CHECKING:
     from granules import Runtime
@@ -115,34 +114,3 @@ encoding_option = click.option(
     callback=_text_encoding,
     help="The encoding of text files.",
 )
-
-
-def table_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that say how to read a table. The command gets `form`, a `TableFormat`."""
-
-    @click.option(
-        "--columns",
-        metavar="A,B,...",
-        help="The columns to use, by name or by number from 1.  [default: all with numbers]",
-    )
-    @click.option("--header/--no-header", default=None, help="Whether the first row holds names.")
-    @click.option("--separator", metavar="CHAR", help="What parts the cells; or tab, or space.")
-    @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
-    @encoding_option
-    @functools.wraps(command)
-    def with_form(
-        columns: str | None,
-        header: bool | None,
-        separator: str | None,
-        decimal: str | None,
-        encoding: str,
-        **arguments: Any,
-    ) -> None:
-        names = () if columns is None else [name.strip() for name in columns.split(",")]
-        try:
-            form = TableFormat(names, header, separator, decimal, encoding)
-        except ValueError as error:
-            raise click.UsageError(str(error)) from error
-        command(form=form, **arguments)
-
-    return with_form

@@ -13,9 +13,11 @@ import numpy as np
 import granules
 from granules import DatasetError, TaskError, dataset
 from granules_apps.graph.algorithms import UNREACHED
-from granules_apps.graph.edges import Array
+from granules_apps.graph.edges import Array, find_listing
 from granules_apps.graph.tasks import Iterate, Part, Question
 from granules_apps.jobs import attending
+from granules_plugins.datasets.options import text_encoding
+from granules_plugins.datasets.text.blocks import TextFile
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Job, Runtime
@@ -59,9 +61,12 @@ def analyse(
         raise ValueError("iterations is for pagerank alone, and must be at least 1")
     paths = {"edges": _file(edges)} | ({} if vertices is None else {"vertices": _file(vertices)})
     source = None if source is None else operator.index(source)
-    task = Iterate(
-        Question(algorithm, paths["edges"], paths.get("vertices"), undirected, source, iterations)
-    )
+    files = {name: TextFile(path, text_encoding(encoding)) for name, path in paths.items()}
+    listings = {"edges": find_listing(files["edges"], 2, algorithm == "sssp", note)}
+    if vertices is not None:
+        listings["vertices"] = find_listing(files["vertices"], 1, False, note)
+    question = algorithm, paths["edges"], paths.get("vertices"), undirected, source, iterations
+    task = Iterate(Question(*question), listings)
     datasets = {name: dataset("text", path, encoding=encoding) for name, path in paths.items()}
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
         try:
@@ -74,8 +79,6 @@ def analyse(
             if isinstance(error.__cause__, DatasetError):
                 raise error.__cause__ from None
             raise
-    for text in parts[0].notes:
-        note(text)
     return Analysis(
         np.concatenate([part.vertices for part in parts]),
         np.concatenate([part.values for part in parts]),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from granules import DatasetError, Schedule, Task
 from granules_apps.graph.algorithms import Algorithm, Components, Distances, PageRank
-from granules_apps.graph.edges import Array, Share, check
+from granules_apps.graph.edges import Array, Listing, Share
 from granules_apps.graph.layout import Edges, distinct, numbers
 
 if TYPE_CHECKING:
@@ -32,27 +34,27 @@ class Part(NamedTuple):
     vertices: Array
     values: Array
     iterations: int
-    notes: list[str]
+    notes: Sequence[str] = ()
+    """Only a checkpoint of release 0.1.0 has any."""
 
 
 class Iterate(Task):
     """A checkpoint holds `state`. After a recovery the graph is read and laid out again."""
 
     schedule = Schedule(count=sys.maxsize)
-    transient = ("shares", "algorithm", "ids", "notes")
+    transient = ("shares", "algorithm", "ids", "listings")
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, listings: dict[str, Listing]) -> None:
         self.question = question
+        self.listings = listings
         self.state: Any = None
 
     def setup(self, ctx: Context) -> None:
         self.algorithm: Algorithm | None = None
-        self.notes: list[str] = []
-        edges, vertices = Share(2, self.question.algorithm == "sssp"), Share(1)
-        edges.read(iter(lambda: ctx.read("edges"), []))
-        if self.question.vertices is not None:
-            vertices.read(iter(lambda: ctx.read("vertices"), []))
-        self.shares = edges, vertices
+        self.shares = {
+            name: Share(listing, iter(partial(ctx.read, name), []))
+            for name, listing in self.listings.items()
+        }
 
     def run(self, ctx: Context) -> None:
         if self.algorithm is None:
@@ -62,7 +64,7 @@ class Iterate(Task):
         self.state, last = self.algorithm.step(ctx, self.state)
         if last:
             vertices, values = self.ids[self.algorithm.own], self.algorithm.values(self.state)
-            ctx.report(Part(ctx.index, vertices, values, ctx.round + 1, self.notes))
+            ctx.report(Part(ctx.index, vertices, values, ctx.round + 1))
             ctx.finish()
 
     def lay_out(self, ctx: Context) -> Algorithm:
@@ -85,17 +87,20 @@ class Iterate(Task):
     def number(self, ctx: Context) -> Edges:
         """Agrees on `ids` with the other members, and returns the edges that this one has read."""
         question = self.question
-        of_edges, of_vertices = zip(*ctx.allgather([s.summary() for s in self.shares]), strict=True)
-        check(question.edges, of_edges, self.notes.append)
-        check(question.vertices or "", of_vertices, self.notes.append)
-        huge = any(share.huge for share in of_edges + of_vertices)
-        if huge and any(share.negative for share in of_edges + of_vertices):
+        summaries = []
+        for name, share in self.shares.items():
+            summaries += ctx.allgather(share.finish(sum(ctx.allgather(share.lines)[: ctx.index])))
+            if problem := next((s.problem for s in summaries if s.problem), None):
+                raise DatasetError(f"{getattr(question, name)}, line {problem[0]}: {problem[1]}")
+        huge = any(share.huge for share in summaries)
+        if huge and any(share.negative for share in summaries):
             raise DatasetError(f"{question.edges}: ids are both negative and above 2**63 - 1")
         kind = np.uint64 if huge else np.int64
-        (pairs, weights), (listed, _) = (share.take() for share in self.shares)
+        pairs, weights = self.shares["edges"].take()
         pairs = pairs.view(kind)
         self.ids = distinct(np.concatenate(ctx.allgather(distinct(pairs))))
         if question.vertices is not None:
+            listed, _ = self.shares["vertices"].take()
             listed = distinct(np.concatenate(ctx.allgather(listed.view(kind))))
             if len(unknown := np.setdiff1d(self.ids, listed, assume_unique=True)):
                 raise DatasetError(

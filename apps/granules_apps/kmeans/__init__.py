@@ -12,11 +12,12 @@ import numpy as np
 
 import granules
 from granules import DatasetError, Graph
+from granules_apps.jobs import attending
 from granules_apps.kmeans.kernel import Floats
 from granules_apps.kmeans.sources import RandomPoints, Source, open_points
 from granules_apps.kmeans.starts import choose_start, middle
+from granules_apps.kmeans.table import TableFormat
 from granules_apps.kmeans.tasks import Assign, Clustering, Update
-from granules_apps.tables import TableFormat
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -80,16 +81,13 @@ def kmeans(
         graph.connect(assign, update)
         graph.connect(update, assign, route="broadcast", feedback=True)
         job = rt.submit(graph, checkpoint=checkpoint)
-        try:
+        with attending(job, None):
             # What iterating has taken, a later run is not given.
             for report in job if checkpoint is None else job.result():
                 if isinstance(report, Clustering):
                     result = report
                 elif progress:
                     progress(report)
-        except BaseException:
-            job.cancel()
-            raise
 
     order = np.lexsort(result.centroids.T[::-1]) if init is None else np.arange(k)
     return result._replace(

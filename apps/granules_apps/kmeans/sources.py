@@ -13,8 +13,8 @@ import numpy as np
 
 from granules import DatasetError, DatasetSpec, dataset
 from granules_apps.kmeans.kernel import Floats, Rows
+from granules_apps.kmeans.table import TableFormat, read_table
 from granules_apps.kmeans.tasks import Share
-from granules_apps.tables import TableFormat
 
 if TYPE_CHECKING:
     from granules import Context, Runtime
@@ -80,8 +80,6 @@ def open_points(points: Any, name: str, form: TableFormat, note: Callable[[str],
         return Source(name, len(rows), rows)
     path = os.fspath(points)
     if not _is_npy(path):
-        from granules_apps.tables.reader import read_table  # which nodes have no use for
-
         table = read_table(path, form, note)
         return Source(path, len(table.rows), _checked(path, table.rows), table.names)
     rows = _checked(path, _picked(path, _map_npy(path), form))

@@ -5,7 +5,7 @@ from functools import partial
 
 from granules import DatasetError
 from granules.plugin import Partition, Sink
-from granules_plugins.datasets.csv.layout import Options, survey
+from granules_plugins.datasets.csv.layout import Options, find_layout
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows, row_starts
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
@@ -52,17 +52,17 @@ class CsvDataset(LineDataset):
         partitions: list[Partition] = []
         for file, offsets in targets(self.paths.files(), instances):
             text = self.text(file.path)
-            layout, start = survey(text, self._options)
-            whole = Span(text, start, None, layout.plain())
+            layout = find_layout(text, self._options)
+            whole = Span(text, layout.start, None, layout.plain())
             partitions += split(whole, file, offsets, partial(row_starts, whole, layout.dialect))
         return partitions
 
     def first_span(self, top: Excerpt) -> Span | None:
-        layout, start = survey(top, self._options)
-        below = top.data[start:]
+        layout = find_layout(top, self._options)
+        below = top.data[layout.start :]
         if not layout.names or not (self._options.columns or below.strip(b",;| \t\r\n")):
             return None  # until a row is below it, a header may yet prove to be a title
-        return Span(top, start, None, layout.plain())
+        return Span(top, layout.start, None, layout.plain())
 
     def reader(self, span: Span, cursor: int | None) -> SpanReader:
         return RowReader(span, cursor)

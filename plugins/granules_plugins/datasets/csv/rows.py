@@ -1,6 +1,7 @@
 """The rows of a CSV file as lists of cells, and the places between them."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from importlib.util import find_spec, module_from_spec
@@ -36,6 +37,10 @@ class Dialect(NamedTuple):
     delimiter: str
     padded: bool = False
     """Whether spaces after a delimiter belong to it."""
+    comment: re.Pattern[str] | None = None
+    """Finds where a comment starts in a line."""
+    tabs: bool = False
+    """Whether tabs count as spaces."""
 
 
 class Rows:
@@ -45,7 +50,9 @@ class Rows:
         self.file = file
         self.fed = 0
         """The lines up to the end of the block that is being parsed."""
-        self._start = start
+        self.comments: list[int] = []
+        """For each comment that was cut off, the lines that came before it."""
+        self._start, self._dialect = start, dialect
         self._blocks = file.blocks(start, end)
         self._block: Block | None = None
         self._lines: list[str] = []
@@ -59,6 +66,13 @@ class Rows:
     def _feed(self, block: Block) -> list[str]:
         self._block = block
         self._lines = io.StringIO(block.text, newline="").readlines()
+        if comment := self._dialect.comment:
+            for at, found in enumerate(map(comment.search, self._lines)):
+                if found:
+                    self._lines[at] = found.string[: found.start()]
+                    self.comments.append(self.fed + at)
+        if self._dialect.tabs:
+            self._lines = [" ".join(line.split()) for line in self._lines]
         self.fed += len(self._lines)
         return self._lines
 

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from granules import DatasetError
-from granules_plugins.datasets.csv.layout import DELIMITERS, Options, survey
+from granules_plugins.datasets.csv.layout import DELIMITERS, Options, find_layout
 from granules_plugins.datasets.records import converted, keys, listed, quoted
 from granules_plugins.datasets.text.blocks import TextFile
 from granules_plugins.datasets.write.sink import LineSink
@@ -67,10 +67,10 @@ class CsvSink(LineSink):
 
     def _adopt(self, names: tuple[str, ...]) -> bool:
         try:
-            layout, _ = survey(self.file, self._options)
+            layout = find_layout(self.file, self._options)
         except DatasetError as doubt:
             # A first row of just these names is the header, whatever it looks like.
-            layout, _ = survey(self.file, self._options._replace(header=True))
+            layout = find_layout(self.file, self._options._replace(header=True))
             if set(layout.names) != set(names):
                 raise doubt from None
         self._names = layout.names

@@ -72,6 +72,8 @@ class TextFile:
 
     def __init__(self, path: str, encoding: str, lenient: bool = False) -> None:
         self.path, self.encoding, self.lenient = path, encoding, lenient
+        self.name = path
+        """What errors call it."""
         self.damaged = False
         """Whether such bytes have been met."""
         self.length = 0.0
@@ -154,7 +156,7 @@ class TextFile:
         return number
 
     def error(self, line: int, cause: str) -> DatasetError:
-        return DatasetError(f"{self.path}, line {line}: {cause}")
+        return DatasetError(f"{self.name}, line {line}: {cause}")
 
     def _decode(self, data: bytes, start: int) -> str:
         try:

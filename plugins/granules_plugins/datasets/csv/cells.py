@@ -1,15 +1,7 @@
-"""From lines to cells, and from cells to numbers."""
+"""What a cell holds: a number however it is spelled, a word, or nothing."""
 
-import csv
 import re
-from collections.abc import Iterable, Iterator
 from math import isfinite
-from typing import TypeAlias
-
-from granules import DatasetError
-
-Row: TypeAlias = tuple[int, list[str]]
-"""A line's number, and its cells."""
 
 _MISSING = re.compile(
     r"|[-+]?(nan|inf|infinity)|na|n/a|<na>|null|none|[-?.]|#(n/a|div/0!|[a-z]+[!?])", re.IGNORECASE
@@ -21,24 +13,8 @@ _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}\s'\u2019]\d{{3}})+([{mark}]\d+)?")
     for mark, other in (".,", ",.")
 }
+_DATUM = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,:/ T+-]*(?:[eE][-+]?\d+|[%Z])?")
 _AMOUNT = re.compile(r"[-+(]?[$€£¥]?\s?([-+]?[\d.,]+(?:\s[\d.,]+)*)\s?[$€£¥%]?[-)]?")
-
-
-def split(path: str, lines: Iterable[str], separator: str, strict: bool = True) -> Iterator[Row]:
-    """The rows that are not blank."""
-    if separator == " ":
-        lines = (" ".join(line.split()) for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            # A lone `""` is how a single column spells an empty cell.
-            if cells and (cells[0].strip() or "".join(cells).strip() or cells == [""]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise DatasetError(f"{path}: line {line}: a quote is out of place ({error})") from None
 
 
 def number(cell: str, decimal: str) -> float | None:
@@ -57,16 +33,21 @@ def _plain(cell: str) -> str:
     return cell.strip() if cell.isascii() else cell.strip().translate(_ASCII_TWINS)
 
 
-def is_number(cell: str) -> bool:
-    """Whether a cell is a number with either decimal mark."""
-    return number(cell, ".") is not None or number(cell, ",") is not None
+def readings(cell: str) -> set[float]:
+    """What a cell may mean, with either decimal mark."""
+    return {value for mark in ".," if (value := number(cell, mark)) is not None}
 
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell is meant as a number, even as one that is refused, such as `$5` or `5%`."""
     if amount := _AMOUNT.fullmatch(_plain(cell)):
-        return is_number(amount[1])
-    return ("e" in cell or "E" in cell or "'" in cell) and is_number(cell)
+        return bool(readings(amount[1]))
+    return ("e" in cell or "E" in cell or "'" in cell) and bool(readings(cell))
+
+
+def is_datum(cell: str) -> bool:
+    """Whether a cell looks like a number, a date or a time, and so unlike a column's name."""
+    return _DATUM.fullmatch(cell) is not None
 
 
 def is_missing(cell: str) -> bool:

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from granules import DatasetError
-from granules_apps.tables import TableFormat
-from granules_apps.tables.reader import read_table
+from granules_apps.kmeans.table import TableFormat, read_table
 
 POINTS = [[1.5, -2.0], [3.25, 4.0], [1234.5, 6.0]]
 
@@ -41,6 +40,7 @@ SPELLINGS = {
     "title": "Survey of 2024\n\nx,y\n1.5,-2\n3.25,4\n1234.5,6\n",
     "title with a number": "Survey 2024\nx y\n1.5 -2\n3.25 4\n1234.5 6\n",
     "padded title": "Survey,\nx,y\n1.5,-2\n3.25,4\n1234.5,6\n",
+    "the separator that Excel declares": "sep=;\n1.5;-2\n3.25;4\n1234.5;6\n",
     "title and no header": "Survey\n1.5,-2\n3.25,4\n1234.5,6\n",
     "comments": "# x y\n1.5 -2\n# 9 9\n3.25 4\n1234.5 6\n",
     "trailing separators": "x,y,\n1.5,-2,\n3.25,4,\n1234.5,6,\n",
@@ -69,6 +69,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, spelling):
         ("x\n1.5\n2\n", [[1.5], [2]]),
         ("body mass\n1.5\n2\n", [[1.5], [2]]),
         ("1,2\n", [[1, 2]]),
+        ("Survey\n1, 2\n3, 4\n", [[1, 2], [3, 4]]),
         ("0,1\n2,3\n", [[0, 1], [2, 3]]),
         ("1,2\n1.5,1.8\n", [[1, 2], [1.5, 1.8]]),
         ("x,y\n100,200\n300,400\n", [[100, 200], [300, 400]]),
@@ -84,7 +85,7 @@ def test_the_smallest_tables_are_read_as_they_stand(read, content, rows):
 def test_one_bad_cell_is_an_error_with_its_place(read, cell, line, column):
     rows = [["x", "y"]] + [["1.5", "2"] for _ in range(1600)]
     rows[line - 1][column] = cell
-    with pytest.raises(DatasetError, match=rf"points.csv: line {line}, column {column + 1} \("):
+    with pytest.raises(DatasetError, match=rf"points.csv, line {line}: column {column + 1} \("):
         read("\n".join(map(",".join, rows)))
 
 
@@ -101,18 +102,18 @@ def test_one_bad_cell_is_an_error_with_its_place(read, cell, line, column):
         ("1 2\n3\n4 5\n", "line 2: a ragged row"),
         ("x,y,z\n1,2\n3,4\n", "line 2: a ragged row"),
         ("x,y\n5,2,3\n3,4,5\n", "line 2: has 3 cells, but the header"),
-        ("x,y\na,b\n1,2\n3,4\n", "line 2, column 1"),
-        ("x,y\n1,\n2,\n3,\n4,5\n", "line 2, column 2 .y.: the cell is empty"),
-        ('x\n1\n""\n2\n', "line 3, column 1 .x.: the cell is empty"),
-        ("1,oops\n2,3\n4,5\n", "line 1, column 2: 'oops'"),
-        ("x,y\n5%,1\n6%,2\n", "line 2, column 1 .x.: '5%'"),
-        ("x;y\n1,5;2\n2,5;3\n3.5;4\n", "line 4, column 1 .x.: '3.5'"),
+        ("x,y\na,b\n1,2\n3,4\n", "line 2: column 1"),
+        ("x,y\n1,\n2,\n3,\n4,5\n", "line 2: column 2 .y.: the cell is empty"),
+        ('x\n1\n""\n2\n', "line 3: column 1 .x.: the cell is empty"),
+        ("1,oops\n2,3\n4,5\n", "line 1: column 2: 'oops'"),
+        ("x,y\n5%,1\n6%,2\n", "line 2: column 1 .x.: '5%'"),
+        ("x;y\n1,5;2\n2,5;3\n3.5;4\n", "line 4: column 1 .x.: '3.5'"),
         ('x,n\n1,a\n2,"b\n3,c\n', "line 3: a quote"),
-        (b"x,caf\xe9\n1,2\n", "decoded as utf-8.*--encoding"),
+        (b"x,caf\xe9\n1,2\n", "line 1: not utf-8 text.*encoding"),
     ],
 )
 def test_a_broken_table_is_refused_with_the_file_and_the_cause(read, content, message):
-    with pytest.raises(DatasetError, match=f"points.csv: .*{message}"):
+    with pytest.raises(DatasetError, match=f"points.csv[:,] .*{message}"):
         read(content)
 
 
@@ -130,7 +131,7 @@ def test_a_broken_table_is_refused_with_the_file_and_the_cause(read, content, me
     ],
 )
 def test_an_ambiguous_table_names_the_option_that_settles_it(read, content, form, rows):
-    with pytest.raises(DatasetError, match=f"--{next(iter(form))}"):
+    with pytest.raises(DatasetError, match=f"pass .*{next(iter(form))}"):
         read(content)
     assert read(content, **form) == rows
 
