@@ -67,7 +67,7 @@ class Tracer(Observer):
 
 
 def _problem(path: str) -> str | None:
-    """Why the trace could not go there. It is better heard before a long run than after."""
+    """Why the trace could not be written to a path. This is checked before a long run."""
     if not os.path.basename(path) or os.path.isdir(path):
         return "a file's name is needed, not a folder's"
     if os.path.exists(path) and not os.path.isfile(path):

@@ -51,7 +51,7 @@ class Commands(click.Group):
         except (GranulesError, OSError, MemoryError) as error:
             _discard_output()
             command = self.get_command(ctx, ctx.invoked_subcommand or "")
-            options = [option.name for option in command.params] if command else []
+            options = [str(option.name) for option in command.params] if command else []
             raise click.ClickException(_one_line(error, options)) from error
 
 
@@ -60,7 +60,7 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _one_line(error: BaseException, options: list[str | None]) -> str:
+def _one_line(error: BaseException, options: list[str]) -> str:
     """The error's text. Advice on how to read a file names flags, in place of keywords."""
     if isinstance(error, TaskError) and isinstance(error.__cause__, DatasetError):
         error = error.__cause__

@@ -1,4 +1,4 @@
-"""`Deal` gives a file to each `Work` that says it is free."""
+"""The tasks of `granules exec`: `Deal` gives a file to each `Work` that says it is free."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Order(NamedTuple):
 
 
 class Deal(Task):
-    """Its last round reports the files that failed, as a list of `(file, failure)`."""
+    """Hands out files. Its last round reports the files that failed, as a list of `(file, failure)`."""
 
     schedule = Schedule(on_data=True, at_start=True)
 

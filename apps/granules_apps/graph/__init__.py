@@ -87,7 +87,7 @@ def analyse(
 
 
 def _file(path: str | os.PathLike[str]) -> str:
-    """A dataset would also take a folder or a glob, whose lines could not be numbered."""
+    """The path of one file. A dataset would also take a folder or a glob."""
     path = os.path.expanduser(path)
     if os.path.isdir(path):
         raise DatasetError(f"{path}: is a folder, not a file")
@@ -97,7 +97,7 @@ def _file(path: str | os.PathLike[str]) -> str:
 
 
 def _parts(job: Job, progress: Callable[[int], object] | None) -> list[Part]:
-    """Progress is not reported, as iterating would take the answer out of the checkpoint too."""
+    """Waits for the answer. It polls for progress, since reading reports would consume them."""
     while progress and not job.done():
         try:
             job.result(timeout=0.25)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Edges(NamedTuple):
-    """Between numbered vertices. `weights` is empty if they are not needed."""
+    """Edges between numbered vertices. `weights` is empty if they are not needed."""
 
     sources: Array
     targets: Array

@@ -124,6 +124,6 @@ def means(totals: Floats, origin: Floats, centroids: Floats) -> Floats:
 
 
 def squared_lengths(vectors: Floats) -> Floats:
-    """Of each row."""
+    """The squared length of each row."""
     lengths: Floats = np.einsum("ij,ij->i", vectors, vectors)
     return lengths

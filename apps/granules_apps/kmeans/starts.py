@@ -14,7 +14,7 @@ MOST_STARTS = 50
 
 FEWEST_STARTS = 3
 WORK = 3e7
-"""Between those two, starts times the multiply-adds of an iteration on the sample."""
+"""The budget that sets the number of starts: the multiply-adds of one iteration of them all."""
 
 TRIAL_ITERATIONS = 30
 

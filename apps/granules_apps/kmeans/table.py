@@ -81,7 +81,7 @@ class TableFormat:
 class Table(NamedTuple):
     rows: NDArray[np.float64]
     names: tuple[str, ...]
-    """Of the columns that were used. Empty without a header."""
+    """The names of the columns that were used. Empty without a header."""
 
 
 class Column:
@@ -234,7 +234,7 @@ def _names_are_numbers(file: TextFile, rows: Sequence[Row]) -> bool:
 
 
 def _names(file: TextFile, layout: Layout) -> list[str]:
-    """One for each column, empty where it has none."""
+    """A name for each column, empty where it has none."""
     names, header, width = list(layout.names), layout.header, layout.width
     if header and header.width == width - 1 and counts_up(layout.rows):
         names.insert(0, "")  # R gives the row names no heading

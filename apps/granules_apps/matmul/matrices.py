@@ -19,7 +19,7 @@ Matrix: TypeAlias = NDArray[Any]
 
 
 class Factor(NamedTuple):
-    """`path` is that of a file which a node may map for itself."""
+    """One of the two matrices. If it has a `path`, a node may map that file for itself."""
 
     name: str
     array: Matrix
@@ -92,7 +92,7 @@ class InMemory:
 
 
 class InFile(NamedTuple):
-    """Any process of this machine may put tiles. It maps nothing, so a full disk is an error."""
+    """A product that any local process writes tiles to. Unmapped, so a full disk is an error."""
 
     name: str
     path: str

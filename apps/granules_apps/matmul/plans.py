@@ -137,7 +137,7 @@ def _topic() -> str:
 
 
 def _block(view: Matrix) -> Matrix:
-    """In this form an array travels with no further copy."""
+    """The array in a form that is sent with no further copy."""
     return np.require(view, view.dtype.newbyteorder("="), ["C", "W"])
 
 

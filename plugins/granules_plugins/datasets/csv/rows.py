@@ -132,7 +132,7 @@ class Rows:
 
 
 def row_starts(whole: Span, dialect: Dialect, offsets: Sequence[int]) -> Iterator[int]:
-    """The cutter for rows.
+    """A `Cutter` that finds where rows start.
 
     Only parsing from the top tells whether a line end lies inside quotes: counting quotes is
     misled by one in a bare cell, as in `5" disk`. Rows with no quotes at all need no parsing.

@@ -18,7 +18,7 @@ _SCALARS = numbers.Number, Decimal, datetime.date, datetime.time, PurePath, UUID
 
 
 class CsvSink(LineSink):
-    """The first to write to a file gives it its header, whose layout the others then take."""
+    """Appends rows. The first sink to write gives the file its header, and the others follow it."""
 
     def __init__(self, file: TextFile, writer: str | None, options: Options) -> None:
         super().__init__(file, writer, self._row)

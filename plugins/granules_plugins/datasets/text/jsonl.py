@@ -1,4 +1,4 @@
-"""The `jsonl` dataset."""
+"""The `jsonl` dataset: files with a JSON value on each line."""
 
 import json
 from typing import Any
@@ -85,7 +85,7 @@ def json_line(record: object) -> str:
 
 
 def _check_keys(value: object) -> None:
-    """The encoder would turn other keys into strings, which read back as something else."""
+    """Refuses keys that are not strings, which would read back as something else."""
     if isinstance(value, dict):
         for key in value:
             if not isinstance(key, str):

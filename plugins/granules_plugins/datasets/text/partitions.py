@@ -60,7 +60,7 @@ def split(whole: Span, file: File, offsets: Sequence[int], cutter: Cutter) -> It
 
 
 def line_starts(file: TextFile, offsets: Sequence[int]) -> Iterator[int]:
-    """The cutter for records of one line."""
+    """A `Cutter` for files whose records are single lines."""
     place: int | None = 0
     for offset in offsets:
         if place is not None and offset > place and (place := file.next_line(offset)):

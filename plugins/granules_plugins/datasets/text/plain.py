@@ -1,4 +1,4 @@
-"""The `text` dataset."""
+"""The `text` dataset: files read as lines, or as blocks of lines."""
 
 from functools import partial
 from typing import Any
