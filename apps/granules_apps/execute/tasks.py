@@ -37,7 +37,7 @@ class Order(NamedTuple):
 
 
 class Deal(Task):
-    """Hands out files. Its last round reports the files that failed, as a list of `(file, failure)`."""
+    """Hands out files. Its last round reports those that failed, as `(file, failure)` pairs."""
 
     schedule = Schedule(on_data=True, at_start=True)
 
