@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.schedule import Schedule, Trigger
+from granules.model.context import Context, Message, Upstream
 from granules.model.errors import (
     Cancelled,
     CheckpointError,
@@ -15,23 +16,22 @@ from granules.model.errors import (
     TaskError,
 )
 from granules.model.graph import Edge, Graph, Stage
-from granules.model.task import DatasetSpec, Message, Task, Upstream, dataset
+from granules.model.task import DatasetSpec, Task, dataset
+from granules.model.version import VERSION
 
 if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
     from granules.costmodel.forecast import Loading, Prediction
     from granules.costmodel.formulas import Step
-    from granules.diagnostics.trace import write_trace
     from granules.diagnostics.view import JobStats
     from granules.host.cluster.cores import usable_cores
-    from granules.host.job import Job
+    from granules.host.job import Job, write_trace
     from granules.host.mapreduce import map_reduce_graph
     from granules.host.runtime import Runtime
-    from granules.host.streams import Stream
+    from granules.host.stream import Stream
     from granules.model.checkpoint import Checkpoint
-    from granules.node.context import Context
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Calibration",
@@ -71,17 +71,16 @@ __all__ = [
 _LATE = {
     "Calibration": "granules.costmodel.calibration",
     "Checkpoint": "granules.model.checkpoint",
-    "Context": "granules.node.context",
     "Job": "granules.host.job",
     "JobStats": "granules.diagnostics.view",
     "Loading": "granules.costmodel.forecast",
     "Prediction": "granules.costmodel.forecast",
     "Runtime": "granules.host.runtime",
     "Step": "granules.costmodel.formulas",
-    "Stream": "granules.host.streams",
+    "Stream": "granules.host.stream",
     "map_reduce_graph": "granules.host.mapreduce",
     "usable_cores": "granules.host.cluster.cores",
-    "write_trace": "granules.diagnostics.trace",
+    "write_trace": "granules.host.job",
 }
 
 

@@ -4,11 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import granules
+from granules.diagnostics.counters import JobCounters
 from granules.diagnostics.view import JobStats
-from granules.host.jobs.run import Run
 from granules.model.stats import (
     DatasetStats,
     EdgeStats,
@@ -18,19 +17,12 @@ from granules.model.stats import (
     StageStats,
     Superstep,
 )
-
-if TYPE_CHECKING:
-    from granules.host.job import Job
+from granules.model.version import VERSION
 
 
-def gather(job: "Job", run: Run) -> JobStats:
-    while True:  # counters from before the end, or a recovery, must not pass for those after it
-        state, plan = job.state, run.plan
-        counters = job._counters(spans=False)
-        if state == job.state and plan is run.plan:
-            break
-    nodes, ended = list(counters.values()), None if state == "running" else run.ended or time.time()
-    started = run.started or ended or time.time()
+def gather(job: JobCounters) -> JobStats:
+    plan, nodes, ended = job.plan, list(job.nodes.values()), job.ended
+    started = job.started or ended or time.time()
     rows: dict[str, list[list[Any]]] = {}
     for kind in "instances", "datasets", "gangs":
         rows[kind] = [[] for _ in plan.stages]
@@ -56,10 +48,10 @@ def gather(job: "Job", run: Run) -> JobStats:
         edges.append(EdgeStats(edge.name, *ends, **total))
     return JobStats(
         id=job.id,
-        version=granules.__version__,
-        state=state,
+        version=VERSION,
+        state=job.state,
         metadata=job.metadata,
-        submitted=run.submitted,
+        submitted=job.submitted,
         started=started,
         ended=ended,
         elapsed=max((ended or time.time()) - started, 0.0),
@@ -67,9 +59,9 @@ def gather(job: "Job", run: Run) -> JobStats:
         edges=edges,
         nodes=[
             NodeStats(node["node"][0], plan.machines[rank], *node["node"][1:])
-            for rank, node in sorted(counters.items(), key=lambda item: item[1]["node"])
+            for rank, node in sorted(job.nodes.items(), key=lambda item: item[1]["node"])
         ],
-        cores=job._cores,
+        cores=job.cores,
     )
 
 

@@ -4,27 +4,21 @@ Each node of each job is a process there, and each instance a thread. Events on 
 and a node's supersteps belong to no one member, so each gang has a track of its own.
 """
 
-from __future__ import annotations
-
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from granules.diagnostics.counters import JobCounters
 from granules.model.errors import GranulesError
 from granules.plugin.atomic import replacing
 
-if TYPE_CHECKING:
-    from granules.host.job import Job
 
-
-def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:
-    """Writes one timeline of several jobs. The file appears whole or not at all."""
-    jobs = list(jobs)
-    if not all(job._run.plan.traced for job in jobs):
+def write_timeline(path: str | os.PathLike[str], jobs: Sequence[JobCounters]) -> None:
+    if not all(job.plan.traced for job in jobs):
         raise GranulesError("a job records its rounds only if it is submitted with trace=True")
-    origin = min((job._run.submitted for job in jobs), default=0.0)
+    origin = min((job.submitted for job in jobs), default=0.0)
     ids = count(1)
     with replacing(path) as file:
         file.write('{"traceEvents":[')
@@ -34,16 +28,16 @@ def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:
         file.write(f'],\n"displayTimeUnit":"ms","otherData":{{"origin":{origin}}}}}\n')
 
 
-def _events(job: Job, origin: float, ids: Iterator[int]) -> Iterator[str]:
-    run, nodes = job._run, job._counters(spans=True).values()
-    names = [stage.name for stage in run.plan.stages]
+def _events(job: JobCounters, origin: float, ids: Iterator[int]) -> Iterator[str]:
+    nodes = job.nodes.values()
+    names = [stage.name for stage in job.plan.stages]
     host = _Process(next(ids), -origin, ids)
     yield host.name(f"job {job.id}")
     yield from host.track("job", ", ".join(names[:5]))
-    started = run.started or run.submitted
-    yield host.span("job", "deploy", run.submitted, started)
-    if run.ended is not None:
-        yield host.span("job", job.state, started, run.ended)
+    started = job.started or job.submitted
+    yield host.span("job", "deploy", job.submitted, started)
+    if job.ended is not None:
+        yield host.span("job", job.state, started, job.ended)
     for node in sorted(nodes, key=lambda node: node["node"]):
         process = _Process(next(ids), node["epoch"] - origin, ids)
         yield process.name(f"node {node['node'][0]} of job {job.id}")

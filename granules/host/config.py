@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Final
 
-from granules.host.brokered import anchor
+from granules.host.cluster.broker import anchor
 from granules.model.errors import GranulesError, unknown
 from granules.model.task import DatasetSpec
 from granules.plugin.options import check_options
@@ -93,7 +93,7 @@ def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSp
         if not all(isinstance(path, str) for path in paths):
             raise GranulesError("path must be a string, or a list of them")
         args = tuple(os.path.normpath(folder / os.path.expanduser(path)) for path in paths)
-        cls = datasets.stream_options if kind == "stream" else plugins.load("dataset", kind)
+        cls = plugins.load("dataset", kind)
         datasets.build(kind, cls, args, options)  # which checks its options, and touches nothing
     except (GranulesError, TypeError, ValueError) as error:
         raise GranulesError(f"[datasets.{name}]: {error}") from None

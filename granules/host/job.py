@@ -5,24 +5,24 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from granules.diagnostics.counters import JobCounters
 from granules.host.cluster.members import unpack_value
-from granules.host.cluster.shared import Shares
 from granules.host.jobs.run import Run
-from granules.host.waiting import until
+from granules.host.startup import Engine
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, whole_number
+from granules.model.keys import index_of
 from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
 from granules.wire.frames import CALL, WAKE
-from granules.wire.keys import index_of
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
@@ -47,16 +47,16 @@ class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
 
     def __init__(
-        self, run: Run, graph: Graph, shares: Shares, metadata: Mapping[str, Any] | None, cores: int
+        self, run: Run, graph: Graph, engine: Engine, metadata: Mapping[str, Any] | None
     ) -> None:
         self.id = os.urandom(8).hex()
         self.metadata = dict(metadata or {})
-        self._shares, self._stages, self._cores = shares, graph.stages, cores
+        self._engine, self._stages = engine, graph.stages
         self._run, self._cluster, self.graph = run, run.cluster, graph
         self._taking = _Taking(run)
         self._reading = threading.RLock()
         self._batch: deque[Any] = deque()  # encoded
-        self._values: list[Any] = []  # unpack_valued by `result`
+        self._values: list[Any] = []  # decoded by `result`
         self._error: GranulesError | None = None
 
     def __repr__(self) -> str:
@@ -107,7 +107,7 @@ class Job:
         self._cluster.check()
         while (encoded := self._next()) is not _END:
             if encoded is _NOT_YET:
-                await until(self._has_news, self._run.news, self._run.listeners)
+                await self._until(self._has_news)
                 continue
             large = type(encoded) is tuple and encoded[0] == ATTACHED
             value = (
@@ -166,7 +166,7 @@ class Job:
         if not isinstance(method, str):
             raise GraphError(f"a method is given by its name, not as {method!r}")
         arguments = [args, kwargs] if kwargs else args
-        (encoded, _, buffers), used = self._shares.capture(arguments, run.bundle.classes)
+        (encoded, _, buffers), used = self._engine.shares.capture(arguments, run.bundle.classes)
         with cluster.lock:
             run.check_callable()
             rank = run.plan.stages[number].ranks[index or 0]
@@ -216,7 +216,7 @@ class Job:
         """What the job has done, so far or in all."""
         from granules.diagnostics.collect import gather
 
-        return gather(self, self._run)
+        return gather(self._counters(spans=False))
 
     def explain(self) -> str:
         """A sentence that names the bottleneck, with its numbers and what to do."""
@@ -224,27 +224,45 @@ class Job:
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline that opens in Perfetto, if the job was submitted with `trace=True`."""
-        from granules.diagnostics.trace import write_trace
-
         write_trace(path, [self])
 
-    def _counters(self, spans: bool) -> dict[int, dict[str, Any]]:
+    def _counters(self, spans: bool) -> JobCounters:
         self._cluster.check()
-        run, live = self._run, {}
-        with self._cluster.lock:
-            ranks = [] if run.finished else sorted(run.pending)
-        with suppress(GranulesError):  # a node that was lost has no counters
-            answers = self._cluster.ask("counters", [(rank, (run.id, spans)) for rank in ranks])
-            live = {rank: found for rank, found in zip(ranks, answers, strict=True) if found}
-        with self._cluster.lock:
-            return live | run.counters
+        run = self._run
+        while True:  # counters from before the end, or a recovery, must not pass for those after it
+            state, plan, nodes = self.state, run.plan, run.counters(spans)
+            if state == self.state and plan is run.plan:
+                times = run.submitted, run.started, None if state == "running" else run.ended
+                cores = self._engine.cores
+                return JobCounters(self.id, state, self.metadata, cores, plan, *times, nodes)
 
     async def _result(self) -> list[Any]:
         import asyncio
 
         self._cluster.check()
-        await until(self.done, self._run.news, self._run.listeners)
+        await self._until(self.done)
         return await asyncio.to_thread(self.result)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Waits in an event loop for what the pump does in its own thread."""
+        import asyncio
+
+        loop, news, run = asyncio.get_running_loop(), asyncio.Event(), self._run
+
+        def tell() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(news.set)
+
+        try:
+            while True:
+                with run.news:
+                    if condition():
+                        return
+                    news.clear()
+                    run.listeners.add(tell)
+                await news.wait()
+        finally:
+            run.listeners.discard(tell)
 
     def _find(self, stage: Stage | str, key: Any, index: int | None) -> tuple[int, int | None]:
         stage = self.graph.stage(stage)
@@ -260,8 +278,7 @@ class Job:
         return self._run.finished or bool(self._run.reports) or bool(self._batch)
 
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
-        with self._run.news:
-            return self._run.news.wait_for(condition, min(timeout, threading.TIMEOUT_MAX / 2))
+        return self._engine.clock.wait(self._run.news, condition, timeout)
 
     def _next(self) -> Any:
         with self._reading:
@@ -291,3 +308,10 @@ class Job:
                     error.args = (f"{error}; abandoned, as it did not end in time: {rounds}",)
                 self._error = error
         raise self._error
+
+
+def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:
+    """Writes one timeline of several jobs. The file appears whole or not at all."""
+    from granules.diagnostics.trace import write_timeline
+
+    write_timeline(path, [job._counters(spans=True) for job in jobs])

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from datetime import timedelta
 from operator import itemgetter
-from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from granules.host.cluster.clock import Clock
 from granules.host.cluster.members import Cluster, check_process
 from granules.host.job import Job
 from granules.host.jobs.observers import Audience
@@ -20,14 +20,14 @@ from granules.host.jobs.planner import Planner, surroundings
 from granules.host.jobs.run import Run
 from granules.host.mapreduce import Result, map_reduce_graph
 from granules.host.startup import MOST_NODES, Engine, Wishes
-from granules.host.streams import Stream
+from granules.host.stream import Stream
 from granules.kernel.schedule import Schedule, seconds
 from granules.model.errors import GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec
 from granules.plugin.launcher import Launcher
-from granules.wire.code import Bundle, Pickler
-from granules.wire.codec import Encoded, encode
+from granules.wire.code import Bundle
+from granules.wire.orders import Enter
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
@@ -43,11 +43,9 @@ class Runtime:
     `nodes` is a count, by default of the usable cores, or the addresses of running `granules node`
     servers, which need the `secret` or its file. `threads` is a hard cap on the rounds that run at
     once on each node. A node that neither answers nor computes for `node_timeout` is lost.
-    `streams` names a broker plugin to carry the streams, with its options.
+    `streams` names a broker plugin to carry the streams, with its options. `clock` is for
+    `granules.testing.VirtualRuntime`.
     """
-
-    _job_type: ClassVar[type[Job]] = Job
-    _virtual: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -60,6 +58,8 @@ class Runtime:
         node_timeout: float | timedelta = 15,
         datasets: Mapping[str, DatasetSpec] | None = None,
         streams: Mapping[str, Any] | None = None,
+        *,
+        clock: Clock | None = None,
     ) -> None:
         threads = None if threads is None else whole_number("threads", threads)
         if (timeout := seconds(node_timeout)) < 1:
@@ -71,7 +71,7 @@ class Runtime:
             launcher,
             list(plugins),
             timeout,
-            self._virtual,
+            clock or Clock(),
             streams,
         )
         self._pid = os.getpid()
@@ -192,27 +192,29 @@ class Runtime:
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]
         audience = Audience([*engine.observers, *(one for one in given if one is not None)])
-        planner = Planner(graph, engine, self._datasets, audience, bool(trace) or audience.traces)
+        planner = Planner(
+            graph, engine.resources, self._datasets, audience, bool(trace) or audience.traces
+        )
         supervisor = None
         if checkpoint is None:
             run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
         else:
-            from granules.host.recovery.fingerprint import outline
+            from granules.host.recovery.fingerprint import Fingerprint
             from granules.host.recovery.supervisor import Supervisor
             from granules.model.checkpoint import Checkpoint
 
             saving = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-            supervisor = Supervisor(planner, saving, outline(graph, self._datasets), seed)
+            supervisor = Supervisor(planner, saving, Fingerprint(graph, self._datasets), seed)
             run = supervisor.run
         graph.freeze()
-        job = self._job_type(run, graph, engine.shares, metadata, engine.cores)
+        job = Job(run, graph, engine, metadata)
         with cluster.lock:
             audience.start(job)
             if run.finished:
                 audience.end()
             run.start()
             if limit is not None:
-                cluster.at(monotonic() + limit, lambda: run.stop(loops=True), run)
+                engine.clock.after(limit, lambda: run.stop(loops=True), run)
             if supervisor is not None:
                 supervisor.start()
         return job
@@ -256,18 +258,14 @@ class Runtime:
 
     def stream(self, topic: str) -> Stream:
         """A topic to publish to."""
-        if (outside := self._engine.outside) is not None:
-            from granules.host.brokered import BrokerStream
-
-            return BrokerStream(outside, self._cluster, topic)
-        return Stream(self._engine.runs.broker, topic, _capture_copy)
+        return Stream(self._engine.runs, topic)
 
     def executor(self) -> Executor:
         """A `concurrent.futures.Executor` that runs functions on the nodes."""
         from granules.host.cluster.executor import NodeExecutor
 
-        question = (surroundings(self._engine, Bundle({}).definitions()),)
-        self._cluster.ask("enter", [(rank, question) for rank in self._cluster.ready()])
+        order = Enter(surroundings(self._engine.resources.modules, Bundle({}).definitions()))
+        self._cluster.ask([(rank, order) for rank in self._cluster.ready()])
         return NodeExecutor(self._cluster, self._engine.shares.capture)
 
     def share(self, array: ArrayLike) -> NDArray[Any]:
@@ -288,8 +286,10 @@ def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:
     run = planner.new_run(Run)
     try:
         planner.deploy(run, *planner.plan(seed))
-    except NodeLost:  # it may have died while it was idle
-        if tries == 1:
+    except BaseException as error:
+        with run.cluster.lock:
+            run.release_leases()
+        if tries == 1 or not isinstance(error, NodeLost):  # it may have died while it was idle
             raise
         return _deploy(planner, seed, tries - 1)
     return run
@@ -316,10 +316,6 @@ def _in_event_loop() -> bool:
 def _cancel_orphan(submitted: Any) -> None:
     if not submitted.cancelled() and submitted.exception() is None:
         submitted.result().cancel()
-
-
-def _capture_copy(value: Any) -> Encoded:
-    return encode(value, lambda on_buffer: Pickler((), None, on_buffer))
 
 
 def _see_through(job: Job) -> list[Any]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
 from typing import Any, Final, NamedTuple
 
+from granules.host.cluster.broker import HostBroker, maker
+from granules.host.cluster.clock import Clock
 from granules.host.cluster.cores import usable_cores
 from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
+from granules.host.jobs.planner import Resources
 from granules.host.jobs.run import Runs
 from granules.model.errors import Cancelled
-from granules.plugin.broker import Broker
 from granules.plugin.launcher import Launcher, Place
 from granules.plugin.registry import Plugins
 from granules.wire.plan import Settings
@@ -32,7 +34,7 @@ class Wishes(NamedTuple):
     launcher: str | Launcher | None
     plugins: Sequence[object]
     node_timeout: float
-    virtual: bool
+    clock: Clock
     streams: Mapping[str, Any] | None
 
 
@@ -46,15 +48,10 @@ class Engine:
         transport, self.launcher = self._choose(wishes)
         with ExitStack() as on_error:
             on_error.callback(self.launcher.close)
-            self.outside: Broker | None = None
-            self._broker: Callable[[], Broker] | None = None
-            if wishes.streams is not None:
-                from granules.host.brokered import maker
-
-                self._broker = maker(wishes.streams, self.plugins)
-                self.outside = self._broker()
-                on_error.callback(self.outside.close)
-                self.outside.open()
+            self._broker, opened = maker(wishes.streams, self.plugins), None
+            if wishes.streams is not None:  # so that a mistake shows before any node starts
+                on_error.callback((opened := self._broker()).close)
+                opened.open()
             places = self.launcher.open(wishes.nodes, secret, wishes.node_timeout)
             self.places = _on_this_machine(wishes.nodes) if places is None else places
             self.remote = any(place.remote for place in self.places)
@@ -64,8 +61,11 @@ class Engine:
             if places is None:
                 self.cores = min(sum(s.threads for s in settings), usable_cores())
             self.cluster = Cluster(self.launcher, settings, wishes.node_timeout)
-            self.runs, self.shares = Runs(self.cluster), Shares(self.cluster)
-            self.modules = Modules(self.cluster)
+            self.clock = wishes.clock
+            self.clock.cluster = self.cluster
+            self.runs = Runs(self.cluster, HostBroker(self.cluster, self._broker, opened))
+            self.shares, modules = Shares(self.cluster), Modules(self.cluster, self.remote)
+            self.resources = Resources(self.runs, self.shares, modules, self.plugins)
             on_error.callback(self.cluster.close)
             self.cluster.start()
             self.cluster.ready()
@@ -85,10 +85,8 @@ class Engine:
         finally:
             cluster.close()
             self.launcher.close()
-            if self.outside is not None:
-                self.outside.close()
+            self.runs.broker.close()
             with cluster.lock:
-                self.runs.broker.announce()
                 self.shares.clear()
                 for run in list(self.runs.by_id.values()):
                     run.fail(Cancelled(closed))
@@ -121,7 +119,7 @@ class Engine:
             capped=wishes.threads is not None,
             spin=place.spin and not in_host,
             in_host=in_host,
-            virtual=wishes.virtual,
+            virtual=wishes.clock.virtual,
             machine=place.machine,
             remote=place.remote,
             broker=self._broker,

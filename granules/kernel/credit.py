@@ -1,9 +1,11 @@
-"""Flow control: the two ends of the way from one sender to one receiver.
+"""Backpressure: the two ends of a channel, which joins one sender to one receiver.
 
 Both ends count bytes from the start, and the receiver returns credit as a total, so that a credit
 can be late or merged with the next one. A sender may emit while less than its capacity waits. That
 admits a message of any size to an empty edge, and overshoots by at most one message.
 """
+
+from __future__ import annotations
 
 from collections import deque
 from typing import Any, Final
@@ -13,31 +15,54 @@ BATCH: Final = 48 << 10
 """Bytes that a sender gathers for one frame. One frame per message is ten times slower."""
 
 
-class Outlet:
-    """The sender's end.
+class Sender:
+    """What owns outlets, and hears of their room."""
 
-    The sender appends to `pending` without a lock, while another thread may `cut` a batch off. So
-    it adds to `emitted` first: the bytes may go with an earlier batch, but never stay behind.
-    """
+    __slots__ = ()
+
+    def changed(self, filled: int, closed: int) -> None:
+        """An outlet has become full (1), stopped being so (-1), closed, or been given credit."""
+
+
+class Outlet:
+    """The sender's end. It joins `unsent` when it has messages that wait for their batch."""
 
     __slots__ = (
-        "capacity", "closed", "count", "dirty", "dropped", "emitted", "ended", "flushed", "full",
-        "id", "mark", "pending", "port", "rank", "returned",
+        "capacity", "closed", "count", "dropped", "emitted", "ended", "flushed", "full", "id",
+        "listed", "mark", "pending", "rank", "returned", "sender", "unsent",
     )  # fmt: skip
 
-    def __init__(self, id: Any, rank: int, capacity: int, port: Any = None) -> None:
-        self.id, self.rank, self.capacity, self.port = id, rank, capacity, port
+    def __init__(
+        self, id: Any, rank: int, capacity: int, sender: Sender, unsent: deque[Outlet]
+    ) -> None:
+        self.id, self.rank, self.capacity = id, rank, capacity
+        self.sender, self.unsent = sender, unsent
         self.pending: list[Any] = []
         self.emitted = self.flushed = self.returned = 0
         self.count = self.dropped = 0
-        self.mark = min(capacity, BATCH)  # below this, an emit needs neither a flush nor room
-        self.dirty = self.full = False
+        self.mark = min(capacity, BATCH)  # below this, a push needs neither a flush nor room
+        self.listed = self.full = False
         self.ended = False  # the sender has no more
         self.closed = False  # the receiver wants no more
 
+    def push(self, value: Any, size: int, anyway: bool = False) -> bool:
+        """Adds a message. False means that a flush, and perhaps room, must come first.
+
+        It needs no lock, though another thread may `cut` a batch off meanwhile. So it adds to
+        `emitted` first: the bytes may go with an earlier batch, but never stay behind.
+        """
+        if self.emitted >= self.mark and not anyway:
+            return False
+        self.emitted += size
+        self.pending.append(value)
+        if not self.listed:
+            self.listed = True
+            self.unsent.append(self)
+        return True
+
     def cut(self) -> tuple[list[Any], int]:
         """Takes the pending messages as a batch, with its size."""
-        self.dirty = False
+        self.listed = False
         pending = self.pending
         values = pending[:]
         if not values:
@@ -50,22 +75,31 @@ class Outlet:
             return [], 0
         self.count += len(values)
         ceiling = self.returned + self.capacity
-        self.full = emitted >= ceiling
-        emitted += BATCH
-        self.mark = emitted if emitted < ceiling else ceiling
+        self.mark = emitted + BATCH if emitted + BATCH < ceiling else ceiling
+        if emitted >= ceiling and not self.full:
+            self.full = True
+            self.sender.changed(1, 0)
         return values, size
+
+    def forward(self, count: int) -> None:
+        """Counts a batch that a relay passes on whole."""
+        self.count += count
 
     def credit(self, returned: int) -> None:
         self.returned = returned
         if not (self.ended or self.closed):
-            self.full = self.flushed >= returned + self.capacity
+            was_full, self.full = self.full, self.flushed >= returned + self.capacity
             self.mark = min(self.flushed + BATCH, returned + self.capacity)
+            self.sender.changed(self.full - was_full, 0)
 
     def end(self) -> None:
-        self.ended, self.full, self.mark = True, False, 0
+        was_full, self.ended, self.full, self.mark = self.full, True, False, 0
+        self.sender.changed(-was_full, 0)
 
     def close(self) -> None:
-        self.closed, self.full, self.mark = True, False, 0
+        if not self.closed:
+            was_full, self.closed, self.full, self.mark = self.full, True, False, 0
+            self.sender.changed(-was_full, 1)
 
 
 class Inlet:
@@ -73,22 +107,31 @@ class Inlet:
 
     Credit goes back once a quarter of the capacity is owed, so most messages cost no frame in
     return. A `prompt` inlet also settles after every round, as its sender picks whoever has least
-    waiting. `limit` caps the backlog where the sender is not held back.
+    waiting. `limit` caps the backlog where the sender is not held back. An `inner` one comes from
+    inside its receiver's cycle.
     """
 
     __slots__ = (
         "arrived", "batches", "count", "duplicates", "earlier", "edge", "ended", "finals", "id",
-        "limit", "owner", "prompt", "rank", "refused", "returned", "sender", "sequence", "taken",
-        "threshold", "unread",
+        "inner", "limit", "owner", "prompt", "rank", "refused", "returned", "sender", "sequence",
+        "taken", "threshold", "unread",
     )  # fmt: skip
 
     def __init__(
-        self, id: Any, rank: int, edge: str, sender: int, capacity: int, limit: int, prompt: bool
+        self,
+        id: int,
+        rank: int,
+        edge: str,
+        sender: int,
+        capacity: int,
+        limit: int = UNBOUNDED,
+        prompt: bool = False,
+        inner: bool = False,
+        owner: Any = None,
     ) -> None:
         self.id, self.rank, self.edge, self.sender = id, rank, edge, sender
         self.threshold = max(1, capacity // 4)
-        self.limit, self.prompt = limit, prompt
-        self.owner: Any = None
+        self.limit, self.prompt, self.inner, self.owner = limit, prompt, inner, owner
         self.batches: deque[tuple[list[Any], int]] = deque()
         self.arrived = self.taken = self.returned = 0  # bytes
         self.count = self.sequence = 0  # messages that arrived, and that were taken
@@ -112,3 +155,25 @@ class Inlet:
             self.taken += size
         self.sequence += len(taken)
         return taken
+
+    def note(self, final: bool, duplicate: bool) -> None:
+        """A message that was taken has had its envelope opened."""
+        self.finals += final
+        self.duplicates += duplicate
+
+    def bypass(self, count: int, ended: bool = False) -> None:
+        """Counts what arrives and is not queued here: a relay passes it on, or it is refused."""
+        self.count += count
+        self.ended |= ended
+
+    def repay(self, total: int) -> bool:
+        """Raises the credit to `total`, and says whether that is news for the sender."""
+        news, self.returned = total > self.returned, max(total, self.returned)
+        return news
+
+    def refuse(self) -> bool:
+        """The receiver has finished. Says whether the sender must be told."""
+        self.batches.clear()
+        news = not (self.ended or self.refused)
+        self.refused |= news
+        return news

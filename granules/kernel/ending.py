@@ -1,6 +1,14 @@
-"""Finding a graph's cycles, and finding by counting that one has gone quiet."""
+"""Termination detection: finding a graph's cycles, and finding by counting that one is quiescent.
 
-from collections.abc import Collection, Iterable
+The same counts show that a job has come to rest for a checkpoint, or is stuck.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from granules.kernel.ballot import Ballot
+from granules.kernel.credit import Inlet, Outlet
+from granules.kernel.life import HELD, STAYS, TIMER, VERDICT, WAIT, Life
+from granules.kernel.state import TERMINATE
 
 
 def cycles(edges: Iterable[tuple[int, int]]) -> list[frozenset[int]]:
@@ -27,6 +35,69 @@ def _reach(start: int, neighbours: dict[int, set[int]]) -> set[int]:
         seen |= new
         todo += new
     return seen
+
+
+def traffic(outlets: Iterable[Outlet], inlets: Iterable[Inlet]) -> tuple[int, int]:
+    """The messages sent and received. The end of a channel counts as one."""
+    sent = sum(outlet.count + outlet.ended for outlet in outlets)
+    return sent, sum(inlet.count - inlet.earlier + inlet.ended for inlet in inlets)
+
+
+def is_passive(life: Life, ballot: Ballot | None, unfed: bool, now: float) -> bool:
+    """Whether nothing but a message from inside its cycle will make an instance emit.
+
+    A timer counts only in an `unfed` cycle, whose source it is. A task whose rounds outlast its
+    period never rests, so a round that only a tick brought is passive too, until something arrives
+    or is taken.
+    """
+    if life.state is TERMINATE:
+        return True
+    resting = life.is_resting() and (not ballot or ballot.is_settled(now))
+    if life.box.live or life.box.outer or (unfed and life.grid):
+        return False
+    if not resting and (not life.grid or life.box.fresh):
+        return False
+    votes = life.votes(now) | (ballot.votes if ballot else 0 if resting else life.cause)
+    return not votes & STAYS and VERDICT[votes & ~(HELD | TIMER)] == WAIT
+
+
+def is_paused(life: Life, ballot: Ballot | None) -> bool:
+    """Whether an instance that was told to pause has done so."""
+    return life.state is TERMINATE or (life.is_resting() and (not ballot or ballot.is_held()))
+
+
+def expects_more(life: Life, ballot: Ballot | None) -> bool:
+    """Whether time, or something outside its job, may yet bring an instance a round."""
+    return (not ballot or ballot.between) and life.may_wake()
+
+
+class Cycle:
+    """The members of a cycle that live on one node, and their channels to its other members."""
+
+    def __init__(self, unfed: bool) -> None:
+        self.unfed = unfed
+        self.members: list[tuple[Life, Ballot | None]] = []
+        self.inlets: list[Inlet] = []
+        self.outlets: list[Outlet] = []
+        self.feedback: list[Outlet] = []  # those that end when it is quiescent
+        self.busy = 0  # who was busy last time, and most likely still is
+
+    def join(self, life: Life, ballot: Ballot | None) -> None:
+        self.members.append((life, ballot))
+
+    def link(self, outlets: Sequence[Outlet], inlets: Sequence[Inlet], feedback: bool) -> None:
+        self.outlets += outlets
+        self.inlets += inlets
+        self.feedback += outlets if feedback else []
+
+    def counts(self, now: float) -> tuple[int, int] | None:
+        """Its `traffic`, or None while a member may send more."""
+        for step in range(len(self.members)):
+            at = (self.busy + step) % len(self.members)
+            if not is_passive(*self.members[at], self.unfed, now):
+                self.busy = at
+                return None
+        return traffic(self.outlets, self.inlets)
 
 
 class Census:

@@ -6,11 +6,13 @@ that is due makes all run, and one that lacks a message or has input left holds 
 """
 
 from math import inf
-from typing import Final
+from typing import Any, Final
+
+import attrs
 
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Grid, Schedule, Trigger
-from granules.kernel.state import DUE, END, INITIALIZE, NEXT, RAN, SET_UP
+from granules.kernel.state import DORMANT, DUE, END, INITIALIZE, NEXT, RAN, SET_UP
 
 TIMER: Final = 1  # a tick is due
 DATA: Final = 2  # data waits, and the schedule runs on it
@@ -18,12 +20,16 @@ READY: Final = 4  # due without either: at the start, back to back, or woken
 LACKS: Final = 8  # it wants a message from each sender, and one has sent none
 OPEN: Final = 16  # its inputs have not ended
 STAYS: Final = 32  # it does not end with its inputs
-HELD: Final = 64  # an output is full, or its delay has not passed
+HELD: Final = 64  # an output is full, it is paused, or its delay has not passed
 DONE: Final = 128  # it has finished, or used up its count
 
 WAIT: Final = 0
 RUN: Final = 1
 STOP: Final = 2
+SERVE: Final = 3  # the host's calls
+
+ONCE: Final = Schedule(count=1)
+ON_DATA: Final = Schedule(on_data=True)
 
 
 def _judge(votes: int) -> int:
@@ -43,27 +49,38 @@ TRIGGER: Final = tuple(
 
 
 class Life:
-    """One instance's state, schedule and mailbox. Every time is passed in."""
+    """One instance's state, schedule and mailbox. Every time is passed in.
+
+    With no schedule, it runs on data if it has `inputs`, and otherwise once. With a schedule on
+    data and no inputs, it stays for the host until the job is stopped.
+    """
 
     __slots__ = (
-        "alarm", "box", "earliest", "fixed", "grid", "held", "last", "left", "next_schedule",
-        "on_data", "passing", "resumed", "round", "schedule", "state", "stopped",
+        "alarm", "awaited", "box", "calls_closed", "calls_waited", "cause", "earliest", "fixed",
+        "full", "given", "grid", "in_gang", "last", "left", "next_schedule", "on_data", "orders",
+        "passing", "paused", "resumed", "round", "schedule", "state", "stopped", "working",
     )  # fmt: skip
 
-    def __init__(self, schedule: Schedule, box: Mailbox) -> None:
+    def __init__(self, schedule: Schedule | None, inputs: bool, in_gang: bool = False) -> None:
         self.state: str = INITIALIZE
-        self.schedule, self.box = schedule, box
-        self.next_schedule: Schedule | None = schedule
+        self.schedule = self.given = schedule or (ON_DATA if inputs else ONCE)
+        self.next_schedule: Schedule | None = self.given
+        self.box = Mailbox()
+        self.awaited, self.in_gang = not inputs, in_gang
+        self.box.input_changed(live=self.awaited)
         self.round = 0
         self.fixed = HELD  # the votes that hold until the schedule changes
         self.passing = 0  # the votes that hold until the next round starts
+        self.cause = OPEN  # the votes that the last round began on
+        self.orders: int | None = None  # its gang's votes, once they call for a round or the end
         self.on_data = 0
         self.left = inf
         self.grid: Grid | None = None
         self.earliest = -inf
         self.alarm = inf  # when time alone changes the votes
-        self.held = 0  # outputs that are full
-        self.last = self.stopped = False
+        self.full = 0  # outputs that hold it back
+        self.working = False  # between rounds: on calls, or on its teardown
+        self.last = self.stopped = self.paused = self.calls_waited = self.calls_closed = False
         self.resumed: tuple[float, bool, float, float] | None = None
 
     def set_up(self) -> None:
@@ -96,12 +113,6 @@ class Life:
         if self.stopped:
             self.stop()
 
-    def resume(
-        self, schedule: Schedule, left: float, ready: bool, tick: float, delay: float
-    ) -> None:
-        """Has `start` go on from a checkpoint, with that long until the next tick and the delay."""
-        self.next_schedule, self.resumed = schedule, (left, ready, tick, delay)
-
     def votes(self, now: float) -> int:
         votes = self.fixed | self.passing
         box = self.box
@@ -114,7 +125,7 @@ class Life:
             votes |= OPEN
             if box.whole and box.lacking:
                 votes |= LACKS
-        if self.held or now < self.earliest:
+        if self.full or self.paused or now < self.earliest:
             votes |= HELD
         if now >= self.alarm:
             self.earliest = -inf
@@ -123,12 +134,44 @@ class Life:
                 votes |= TIMER
         return votes
 
-    def activate(self) -> None:
-        self.state = NEXT[self.state][DUE]
+    def next(self, now: float, calls: bool = False, cancelled: bool = False) -> int:
+        """What an instance that rests must do now. Unless that is to `WAIT`, it rests no longer.
 
-    def begin(self, votes: int, now: float) -> None:
-        """A round starts, on the strength of `votes`: in a gang, those of all members."""
-        self.passing = 0
+        With `calls` waiting, one round that is due goes first, so that a call sees the data that
+        was sent before it.
+        """
+        if cancelled:
+            verdict = STOP
+        elif self.orders is not None:
+            verdict = VERDICT[self.orders]
+        else:
+            verdict = WAIT if self.in_gang else VERDICT[self.votes(now)]
+        if calls and not (self.paused or cancelled or self.calls_closed):
+            self.calls_closed = verdict == STOP  # or a steady flow would keep it from ending
+            self.calls_waited = verdict == RUN and not self.calls_waited
+            verdict = RUN if self.calls_waited else SERVE
+        if verdict == RUN:
+            self.state = NEXT[self.state][DUE]
+        elif verdict:
+            self.working = True
+        return verdict
+
+    def takes_data(self) -> bool:
+        """A quick `next` for a message's arrival, in the usual case. `begin` will judge in full."""
+        held = self.full or self.paused or self.box.whole or self.in_gang
+        if self.on_data and self.state is DORMANT and not held:
+            self.state = NEXT[DORMANT][DUE]
+            return True
+        return False
+
+    def begin(self, now: float, cancelled: bool = False) -> bool:
+        """Starts the round that was due, unless things have changed while it was queued."""
+        votes = self.votes(now) if self.orders is None else self.orders
+        self.orders = None
+        if cancelled or VERDICT[votes] != RUN:
+            self.state = NEXT[self.state][RAN]
+            return False
+        self.cause, self.passing = votes, 0
         self.last = not votes & (OPEN | STAYS)
         box = self.box
         if votes & DATA or not (box.active or box.stocked):  # else it came after the gang's ballot
@@ -139,12 +182,15 @@ class Life:
         if votes & TIMER and (grid := self.grid) and grid.due - now < grid.every / 2:
             grid.take(now)
             self.alarm = grid.due
+        return True
 
     def end(self, now: float) -> None:
         """The round has ended."""
         self.state = NEXT[self.state][RAN]
         self.round += 1
         self.left -= 1
+        if self.box.hand:
+            self.box.clear_hand()
         if self.next_schedule is not None:
             if self.last and (self.next_schedule.on_data or self.stopped):
                 self.fixed |= DONE
@@ -155,19 +201,44 @@ class Life:
             grid.pass_over(now)
             self.alarm = grid.due
 
-    def withdraw(self) -> None:
-        """The round that was due will not run after all."""
-        self.state = NEXT[self.state][RAN]
+    def served(self) -> None:
+        """The calls that `next` made way for have been answered."""
+        self.working = False
+
+    def is_resting(self) -> bool:
+        return self.state is DORMANT and not self.working
+
+    def is_held_back(self, now: float) -> bool:
+        """Whether only a full output keeps a round from starting."""
+        return self.full > 0 and VERDICT[self.votes(now) & ~HELD] == RUN
+
+    def may_wake(self) -> bool:
+        return self.alarm != inf or self.box.live > 0
+
+    def order(self, votes: int) -> None:
+        self.orders = votes
+
+    def hold(self, held: bool) -> None:
+        """An output has begun, or ceased, to hold it back."""
+        self.full += 1 if held else -1
+
+    def pause(self, paused: bool) -> None:
+        """While it is paused for a checkpoint, it starts no round and serves no call."""
+        self.paused = paused
 
     def wake(self) -> None:
         self.passing |= READY | OPEN
+
+    def reschedule(self, schedule: Schedule) -> None:
+        self.next_schedule = schedule
 
     def finish(self) -> None:
         self.fixed |= DONE
 
     def stop(self) -> None:
         """Ends the timer. An instance that has inputs drains them, and any other one ends."""
-        self.stopped = True
+        self.box.input_changed(live=-self.awaited)
+        self.stopped, self.awaited = True, False
         if self.fixed & HELD:  # not started: `start` comes back here
             return
         self.grid, self.earliest, self.alarm = None, -inf, inf
@@ -180,3 +251,28 @@ class Life:
 
     def terminate(self) -> None:
         self.state = NEXT[self.state][END]
+
+    def save(self, now: float) -> dict[str, Any]:
+        """Its part of a checkpoint. The keys belong to the stored format."""
+        return {
+            "round": self.round,
+            "schedule": None if self.schedule is self.given else attrs.asdict(self.schedule),
+            "fresh": self.box.fresh,
+            "left": self.left,
+            "ready": bool(self.passing & READY),
+            "finished": bool(self.fixed & DONE),
+            "next tick": self.grid.due - now if self.grid else None,
+            "delay": max(self.earliest - now, 0),
+        }
+
+    def restore_early(self, saved: dict[str, Any]) -> None:
+        """Before the job starts: what `setup` may ask for, and what arrivals will change."""
+        self.round, self.box.fresh = saved["round"], saved["fresh"]
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """After `setup`: has `start` go on from the checkpoint."""
+        self.next_schedule = Schedule(**saved["schedule"]) if saved["schedule"] else self.given
+        tick = inf if saved["next tick"] is None else saved["next tick"]
+        self.resumed = saved["left"], saved["ready"], tick, saved["delay"]
+        if saved["finished"]:
+            self.finish()

@@ -16,14 +16,15 @@ class Mailbox:
     """
 
     __slots__ = (
-        "active", "dealt", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "owed",
-        "stocked", "unsettled", "whole",
+        "active", "dealt", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "outer",
+        "owed", "stocked", "unsettled", "whole",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.inlets: list[Inlet] = []  # in sender order
         self.active: dict[Inlet, None] = {}  # those with messages, longest waiting first
         self.open = 0  # senders that have not ended
+        self.outer = 0  # of those, the ones outside its cycle
         self.lacking = 0  # open senders with nothing waiting
         self.stocked = 0  # datasets that may have records now
         self.live = 0  # inputs from outside the graph that may have more later
@@ -38,7 +39,26 @@ class Mailbox:
     def add(self, inlet: Inlet) -> None:
         self.inlets.append(inlet)
         self.open += 1
+        self.outer += not inlet.inner
         self.lacking += 1
+
+    def input_changed(self, stocked: int = 0, live: int = 0, news: bool = False) -> None:
+        """Adds to the counts of datasets. `news` says that one has been given records, or read."""
+        self.stocked += stocked
+        self.live += live
+        self.fresh |= news
+
+    def restore(
+        self, inlet: Inlet, sequence: int, finals: int, waiting: list[Any], ended: bool
+    ) -> None:
+        """Puts an inlet back as a checkpoint had it."""
+        inlet.count = inlet.sequence = sequence
+        inlet.finals = finals
+        if waiting:
+            self.put(inlet, waiting, 0)
+        if ended:
+            self.end(inlet)
+        inlet.earlier = inlet.count
 
     def put(self, inlet: Inlet, values: list[Any], size: int) -> bool:
         """Queues a batch. False means that the inlet's backlog was already past its limit."""
@@ -57,8 +77,11 @@ class Mailbox:
         return True
 
     def end(self, inlet: Inlet) -> None:
+        if inlet.ended:  # a checkpoint had it so
+            return
         inlet.ended = self.fresh = True
         self.open -= 1
+        self.outer -= not inlet.inner
         if not inlet.batches:
             self.lacking -= 1
 
@@ -127,16 +150,14 @@ class Mailbox:
     def prepay(self) -> None:
         """Frees the senders of a task that lacks a message: its sender may be waiting on them."""
         for inlet in self.heavy:
-            if inlet.returned < inlet.arrived:
-                inlet.returned = inlet.arrived
+            if inlet.repay(inlet.arrived):
                 self.owed.append(inlet)
         self.heavy.clear()
 
     def settle(self) -> None:
         """The work in hand is done, so prompt inlets owe their credit."""
         for inlet in self.unsettled:
-            if inlet.returned < inlet.taken:
-                inlet.returned = inlet.taken
+            if inlet.repay(inlet.taken):
                 self.owed.append(inlet)
         self.unsettled.clear()
 

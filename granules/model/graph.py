@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
 from granules.kernel.schedule import Schedule
+from granules.model.context import Context
 from granules.model.errors import GraphError, unknown
 from granules.model.task import DatasetSpec, Items, Task
-
-if TYPE_CHECKING:
-    from granules.node.context import Context
 
 Work: TypeAlias = "Task | Callable[[Context], object]"
 Route: TypeAlias = str | Callable[[Any, int], int]
@@ -23,6 +22,9 @@ Placement: TypeAlias = int | str | Sequence[int | str] | None
 
 ROUTES = ("spread", "key", "broadcast", "same")
 MOST_INSTANCES = 1_000_000
+
+# A label is Mermaid, Markdown and HTML at once, so only what is inert in all three stays as it is.
+_ACTIVE = re.compile(r"[^\w -]|^[ -]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def whole_number(what: str, value: Any, least: int = 1, most: int | None = None) -> int:
@@ -175,9 +177,7 @@ class Graph:
 
     def mermaid(self) -> str:
         """A picture of the graph, as the text of a Mermaid flowchart."""
-        from granules.model.picture import flowchart
-
-        return flowchart(self)
+        return _flowchart(self)
 
     def freeze(self) -> None:
         """Refuses all further changes. Submitting the graph does this."""
@@ -240,3 +240,26 @@ def _nodes(placement: Placement) -> tuple[int | str, ...] | None:
         node if isinstance(node, str) else whole_number("a node in placement", node, least=0)
         for node in nodes
     )
+
+
+def _flowchart(graph: Graph) -> str:
+    ids = {stage: f"s{number}" for number, stage in enumerate(graph.stages)}
+    lines = []
+    for stage, id in ids.items():
+        label = _text(stage.name) + (f" x{stage.instances}" if stage.instances > 1 else "")
+        lines.append(f'{id}[["{label} (gang)"]]' if stage.gang else f'{id}["{label}"]')
+        for number, (name, spec) in enumerate(stage.datasets.items()):
+            kind = f" ({_text(spec.kind)})" if isinstance(spec, DatasetSpec) else ""
+            # It has no arrow, as whether it is read or written may be settled only at submit.
+            lines.append(f'{id}d{number}[("{_text(name)}{kind}")] --- {id}')
+    for edge in graph.edges:
+        label = edge.route if isinstance(edge.route, str) else "function"
+        if not edge.name.startswith(f"{edge.source.name}->{edge.target.name}"):
+            label = f"{_text(edge.name)} ({label})"
+        arrow = "-.->" if edge.feedback else "-->"
+        lines.append(f'{ids[edge.source]} {arrow}|"{label}"| {ids[edge.target]}')
+    return "\n    ".join(["flowchart LR", *lines])
+
+
+def _text(name: str) -> str:
+    return _ACTIVE.sub(lambda match: f"#{ord(match[0])};", name or " ")

@@ -1,16 +1,12 @@
-"""Tasks, and the values that they are given."""
-
-from __future__ import annotations
+"""Tasks, and descriptions of the data that they are given."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import attrs
 
 from granules.kernel.schedule import Schedule
-
-if TYPE_CHECKING:
-    from granules.node.context import Context
+from granules.model.context import Context
 
 
 class Task:
@@ -61,25 +57,3 @@ class Items:
     """Records that the host holds in memory, bound to a stage as a dataset is."""
 
     records: Sequence[Any]
-
-
-class Message(NamedTuple):
-    """A received value with its envelope. `sequence` counts from 0 per sender and receiver."""
-
-    value: Any
-    edge: str
-    key: Any
-    sender: int
-    sequence: int
-    final: bool
-
-
-class Upstream(NamedTuple):
-    """One sender, as far as this instance has taken its messages."""
-
-    edge: str
-    stage: str
-    sender: int
-    partial: bool
-    final: bool
-    ended: bool

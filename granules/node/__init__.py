@@ -1,1 +1,1 @@
-"""A node: a pool of threads that runs the instances placed on it."""
+"""A node: the process that runs instances. `main` builds its parts, and `job` those of one job."""

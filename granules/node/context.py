@@ -1,94 +1,84 @@
-"""`ctx`: what a task can do."""
+"""`ctx`, as `model.context` documents it. Names that are not there are for the engine."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.life import OPEN, TRIGGER
 from granules.kernel.mailbox import Taken
+from granules.kernel.routing import Misrouted
 from granules.kernel.schedule import Schedule, Trigger
 from granules.kernel.state import ACTIVATED, INITIALIZE
+from granules.model.context import Message, Upstream
 from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number
-from granules.model.task import Message, Upstream
+from granules.model.keys import index_of
+from granules.node.data.bindings import Bindings
+from granules.node.edges.port import EdgePort
 from granules.node.gang.collectives import Collectives
+from granules.node.instance import Instance
 from granules.wire.codec import ENVELOPE, LARGE, PLAIN, decode, encode, freeze
-from granules.wire.keys import index_of
+from granules.wire.frames import HOST
+from granules.wire.plan import REPORT_WINDOW
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
-    from granules.kernel.credit import Outlet
-    from granules.node.data.source import Input
-    from granules.node.instance import Instance
 
+class TaskContext(Collectives):
+    __slots__ = ("_box", "_data", "_only", "_rng", "_seen", "node", "ports", "reports")
 
-class Context(Collectives):
-    """One instance's view of its job. It belongs to the thread that runs the round."""
-
-    __slots__ = ("_box", "_direct", "_dirty", "_rng", "_seen", "index", "node", "size")
-
-    def __init__(self, instance: Instance) -> None:
-        self.index: int = instance.index
-        self.size: int = instance.size
-        self.node: int = instance.node.number
-        self._instance = instance
-        self._box = instance.life.box
-        self._lock = instance.node.lock
-        self._dirty = instance.node.dirty
-        self._direct: Outlet | None = None  # where all goes, if there is only one place
+    def __init__(self, instance: Instance, data: Bindings) -> None:
+        super().__init__(instance)
+        self.node: int = instance.links.number
+        self.ports: dict[str, EdgePort] = {}
+        self.reports = EdgePort(instance, "reports", "same")
+        self.reports.connect(instance.stage + instance.index, HOST, REPORT_WINDOW)
+        self._box, self._data = instance.life.box, data
+        self._only: Outlet | None = None  # where all goes, if there is only one place
         self._rng: Generator | None = None
         self._seen: set[Any] | None = None
 
     @property
     def round(self) -> int:
-        """The number of this round, from 0."""
-        return self._instance.life.round
+        return self.instance.life.round
 
     @property
     def now(self) -> float:
-        """The time on the clock that schedules follow: `time.monotonic()`, or a test's own."""
-        return self._instance.node.clock()
+        return self.instance.links.clock()
 
     @property
     def trigger(self) -> Trigger:
-        """Why this round runs."""
-        return TRIGGER[self._instance.votes]
+        return TRIGGER[self.instance.life.cause]
 
     @property
     def inputs_ended(self) -> bool:
-        """Whether all inputs had ended, and been taken, when this round began."""
-        return not self._instance.votes & OPEN
+        return not self.instance.life.cause & OPEN
 
     @property
     def cancelled(self) -> bool:
-        """Whether the job has failed or been cancelled. A long round should then return."""
-        return self._instance.job.cancelled
+        return self.instance.job.cancelled
 
     @property
     def stopping(self) -> bool:
-        """Whether `job.stop()` has been called. A source that loops in one round should end."""
-        return self._instance.life.stopped or self.cancelled
+        return self.instance.life.stopped or self.cancelled
 
     @property
     def rng(self) -> Generator:
-        """A numpy generator of this instance's own, which follows from the job's seed."""
         if self._rng is None:
             from numpy.random import SeedSequence, default_rng
 
-            instance = self._instance
-            place = (instance.number, instance.index)
-            self._rng = default_rng(SeedSequence(instance.job.plan.seed, spawn_key=place))
+            seed, place = self.instance.job.plan.seed, (self.instance.number, self.index)
+            self._rng = default_rng(SeedSequence(seed, spawn_key=place))
         return self._rng
 
     @property
     def upstream(self) -> list[Upstream]:
-        """Each sender, by edge and then by index."""
-        instance = self._instance
-        sources = instance.job.sources[instance.number]
-        with self._lock:
-            unread = {inlet for inlet, _, _ in instance.life.box.hand}
+        sources = self.instance.job.sources[self.instance.number]
+        with self.lock:
+            unread = {inlet for inlet, _, _ in self._box.hand}
             return [
                 Upstream(
                     inlet.edge,
@@ -98,14 +88,13 @@ class Context(Collectives):
                     inlet.finals > 0,
                     inlet.ended and not inlet.batches and inlet not in unread,
                 )
-                for inlet in instance.life.box.inlets
+                for inlet in self._box.inlets
             ]
 
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
-        """Takes the values that wait: all, or those of one edge, or at most `limit`."""
         box, lone = self._box, None
         if edge is None and limit is None and not box.unsettled:
-            with self._lock:
+            with self.lock:
                 lone = box.take_lone()
                 if box.owed:
                     self._repay()
@@ -134,7 +123,6 @@ class Context(Collectives):
         return found
 
     def messages(self, edge: str | None = None, limit: int | None = None) -> list[Message]:
-        """As `receive`, with each value's edge, key, sender, sequence number and final flag."""
         return list(self._messages(self._take(edge, limit)))
 
     def emit(
@@ -145,30 +133,19 @@ class Context(Collectives):
         final: bool = False,
         id: Any = None,
     ) -> None:
-        """Sends a value, as it is now, along every edge or along the one named `to`.
-
-        It waits while the receiver has no room. A receiver drops a second message with one `id`.
-        """
-        # The commonest case is written out here, as each further call would halve its rate.
-        outlet = self._direct
+        # The commonest case comes first, as the calls below would halve its rate.
         if (
-            outlet is not None
+            (only := self._only) is not None
             and type(value) in PLAIN
             and key is to is id is None
             and not final
-            and outlet.emitted < outlet.mark
             and (size := value.__sizeof__()) < LARGE
+            and only.push(value, size)
         ):
-            outlet.emitted += size
-            outlet.pending.append(value)
-            if not outlet.dirty:
-                outlet.dirty = True
-                self._dirty.append(outlet)
             return
-        instance = self._instance
+        instance, ports = self.instance, self.ports
         if instance.life.state is INITIALIZE:
             raise GraphError("setup cannot emit: use Schedule(at_start=True), and emit in run")
-        ports = instance.ports
         if to is not None and to not in ports:
             raise GraphError(f"{unknown('edge', to, ports)} (from {instance.plan.name!r})")
         if not ports:
@@ -176,7 +153,11 @@ class Context(Collectives):
                 f"{instance.plan.name!r} has no edge to emit along: connect it to a stage, or use "
                 "ctx.report to reach the host"
             )
-        routed = [(p, p.choose(key, id)) for p in (ports.values() if to is None else [ports[to]])]
+        try:
+            along = ports.values() if to is None else [ports[to]]
+            routed = [(port, port.choose(key, id)) for port in along]
+        except Misrouted as error:
+            raise GraphError(*error.args) from None
         encoded, size, buffers = encode(value)
         if key is not None or final or id is not None:
             if id is not None:
@@ -188,55 +169,67 @@ class Context(Collectives):
                 port.put(chosen, encoded, size, buffers)
 
     def report(self, value: Any) -> None:
-        """Sends a value to the host, which gets it from the `Job`."""
-        instance = self._instance
+        instance = self.instance
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
         if not instance.restoring:  # or else its setup has reported this before
-            instance.reports.put(instance.reports.outlets[0], *encode(value))
+            self.reports.put(self.reports.outlets[0], *encode(value))
 
     def publish(self, topic: str, value: Any, key: Any = None) -> None:
-        """Publishes a value to a stream, once all its subscribers have room."""
-        self._instance.node.streams.publish(self._instance, topic, value, key)
+        self._data.publisher.publish(topic, ((value, key),))
 
     def read(self, name: str, limit: int | None = None) -> Any:
-        """The next batch of a dataset's records. It is empty if none wait."""
-        return self._feed(name).read(None if limit is None else whole_number("limit", limit))
+        limit = None if limit is None else whole_number("limit", limit)
+        return source.read(limit) if (source := self._data.source(name)) else []
 
     def load(self, name: str) -> Any:
-        """All that is left of this instance's share of a dataset."""
-        return self._feed(name).load()
+        return source.load() if (source := self._data.source(name)) else []
 
     def write(self, name: str, records: Iterable[Any]) -> None:
-        """Writes records to a dataset."""
-        self._feed(name).write(records)
+        self._data.write(name, records)
 
     def finish(self) -> None:
-        """Makes this round the last, whatever the schedule says. In a gang, of all members."""
-        with self._lock:
-            self._instance.life.finish()
+        with self.lock:
+            self.instance.life.finish()
 
     def reschedule(self, schedule: Schedule) -> None:
-        """Replaces the schedule after this round. Its count, delay and period start then."""
         if not isinstance(schedule, Schedule):
             raise GraphError(f"reschedule takes a Schedule, not {schedule!r}")
-        self._instance.life.next_schedule = schedule
+        self.instance.life.reschedule(schedule)
 
-    def _open(self) -> None:
-        """Setup is over, so emitting may start."""
-        if len(self._instance.ports) == 1:
-            (port,) = self._instance.ports.values()
-            if len(port.outlets) == 1 and port.route in ("spread", "broadcast", "same"):
-                self._direct = port.outlets[0]
+    def exits(self, to_host: bool = False) -> list[EdgePort]:
+        """All its ports, or those that lead to the host."""
+        own = filter(None, [self.reports, self._data.publisher.port])
+        return [*own, *(() if to_host else self.ports.values())]
+
+    def allow_emitting(self) -> None:
+        if len(self.ports) == 1:
+            self._only = next(iter(self.ports.values())).only()
+
+    def save_state(self) -> dict[str, Any]:
+        """Its part of a checkpoint. The keys belong to the stored format."""
+        return {
+            "rng": self._rng and self._rng.bit_generator.state,
+            "ids": self._seen,
+            "letters": self.seat.unsent() if self.seat else [],
+            "ended edges": [name for name, port in self.ports.items() if port.outlets[0].ended],
+        }
+
+    def restore_state(self, saved: dict[str, Any]) -> None:
+        self._seen = saved["ids"]
+        if saved["rng"]:
+            self.rng.bit_generator.state = saved["rng"]
+        for to, value in saved["letters"]:
+            assert self.seat is not None
+            self.seat.outbox.append(self.seat.letter(to, value))
 
     def _take(self, edge: str | None, limit: int | None) -> Taken:
-        instance = self._instance
+        instance, box = self.instance, self._box
         if edge is not None and edge not in (sources := instance.job.sources[instance.number]):
             raise GraphError(f"{unknown('edge', edge, sources)} (to {instance.plan.name!r})")
         if limit is not None:
             limit = whole_number("limit", limit, least=0)
-        box = instance.life.box
-        with self._lock:
+        with self.lock:
             if box.unsettled and not box.whole:
                 box.settle()
             taken = box.take(edge, limit)
@@ -245,21 +238,19 @@ class Context(Collectives):
         return taken
 
     def _repay(self) -> None:
-        self._instance.node.repay(self._box)
-        self._instance.node.pool.fill()
+        self.instance.links.repay(self._box)
+        self.instance.links.pool.fill()
 
-    def _admit(self, inlet: Any, envelope: tuple[Any, ...]) -> bool:
+    def _admit(self, inlet: Inlet, envelope: tuple[Any, ...]) -> bool:
         """Notes what a message says of its sender. False means that it is a duplicate."""
-        inlet.finals += envelope[3]
-        if envelope[4] is None:
-            return True
-        id = decode(envelope[4])
-        self._seen = seen = self._seen or set()
-        if id in seen:
-            inlet.duplicates += 1
-            return False
-        seen.add(id)
-        return True
+        duplicate = False
+        if envelope[4] is not None:
+            id, self._seen = decode(envelope[4]), self._seen or set()
+            duplicate = id in self._seen
+            self._seen.add(id)
+        if duplicate or envelope[3]:
+            inlet.note(envelope[3], duplicate)
+        return not duplicate
 
     def _messages(self, taken: Taken) -> Iterator[Message]:
         for inlet, first, values in taken:
@@ -270,9 +261,3 @@ class Context(Collectives):
                         continue
                     _, value, key, final, _ = value
                 yield Message(decode(value), inlet.edge, decode(key), inlet.sender, sequence, final)
-
-    def _feed(self, name: str) -> Input:
-        feeds = self._instance.feeds
-        if name not in feeds:
-            raise GraphError(f"{unknown('dataset', name, feeds)} (of {self._instance.plan.name!r})")
-        return feeds[name]

@@ -1,179 +1,211 @@
-"""One job on one node: its instances, from their wiring to their end."""
-
-from __future__ import annotations
+"""One job on one node: its instances, from their building to their end."""
 
 import pickle
+import sys
+from functools import partial
 from math import inf
 from time import monotonic, process_time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from granules.kernel.credit import Inlet, Outlet
-from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
-from granules.node.data.source import Feed
-from granules.node.edges.relay import Relay
-from granules.node.edges.wiring import wire
-from granules.node.gang.members import Crew
-from granules.node.instance import Instance
-from granules.node.interrupt import interrupt
-from granules.node.quiet import Cycle
-from granules.node.stats import counters, delays
-from granules.node.streams import StreamFeed
-from granules.wire.failure import Failure
-from granules.wire.frames import COUNTS, DONE, ENDED, FAILED, HOST, REFUSED
+from granules.kernel.ending import expects_more, traffic
+from granules.kernel.routing import Port
+from granules.kernel.state import ACTIVATED, INITIALIZE
+from granules.model.errors import Cancelled
+from granules.node.data.bindings import StageAccess
+from granules.node.edges.wiring import Wiring
+from granules.node.gang.members import Gang
+from granules.node.instance import Instance, Scope
+from granules.node.links import Links
+from granules.node.recovery.pause import Checkpointer
+from granules.node.rounds import Runner
+from granules.node.services.broker import NodeBroker
+from granules.node.services.console import Console
+from granules.node.stats import Baseline, counters, delays
+from granules.plugin.broker import TopicDataset
+from granules.plugin.dataset import Dataset
+from granules.wire.frames import COUNTS, DONE, HOST
 from granules.wire.plan import GRACE, JobPlan
 
-if TYPE_CHECKING:
-    from granules.node.node import Node
-    from granules.node.recovery.pause import Keeper
 
-
-class Deployment:
+class NodeJob(Scope):
     """It is built without the node's lock, as that runs the user's code. All else holds it."""
 
-    def __init__(self, node: Node, plan: JobPlan, classes: list[type]) -> None:
-        self.node, self.plan, self.id, self.classes = node, plan, plan.id, classes
-        self.started = self.cancelled = self.reported = False
+    stages: list[dict[int, Runner]]
+
+    def __init__(
+        self, links: Links, plan: JobPlan, classes: list[type], console: Console, broker: NodeBroker
+    ) -> None:
+        super().__init__(links, plan, classes)
+        self.console, self.broker, self.reported = console, broker, False
         self.abandoned: list[str] = []
-        self.started_at, self.cpu_at_start = inf, process_time()
-        self.delays_at_start = delays(node)
-        self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
-        self.probes: set[int] = set()
-        self.inlets: dict[int, Inlet] = {}
-        self.outlets: dict[int, Outlet] = {}
-        self.relays: dict[int, Relay] = {}
-        self.fans: dict[int, int] = {}  # by channel to a relay, the receivers behind it
-        self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge
-        for edge in plan.edges:
-            self.sources[edge.target][edge.name] = plan.stages[edge.source].name
-        self.streams: list[StreamFeed] = []
+        self.baseline = Baseline(inf, process_time(), delays(links.pool))
         self.stages = [self._build(number) for number in range(len(plan.stages))]
         self.instances = [instance for stage in self.stages for instance in stage.values()]
         self.alive = len(self.instances)
-        self.cycles = [Cycle(self, stages) for stages in plan.cycles]
+        self.wiring = wiring = Wiring(self)
         for edge in plan.edges:
-            wire(self, edge)
-        self.crews = {
-            stage.first: Crew(self, list(members.values()))
+            for port in wiring.wire(edge):
+                self.stages[edge.source][port.instance.index].ctx.ports[edge.name] = port
+        self.outlets = wiring.outlets + [
+            port.outlets[0] for one in self.instances for port in one.ctx.exits(to_host=True)
+        ]
+        self.gangs = [
+            Gang(list(members.values()))
             for stage, members in zip(plan.stages, self.stages, strict=True)
             if stage.gang and members
-        }
-        self.keeper: Keeper | None = None
-        if plan.writer is not None:
-            from granules.node.recovery.pause import Keeper
+        ]
+        for seat in (seat for gang in self.gangs for seat in gang.seats):
+            self.stages[seat.member.number][seat.member.index].ctx.seat = seat
+        for stages, cycle in zip(plan.cycles, wiring.cycles, strict=True):
+            for member in (member for stage in stages for member in self.stages[stage].values()):
+                cycle.join(member.life, member.ctx.ballot)
+        self.checkpointer = (
+            Checkpointer(self, self.instances, wiring) if plan.checkpointed else None
+        )
 
-            self.keeper = Keeper(self, plan.writer)
+    def attach(self) -> None:
+        links = self.links
+        links.inlets.update({inlet.id: inlet for inlet in self.wiring.inlets})
+        links.outlets.update({outlet.id: outlet for outlet in self.outlets})
+        links.steps.update({gang.id: gang.receive for gang in self.gangs})
+        for instance in self.instances:
+            for source in instance.data.sources.values():
+                source.open()
+
+    def detach(self) -> None:
+        """Frames that are still on their way to it will find no one."""
+        links = self.links
+        self.cancel()
+        for inlet in self.wiring.inlets:
+            del links.inlets[inlet.id]
+            inlet.refuse()
+        for outlet in self.outlets:
+            del links.outlets[outlet.id]
+        for gang in self.gangs:
+            del links.steps[gang.id]
+            gang.bulk.clear()
+        links.pool.timers.forget(self.id)
+        links.virtual.timers.forget(self.id)
+        for instance in filter(Runner.is_over, self.instances):
+            instance.release()
+        self.reported, self.checkpointer = True, None
+        self.plan.stages.clear()
 
     def start(self) -> None:
         if not self.cancelled:
-            self.started, self.started_at = True, self.node.clock()
+            self.started, self.baseline = True, self.baseline._replace(started=self.links.clock())
+            over = self.checkpointer.start() if self.checkpointer else ()
             for instance in self.instances:
-                instance.start()
+                instance.skip() if instance in over else instance.start()
 
     def stop(self) -> None:
         for instance in self.instances:
             instance.stop()
 
     def resume(self) -> None:
-        if self.keeper is not None:
-            self.keeper.resume()
-
-    def fail(self, failure: Failure) -> None:
-        if not self.cancelled:
-            self.node.flush()
-            self.node.post(HOST, (FAILED, self.id, failure))
-            self.cancel()
+        if self.checkpointer is not None:
+            self.checkpointer.resume()
 
     def cancel(self) -> None:
         if not self.cancelled:
-            self.node.flush()  # what was reported before still counts
+            self.links.flush()  # what was reported before still counts
             self.cancelled = True
             for instance in self.instances:
                 instance.cancel()
-            if self.keeper is not None:
-                self.keeper.check()
+            self.rested()
             if self.alive:
-                self.node.pool.at(monotonic() + GRACE, self._abandon, self.id)
+                self.links.pool.at(monotonic() + GRACE, self._abandon, self.id)
 
-    def release(self) -> None:
-        """Lets go of the user's objects now, as the rest must wait for the collector."""
-        for instance in self.instances:
-            if instance.life.state is TERMINATE:
-                instance.release()
-        for crew in self.crews.values():
-            crew.bulk.clear()
-        self.reported, self.keeper = True, None
-        self.plan.stages.clear()
-
-    def ended(self, instance: Instance) -> None:
-        """An instance has terminated: the end travels on, and its senders need not wait for it."""
-        node = self.node
-        node.flush()
-        if not self.cancelled:
-            for port in instance.ports.values():
-                for outlet in port.outlets:
-                    self.end_outlet(outlet)
-            for inlet in instance.life.box.inlets:
-                inlet.batches.clear()
-                if not inlet.ended:
-                    inlet.refused = True
-                    node.send(inlet.rank, (REFUSED, inlet.id))
-        instance.reports.outlets[0].end()
+    def ended(self) -> None:
         self.alive -= 1
-        if self.probes:
-            self.answer_probes()
+        if self.watchers:
+            self.rested()
         if not self.alive:
             self._report()
 
-    def end_outlet(self, outlet: Outlet) -> None:
-        if not outlet.ended:
-            outlet.port.changed(-outlet.full)
-            outlet.end()
-            self.node.send(outlet.rank, (ENDED, outlet.id))
+    def probe(self, number: int) -> None:
+        """Tells the host a cycle's counts, once its members here are passive."""
 
-    def answer_probes(self) -> None:
-        for number in list(self.probes):
-            if number < 0 and self.keeper is not None:
-                self.keeper.check()
-            elif (counts := self.cycles[number].counts()) is not None:
-                self.probes.discard(number)
-                self.node.post(HOST, (COUNTS, self.id, number, counts))
+        def answer() -> bool:
+            if (counts := self.wiring.cycles[number].counts(self.links.clock())) is not None:
+                self.links.post(HOST, (COUNTS, self.id, number, counts))
+            return counts is not None
+
+        self.on_rest(answer)
+
+    def close_cycle(self, number: int) -> None:
+        self.links.flush()
+        for outlet in self.wiring.cycles[number].feedback:
+            self.links.end_outlet(outlet)
+
+    def standstill(self) -> tuple[tuple[int, int], list[str]] | None:
+        """None if it can move on this node unaided. Else its counts, and who waits for what."""
+        if not self.started or self.cancelled or (self.checkpointer and self.checkpointer.paused):
+            return None
+        waits = []
+        for instance in self.instances:
+            if instance.is_over():
+                continue
+            cause = _cause(instance)
+            if cause in instance.ctx.exits(to_host=True) or self.broker.waits_for_others(instance):
+                return None
+            if isinstance(cause, Port):
+                waits.append(f"{instance} waits for room on edge {cause.name!r}")
+            elif cause is not None:
+                waits.append(f"{instance} waits in {cause}")
+            elif instance.work is not None or expects_more(instance.life, instance.ctx.ballot):
+                return None
+        outlets, inlets = self.wiring.outlets, self.wiring.inlets
+        sent, received = traffic(outlets, inlets)
+        sent += sum(gang.sent for gang in self.gangs) + sum(i.returned + i.refused for i in inlets)
+        received += sum(g.received for g in self.gangs) + sum(
+            o.returned + o.closed for o in outlets
+        )
+        return (sent, received), waits[:5]
+
+    def counters(self, spans: bool) -> dict[str, Any]:
+        return counters(self, self.stages, self.gangs, self.wiring.fans, self.baseline, spans)
+
+    def dataset(self, number: int, name: str) -> Dataset:
+        plan = self.plan.stages[number].datasets[name]
+        dataset: Dataset = pickle.loads(plan.maker)()
+        if isinstance(dataset, TopicDataset):
+            dataset.access = StageAccess(self, self.broker, plan.claim)
+        return dataset
+
+    def _build(self, number: int) -> dict[int, Runner]:
+        stage = self.plan.stages[number]
+        indices = [index for index, rank in enumerate(stage.ranks) if rank == self.links.rank]
+        datasets = {name: self.dataset(number, name) for name in stage.datasets if indices}
+        return {
+            n: Runner(
+                self, number, n, pickle.loads(stage.task), datasets, self.console, self.broker
+            )
+            for n in indices
+        }
 
     def _abandon(self) -> None:
-        stuck = [i for i in self.instances if i.life.state is not TERMINATE]
+        stuck = [i for i in self.instances if not i.is_over()]
         begun = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
         running = [i for i in begun if i.waits_for is None]
         for instance in running:
-            self.node.pool.abandon(instance.worker)
-            interrupt(instance)
+            self.links.pool.abandon(instance.worker)
+            _interrupt(instance)
         # The others are only queued, perhaps behind these, and their teardown is still to run.
         self.abandoned = [f"{_doing(i)} of {i}" for i in running]
-        self.node.pool.at(monotonic() + GRACE / 4, self._report, self.id)
+        self.links.pool.at(monotonic() + GRACE / 4, self._report, self.id)
 
     def _report(self) -> None:
         if not self.reported:
             self.reported = True
-            self.node.post(HOST, (DONE, self.id, counters(self, spans=True), self.abandoned))
+            self.links.post(HOST, (DONE, self.id, self.counters(spans=True), self.abandoned))
 
-    def _build(self, number: int) -> dict[int, Instance]:
-        stage = self.plan.stages[number]
-        indices = [index for index, rank in enumerate(stage.ranks) if rank == self.node.rank]
-        if not indices:
-            return {}
-        datasets = {name: pickle.loads(plan.maker)() for name, plan in stage.datasets.items()}
-        inputs = bool(datasets or self.sources[number])
-        inputs |= any(stream.subscribes for stream in stage.streams.values())
-        instances = {}
-        for index in indices:
-            instance = Instance(self, number, index, pickle.loads(stage.task), inputs)
-            instances[index] = instance
-            self.outlets[stage.first + index] = instance.reports.outlets[0]
-            for name, plan in stage.datasets.items():
-                share = plan.shares.get(index, ())
-                instance.feeds[name] = Feed(instance, name, datasets[name], share, plan.failure)
-            for name, stream in stage.streams.items():
-                feed = instance.feeds[name] = self.node.streams.feed(instance, name, stream)
-                self.streams.append(feed)
-        return instances
+
+def _cause(instance: Runner) -> object:
+    if instance.work is not None:
+        blocked = instance.waits_for is not None and instance.worker.blocked
+        return instance.waits_for if blocked else None
+    return next((port for port in instance.ctx.exits() if port.held), None)
 
 
 def _doing(instance: Instance) -> str:
@@ -181,3 +213,19 @@ def _doing(instance: Instance) -> str:
     if life.state is ACTIVATED:
         return f"round {life.round}"
     return "setup" if life.state is INITIALIZE else "teardown"
+
+
+def _interrupt(instance: Instance) -> None:
+    """Raises `Cancelled` in an abandoned round's thread, at its next line of Python."""
+    import ctypes
+
+    thread = instance.worker.thread
+    if instance.life.state is not ACTIVATED or thread is None or thread.ident is None:
+        return
+    frame = sys._current_frames().get(thread.ident)
+    if frame is None or (frame.f_globals.get("__package__") or "").startswith("granules."):
+        # Inside the engine an exception could leave the lock in the wrong hands.
+        instance.links.pool.at(monotonic() + 0.01, partial(_interrupt, instance), None)
+        return
+    ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(Cancelled)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)

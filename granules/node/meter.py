@@ -1,4 +1,4 @@
-"""The always-on counters of an instance and of a gang's node. Times are seconds of `node.clock`."""
+"""The always-on counters of an instance and of a gang's node. Times are in seconds."""
 
 from math import inf
 from typing import Final
@@ -26,6 +26,10 @@ class Meter:
         self.setup = self.since = 0.0  # since it was queued, or its round began
         self.set_up = self.torn_down = self.ended = self.held_since = inf  # when each began
         self.published = self.published_bytes = 0
+
+    def end_hold(self, now: float) -> None:
+        self.held += max(now - self.held_since, 0)
+        self.held_since = inf
 
 
 class Steps:

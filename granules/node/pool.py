@@ -27,6 +27,7 @@ from typing import Any, Final
 
 from granules.kernel.timers import Timers
 from granules.plugin.transport import Arrival, Transport
+from granules.wire.plan import Settings
 from granules.wire.threads import start_afresh
 
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
@@ -75,21 +76,18 @@ class Pool:
         transport: Transport,
         dispatch: Callable[[Sequence[Arrival]], None],
         flush: Callable[[], bool],
-        threads: int,
-        capped: bool,
-        spin: bool,
-        crowded: bool,
+        settings: Settings,
     ) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a plugin that is handed a frame may call back in
         self.transport, self.dispatch, self.flush = transport, dispatch, flush
         self.timers = Timers()
         self.ready: deque[Any] = deque()
-        self.threads = self.limit = threads
-        self.capped, self.spins = capped, spin
-        self.crowded = crowded  # nodes outnumber cores, so each empty poll gives the core away
+        self.threads = self.limit = settings.threads
+        self.capped, self.spins = settings.capped, not settings.in_host
+        self.crowded = not settings.spin  # then each empty poll gives the core away
         self.hogged_until = 0.0
         self.running = 0
-        self.closing = False
+        self.closing = self.dispatching = False
         self.workers: set[Worker] = set()
         self.idle: list[Worker] = []
         self.sleeper: Worker | None = None  # the one in `transport.wait`
@@ -109,6 +107,12 @@ class Pool:
         ready = self.ready
         while ready and self.running < self.limit:
             self._start(ready.popleft(), me)
+
+    def attend(self) -> None:
+        """Follows a change that may have come from outside the pool, which then does not know."""
+        if not self.dispatching:
+            self.flush()
+            self.fill()
 
     def wait(self, me: Worker) -> None:
         """Returns once `resume(me)` has been called, which may be while `me.blocked` was set."""

@@ -1,52 +1,63 @@
 """What a node tells the host of a job's progress, in built-in types."""
 
-from __future__ import annotations
-
 import os
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
+from granules.node.gang.members import Gang
+from granules.node.instance import Instance, Scope
 from granules.node.meter import MOST_SPANS
-
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
-    from granules.node.job import Deployment
-    from granules.node.node import Node
-    from granules.wire.plan import EdgePlan
+from granules.node.pool import Pool
+from granules.node.rounds import Runner
+from granules.wire.plan import EdgePlan
 
 
-def counters(job: Deployment, spans: bool) -> dict[str, Any]:
-    node, now, wall = job.node, job.node.clock(), time.time()
-    cpu, before = time.process_time() - job.cpu_at_start, job.delays_at_start
-    crowded = sum(max(delay - before.get(id, 0), 0) for id, delay in delays(node).items())
+class Baseline(NamedTuple):
+    """When a job started, and the node's processor time and `delays` when it was built."""
+
+    started: float
+    cpu: float
+    delays: dict[int | None, int]
+
+
+def counters(
+    job: Scope,
+    stages: Sequence[Mapping[int, Runner]],
+    gangs: Sequence[Gang],
+    fans: dict[int, int],
+    before: Baseline,
+    spans: bool,
+) -> dict[str, Any]:
+    instances = [instance for stage in stages for instance in stage.values()]
+    now, wall, cpu = job.links.clock(), time.time(), time.process_time() - before.cpu
+    crowded = sum(max(t - before.delays.get(id, 0), 0) for id, t in delays(job.links.pool).items())
+    begun = [(i, _under_way(i)) for i in instances] if spans and job.spans is not None else []
     return {
-        "node": (node.number, os.getpid(), cpu, _memory(), crowded / 1e9),
+        "node": (job.links.number, os.getpid(), cpu, _memory(), crowded / 1e9),
         "epoch": wall - now,  # added to a time of this node, gives one since the epoch
-        "instances": [(i.number, *_instance(i, now)) for i in job.instances],
-        "edges": [_edge(job, edge, now) for edge in job.plan.edges],
+        "instances": [(i.number, *_instance(i, fans, before.started, now)) for i in instances],
+        "edges": [_edge(edge, stages, fans, now) for edge in job.plan.edges],
         "datasets": [
-            (i.number, feed.name, feed.progress(), feed.records, feed.skipped, *feed.traffic())
-            for i in job.instances
-            for feed in i.feeds.values()
+            (i.number, name, *_dataset(i, name)) for i in instances for name in i.plan.datasets
         ],
         "gangs": [  # copies, as they are encoded once the node's lock has been let go
-            (crew.seats[0].member.number, crew.steps.kept[:], crew.steps.count, crew.steps.rest[:])
-            for crew in job.crews.values()
+            (gang.seats[0].member.number, gang.steps.kept[:], gang.steps.count, gang.steps.rest[:])
+            for gang in gangs
         ],
-        "spans": _spans(job, now) if spans else [],
+        "spans": (job.spans or [] if spans else [])
+        + [(i.number, i.index, *span, now) for i, span in begun if span],
         "spans_cut": len(job.spans or ()) >= MOST_SPANS,
     }
 
 
-def _spans(job: Deployment, now: float) -> list[tuple[Any, ...]]:
-    """Those that have ended, and up to now those that have not."""
-    if job.spans is None:
-        return []
-    begun = [(instance, _under_way(instance)) for instance in job.instances]
-    return job.spans + [(i.number, i.index, *span, now) for i, span in begun if span]
+def _dataset(instance: Runner, name: str) -> tuple[Any, ...]:
+    if (source := instance.data.sources.get(name)) is None:
+        return None, 0, 0, 0, 0
+    return source.progress(), *source.counts()
 
 
 def _under_way(instance: Instance) -> tuple[int | str, float] | None:
@@ -65,7 +76,9 @@ def _under_way(instance: Instance) -> tuple[int | str, float] | None:
     return None
 
 
-def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
+def _instance(
+    instance: Runner, fans: dict[int, int], started: float, now: float
+) -> tuple[Any, ...]:
     """The fields of `InstanceStats`, in order."""
     life, meter = instance.life, instance.meter
     queued, busy, cpu = meter.queued, meter.busy, meter.busy - meter.off_cpu
@@ -79,13 +92,13 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
                 used = time.clock_gettime(time.pthread_getcpuclockid(worker.thread.ident))
                 cpu += min(used - worker.cpu, now - meter.since)
     waiting = now - instance.waits_since if instance.waits_for is not None else 0
-    in_gang = instance.seat is not None and instance.seat.call is instance.waits_for
-    outlets = [outlet for port in instance.ports.values() for outlet in port.outlets]
-    fans, end = instance.job.fans, min(meter.ended, now)
-    blocked, reports = meter.blocked + (0 if in_gang else waiting), instance.reports.outlets[0]
+    in_gang = instance.ctx.seat is not None and instance.ctx.seat.call is instance.waits_for
+    outlets = [outlet for port in instance.ctx.ports.values() for outlet in port.outlets]
+    end = min(meter.ended, now)
+    blocked, reports = meter.blocked + (0 if in_gang else waiting), instance.ctx.reports.outlets[0]
     return (
         instance.index,
-        instance.node.number,
+        instance.links.number,
         life.state,
         life.round,
         instance.failures,
@@ -96,7 +109,7 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
         meter.held + max(now - meter.held_since, 0) + blocked,
         meter.synced + (waiting if in_gang else 0),
         max(end - meter.set_up, 0.0),
-        end - min(instance.job.started_at, end),
+        end - min(started, end),
         sum(inlet.sequence for inlet in life.box.inlets),
         sum(inlet.taken for inlet in life.box.inlets),
         sum((outlet.count + outlet.dropped) * fans.get(outlet.id, 1) for outlet in outlets),
@@ -110,10 +123,12 @@ def _instance(instance: Instance, now: float) -> tuple[Any, ...]:
     )
 
 
-def _edge(job: Deployment, edge: EdgePlan, now: float) -> dict[str, float]:
-    ports = [instance.ports[edge.name] for instance in job.stages[edge.source].values()]
-    outlets = [(o, job.fans.get(o.id, 1)) for port in ports for o in port.outlets]
-    owners = job.stages[edge.target].values()
+def _edge(
+    edge: EdgePlan, stages: Sequence[Mapping[int, Runner]], fans: dict[int, int], now: float
+) -> dict[str, float]:
+    ports = [instance.ctx.ports[edge.name] for instance in stages[edge.source].values()]
+    outlets = [(o, fans.get(o.id, 1)) for port in ports for o in port.outlets]
+    owners = stages[edge.target].values()
     inlets = [
         inlet for owner in owners for inlet in owner.life.box.inlets if inlet.edge == edge.name
     ]
@@ -135,13 +150,13 @@ def _edge(job: Deployment, edge: EdgePlan, now: float) -> dict[str, float]:
     }
 
 
-def delays(node: Node) -> dict[int | None, int]:
+def delays(pool: Pool) -> dict[int | None, int]:
     """By worker, the nanoseconds for which it could have run and had no core. Only Linux tells.
 
     Nothing else sets a round that sleeps apart from one that other programs crowd out.
     """
     found = {}
-    for worker in list(node.pool.workers):
+    for worker in list(pool.workers):
         id = worker.thread.native_id if worker.thread else None
         with suppress(OSError), open(f"/proc/self/task/{id}/schedstat", "rb", 0) as file:
             found[id] = int(file.read(100).split()[1])

@@ -2,8 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from granules.plugin.broker import Broker, Selection, Subscription
-from granules.plugin.dataset import Batch, Dataset, Partition, Reader, Replacement, Sink
+import granules.plugin.topics as topics
+from granules.plugin.broker import (
+    Broker,
+    Claim,
+    Claimant,
+    Keyed,
+    Lease,
+    Selection,
+    Subscription,
+    TopicDataset,
+)
+from granules.plugin.channels import Channel, Channels, Packed
+from granules.plugin.dataset import Batch, Dataset, Feed, Partition, Reader, Replacement, Sink
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
 from granules.plugin.observer import Event, Observer
 from granules.plugin.options import check_options
@@ -18,12 +29,20 @@ __all__ = [
     "Arrival",
     "Batch",
     "Broker",
+    "Channel",
+    "Channels",
+    "Claim",
+    "Claimant",
     "Dataset",
     "Event",
+    "Feed",
+    "Keyed",
     "Launcher",
+    "Lease",
     "NodeHandle",
     "NodeOrder",
     "Observer",
+    "Packed",
     "Partition",
     "Place",
     "Plugins",
@@ -33,10 +52,12 @@ __all__ = [
     "Selection",
     "Sink",
     "Subscription",
+    "TopicDataset",
     "Transport",
     "check_options",
     "hookimpl",
     "replacing",
+    "topics",
 ]
 
 

@@ -1,13 +1,19 @@
-"""The contract of a broker, which carries a deployment's streams in place of the transport."""
+"""The contract of a broker, which carries a deployment's streams."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+from granules.plugin.channels import Channels
+from granules.plugin.dataset import Dataset
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+Keyed: TypeAlias = Sequence[tuple[Any, str | int | None]]
+"""Values, each with its key."""
 
 
 class Selection(NamedTuple):
@@ -25,11 +31,60 @@ class Selection(NamedTuple):
     topics: bool
 
 
+class Claimant(NamedTuple):
+    """One instance of a `Claim`: whether that has a journal, and its job's classes for `thaw`."""
+
+    claim: int
+    index: int  # type: ignore[assignment]
+    journalled: bool
+    classes: Mapping[str, type]
+
+
+class Claim(NamedTuple):
+    """A stage's wish for a topic, with the rank of each instance.
+
+    With checkpoints, ranks may change, and `journal` is the path of a file that the broker may
+    keep in the checkpoints' folder.
+    """
+
+    id: int
+    topic: str
+    topics: bool
+    ranks: Sequence[int]
+    journal: str | None
+
+
+class Lease:
+    """What a broker holds in the host for a `Claim`. One that is itself a log needs nothing.
+
+    All but `sync` are called with the lock of its `Channels` held.
+    """
+
+    backlog: int = 0
+    """The bytes that it holds until the next checkpoint. Many bring that forward."""
+
+    def start(self) -> None:
+        """What is published from now on is for the stage."""
+
+    def stop(self) -> None:
+        """Its instances' input is to end, after all that has been published by now."""
+
+    def sync(self, last: bool) -> None:
+        """A checkpoint is being written: makes what has been published as safe as that."""
+
+    def release(self) -> None:
+        """The job has ended."""
+
+
 class Subscription(ABC):
     """One instance's messages, each once and in order. No method waits, or calls `notify`."""
 
     skipped: int = 0
     """The malformed messages that it has left out, as it was asked to."""
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that have been taken and the messages that wait, if it can tell."""
+        return 0, 0
 
     @abstractmethod
     def take(self, limit: int | None) -> list[Any]:
@@ -43,6 +98,9 @@ class Subscription(ABC):
     def position(self) -> Any:
         """The position after all that has been taken, for a checkpoint."""
 
+    def committed(self, position: Any) -> None:  # noqa: B027 (a log keeps its messages anyway)
+        """No recovery will go back before this position."""
+
     @abstractmethod
     def stop(self) -> None:
         """Makes it end after all that has been published by now."""
@@ -53,7 +111,7 @@ class Subscription(ABC):
 
 
 class Broker(ABC):
-    """A log of messages by topic. Any thread may use it.
+    """Messages by topic. Any thread may use it.
 
     It is built from the options of `Runtime(streams=)`, in the host and on each node that uses
     streams. Options whose names end in `_file` are paths, and have been made absolute. The
@@ -63,13 +121,26 @@ class Broker(ABC):
     A key is None, a short ASCII string with no spaces, or a whole number that stands for any other.
     """
 
+    withdraws: bool = False
+    """Whether a `publish` that is cancelled in time has surely reached nobody."""
+
+    def attach(self, channels: Channels) -> None:  # noqa: B027 (most have a network of their own)
+        """Follows the constructor, or in the host `open`, with a way to reach the other ranks."""
+
+    def lease(self, claim: Claim) -> Lease:
+        """The host calls it for each stage that subscribes, before its instances do."""
+        return Lease()
+
     @abstractmethod
     def open(self) -> None:
         """Makes sure that the broker can be used. The host calls it before any node starts."""
 
     @abstractmethod
     def position(self) -> Any:
-        """The end of all that has been published: a small value of built-in types, not None."""
+        """The end of all that has been published: a small value of built-in types.
+
+        None means that it is no log, and carries only what has been claimed.
+        """
 
     @abstractmethod
     def subscribe(
@@ -77,14 +148,56 @@ class Broker(ABC):
     ) -> Subscription:
         """What follows a position. It does not wait, and `notify` says that its state changed."""
 
-    @abstractmethod
-    def publish(self, topic: str, values: Sequence[tuple[Any, str | int | None]]) -> Future[None]:
-        """Stores values with their keys, as they are now, in order. A cancel stops the trying."""
+    def subscribe_as(
+        self, claimant: Claimant, selection: Selection, position: Any, notify: Callable[[], None]
+    ) -> Subscription:
+        """What the runtime calls, for a broker that must know who subscribes."""
+        return self.subscribe(selection, position, notify)
 
     @abstractmethod
-    def end(self, topic: str) -> Future[None]:
+    def publish(self, topic: str, values: Keyed) -> Future[None] | None:
+        """Stores values, as they are now, in order. A cancel stops the trying. None is done."""
+
+    def check(self, topic: str, values: Keyed) -> None:  # noqa: B027 (some take anything)
+        """Raises what `publish` would, for values that must first wait for a checkpoint."""
+
+    def publish_once(
+        self, topic: str, values: Keyed, writer: str, first: int
+    ) -> Future[None] | None:
+        """As `publish`, in the host, of a writer's values from number `first`. It may repeat."""
+        return self.publish(topic, values)
+
+    def awaits(self, publishing: Future[None]) -> int | None:
+        """The claim whose lack of room holds a `publish` back, so that a deadlock can be found."""
+        return None
+
+    @abstractmethod
+    def end(self, topic: str) -> Future[None] | None:
         """Marks the end of a topic or a pattern, after all that has been stored."""
 
     @abstractmethod
     def close(self) -> None:
         """Fails what is under way, and frees every thread and connection."""
+
+
+class Access(Protocol):
+    """A stage's way to the broker, through the runtime, which knows of waits and checkpoints."""
+
+    def subscribe(
+        self, index: int, selection: Selection, position: Any, notify: Callable[[], None]
+    ) -> Subscription:
+        """As the broker's, for that instance. The position None is where the job started."""
+
+    def publish(self, index: int, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
+        """As `ctx.publish` of that instance, for each value and key."""
+
+
+class TopicDataset(Dataset):
+    """A dataset that lives on the broker. As an input it claims `topic`, and has `Feed`s."""
+
+    follow = pushed = True
+    topic: str
+    topics: bool
+
+    access: Access
+    """The runtime sets it, before `open` or `sink`."""

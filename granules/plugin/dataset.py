@@ -59,6 +59,25 @@ class Reader(ABC):
         """Frees files and threads. No `notify` follows."""
 
 
+class Feed(Reader):
+    """An open partition that records are pushed to, as from a broker. See `Dataset.pushed`.
+
+    Its own methods may be called from any thread, and never wait or call `notify`.
+    """
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that have been taken and the records that wait, if it can tell."""
+        return 0, 0
+
+    @abstractmethod
+    def state(self) -> tuple[bool, bool]:
+        """Whether records or a failure wait, and whether more may yet come."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Makes it end after all that has been sent to it by now."""
+
+
 class Sink(ABC):
     """One instance's output. One thread uses it at a time."""
 
@@ -93,6 +112,10 @@ class Replacement(ABC):
     def sink(self, index: int, writer: str | None = None) -> Sink:
         """As `Dataset.sink`, into the draft."""
 
+    def rehearsal(self, index: int) -> Sink | None:
+        """As `Dataset.rehearsal`, for the draft."""
+        return None
+
     @abstractmethod
     def commit(self) -> None:
         """Puts the draft in the old records' place. With no draft, that has been done."""
@@ -113,6 +136,12 @@ class Dataset(ABC):
 
     follow: bool = False
     """Whether partitions stay open for more records, until the job is stopped."""
+
+    pushed: bool = False
+    """Whether its followed partitions are `Feed`s, which open at once and without waiting.
+
+    They bring a round only when records wait, can end by themselves, and drain after a stop.
+    """
 
     @abstractmethod
     def partitions(self, instances: int) -> Sequence[Partition]:

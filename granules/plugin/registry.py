@@ -13,9 +13,6 @@ import granules.plugin.hooks
 from granules.model.errors import GranulesError, unknown
 from granules.plugin.observer import check_observer
 
-BUILT_IN = {"dataset": ["stream"]}
-"""What the engine gives itself, as it rides on the transport."""
-
 
 @cache
 def _installed() -> list[Any]:
@@ -78,7 +75,7 @@ class Plugins:
         table = self.table(what)
         if name not in table:
             notes = "".join(f" (plugin {p} is broken: {why})" for p, why in self.broken.items())
-            raise GranulesError(unknown(what, name, [*table, *BUILT_IN.get(what, ())]) + notes)
+            raise GranulesError(unknown(what, name, table) + notes)
         return table[name][1]
 
     def load(self, what: str, name: str) -> Any:

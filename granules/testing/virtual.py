@@ -1,65 +1,66 @@
 """The real engine on a clock that a test moves, so that an hour of ticks takes no time."""
 
-from __future__ import annotations
-
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from math import inf
 from time import monotonic
-from typing import Any
 
-from granules.host.job import Job
+from granules.host.cluster.clock import Clock
 from granules.host.runtime import Runtime
 from granules.kernel.schedule import seconds
 from granules.kernel.timers import Timers
-from granules.model.graph import Graph, Work
 from granules.model.task import DatasetSpec
+from granules.wire.orders import Advance
 
 
-class _VirtualJob(Job):
-    runtime: VirtualRuntime
+class _VirtualClock(Clock):
+    virtual = True
 
-    def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
-        runtime, deadline = self.runtime, monotonic() + timeout
+    def __init__(self) -> None:
+        self.time, self.deadlines = 0.0, Timers()
+
+    def wait(self, news: threading.Condition, holds: Callable[[], bool], timeout: float) -> bool:
+        deadline = monotonic() + timeout
         # The first question lets the node settle, so the clock moves only if nothing else would.
-        while not condition() and monotonic() < deadline:
-            before = runtime.now
-            if not condition() and runtime._move(inf, one_tick=True) == before:
-                super()._wait(condition, 0.01)
-        return condition()
+        while not holds() and monotonic() < deadline:
+            before = self.advance(0)
+            if not holds() and self._move(inf, one_tick=True) == before:
+                super().wait(news, holds, 0.01)
+        return holds()
 
-    def _expire(self) -> None:
-        with self._cluster.lock:
-            self._run.stop(loops=True)
+    def after(self, seconds: float, call: Callable[[], None], owner: object) -> None:
+        self.deadlines.add(self.time + seconds, call)
+
+    def advance(self, span: float) -> float:
+        until = self.time + span
+        while self.deadlines.next <= until:
+            self._move(until)
+        return self._move(until)
+
+    def _move(self, until: float, one_tick: bool = False) -> float:
+        (rank,) = self.cluster.ready()
+        (self.time,) = self.cluster.ask(
+            [(rank, Advance(min(until, self.deadlines.next), one_tick))]
+        )
+        self.time = float(self.time)
+        with self.cluster.lock:
+            self.deadlines.fire(self.time)
+        return self.time
 
 
 class VirtualRuntime(Runtime):
-    """One node in this process, whose schedules and `ctx.now` follow a virtual clock.
+    """One node in this process, whose schedules, `ctx.now` and `stop_after` follow a virtual clock.
 
     The clock starts at 0, and stands still while rounds run. It moves in `advance`, and from tick
     to tick while the test waits for a job's next value or its result.
     """
 
-    _job_type = _VirtualJob
-    _virtual = True
-
     def __init__(
         self, plugins: Iterable[object] = (), datasets: Mapping[str, DatasetSpec] | None = None
     ) -> None:
-        super().__init__(1, 1, "inproc", plugins=plugins, datasets=datasets)
-        self._time, self._deadlines = 0.0, Timers()
-
-    def submit(
-        self, work: Graph | Work, *, stop_after: float | timedelta | None = None, **options: Any
-    ) -> Job:
-        """As `Runtime.submit`, with `stop_after` on the virtual clock."""
-        limit = None if stop_after is None else seconds(stop_after)
-        job = super().submit(work, **options)
-        assert isinstance(job, _VirtualJob)
-        job.runtime = self
-        if limit is not None:
-            self._deadlines.add(self._time + limit, job._expire)
-        return job
+        self._virtual = _VirtualClock()
+        super().__init__(1, 1, "inproc", plugins=plugins, datasets=datasets, clock=self._virtual)
 
     @property
     def now(self) -> float:
@@ -68,14 +69,5 @@ class VirtualRuntime(Runtime):
 
     def advance(self, time: float | timedelta) -> float:
         """Runs every round that is due in that much time, and returns the time then."""
-        until = self._time + seconds(time)
-        while self._deadlines.next <= until:
-            self._move(until)
-        return self._move(until)
-
-    def _move(self, until: float, one_tick: bool = False) -> float:
-        (rank,) = self._cluster.ready()
-        question = min(until, self._deadlines.next), one_tick
-        self._time = float(self._cluster.ask("advance", [(rank, question)])[0])
-        self._deadlines.fire(self._time)
-        return self._time
+        assert self.nodes  # which waits for the start
+        return self._virtual.advance(seconds(time))

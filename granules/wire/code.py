@@ -154,6 +154,10 @@ def travels_by_name(data: bytes) -> bool:
     return not by_value and b"__main__" not in data and b"numpy" not in data
 
 
+def class_of(token: bytes) -> type | None:
+    return _classes.get(token)
+
+
 def _lookup(token: bytes) -> type:
     if (cls := _classes.get(token)) is None:
         raise GranulesError("a value's class belongs to a job that has ended")

@@ -1,4 +1,4 @@
-"""Values as they travel.
+"""Encoding the values that travel between ranks.
 
 An immutable built-in value stands for itself. Anything else is captured, at once, as a tuple that
 starts with a tag. Large blocks of memory stay outside that tuple, as buffers that still alias the
@@ -28,7 +28,6 @@ BYTES: Final = 4  # one buffer
 ATTACHED: Final = 5  # an encoded value, its buffers, whether others read them too; never sent
 ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's context opens it
 ELSEWHERE: Final = 7  # an encoded value, the key of its BULK frame; the gang attaches it
-TOPIC: Final = 8  # the topic that it was published to, an encoded value
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -158,8 +157,6 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
         return _scalars[encoded[1]](encoded[2])
     if tag == BYTES:
         return bytes(next(buffers))
-    if tag == TOPIC:
-        return encoded[1], decode(encoded[2], buffers)
     _, inner, attached, others_read = encoded
     return decode(inner, map(copy, attached) if others_read else iter(attached))
 
@@ -180,6 +177,16 @@ def attach(encoded: Any, buffers: Sequence[Any]) -> Any:
     if encoded[0] == ENVELOPE:
         return (ENVELOPE, attach(encoded[1], buffers), *encoded[2:])
     return ATTACHED, encoded, buffers, False
+
+
+def by_value(on_buffer: Callable[[pickle.PickleBuffer], object]) -> code.Pickler:
+    """The `pickler` for a value of the host's that belongs to no job."""
+    return code.Pickler((), None, on_buffer)
+
+
+def detach(value: Encoded) -> Any:
+    """An encoded value with copies of its buffers, which can wait here for `decode`."""
+    return attach(value[0], [copy(buffer) for buffer in value[2]])
 
 
 def copy(buffer: Any) -> bytearray:

@@ -1,13 +1,15 @@
 """Building a dataset on a node, from what the host found for its kind."""
 
+import inspect
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from granules.model.errors import DatasetError, unknown
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader
 from granules.plugin.options import check_options
-from granules.wire.streams import check_topic
+
+MODES: Final = ("read", "append", "replace", "write")
 
 
 def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
@@ -15,20 +17,18 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
         import pkgutil
 
         cls = pkgutil.resolve_name(cls)
+    options = split_mode(options)[1]
+    if "mode" in options and "mode" not in inspect.signature(cls).parameters:
+        raise DatasetError(f"dataset({kind!r}): {unknown('mode', options['mode'], MODES)}")
     check_options(f"dataset({kind!r})", cls, options, args)
     dataset: Dataset = cls(*args, **options)
     return dataset
 
 
-def stream_options(
-    topic: str, *, topics: bool = False, key: Any = None, mode: str = "read", follow: bool = True
-) -> tuple[str, bool, Any, bool]:
-    """The options of `dataset("stream", ...)`, and last whether it subscribes."""
-    if mode not in ("read", "write"):
-        raise DatasetError(f"dataset('stream'): {unknown('mode', mode, ('read', 'write'))}")
-    if not follow:
-        raise DatasetError("dataset('stream'): a stream is always followed")
-    return check_topic(topic), topics, key, mode == "read"
+def split_mode(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """The direction that was asked for, and the plugin's own options."""
+    rest = dict(options)
+    return (rest.pop("mode") if rest.get("mode", "") in (*MODES, None) else None), rest
 
 
 class HeldItems(Dataset):

@@ -1,4 +1,4 @@
-"""The kinds of frame.
+"""The kinds of frame that ranks send each other.
 
 A frame is a tuple that starts with its kind. It holds only built-in types and encoded values, so
 `marshal` can carry it, in half of pickle's time. Host and nodes run the same Python.
@@ -22,7 +22,7 @@ def pack(frame: Frame) -> bytes:
 HOST: Final = 0
 """The host's rank."""
 
-CHATTER: Final = -1
+CONSOLE: Final = -1
 """The channel of a node's prints, log records and events. Its values start with one of these."""
 PRINTED, RECORD, EVENT = range(3)
 
@@ -35,11 +35,11 @@ REFUSED: Final = 3  # channel: the receiver has finished
 
 # Between the nodes of a gang.
 STEP: Final = 4  # gang, a note of the barrier
-BULK: Final = 5  # gang, key, ranks to pass it on to; its buffers are of a value that a note names
+BULK: Final = 5  # job, gang, key, ranks to pass it on to; the buffers of a value that a note names
 
 # From the host.
 PEERS: Final = 6  # pickled addresses, by rank
-ASK: Final = 7  # ticket, verb, encoded arguments
+ASK: Final = 7  # ticket, an encoded record of `orders`
 START: Final = 8  # job
 STOP: Final = 9  # job
 CANCEL: Final = 10  # job
@@ -68,16 +68,14 @@ RUN: Final = 28  # ticket, an encoded function with its arguments
 RECALL: Final = 29  # tickets: give back those that have not started
 RETURNED: Final = 30  # ticket, in place of its answer
 
-# Streams, whose values and credit travel as DATA and CREDIT.
-SUBSCRIBE: Final = 31  # subscriptions, each with its instances that have ended
-UNSUBSCRIBE: Final = 32  # parts of subscriptions, the ranks to send a SEAL
-SEAL: Final = 33  # parts, the rank that has no more for them, from the host all who must say so
-RETRACT: Final = 34  # subscription, index or None: the subscriber wants no more
-GONE: Final = 35  # rank: it was lost, and will send no SEAL
+# For a broker, whose values and credit travel as DATA and CREDIT, on (sender, name).
+NOTE: Final = 31  # sender, note
 
 # For nodes on other machines.
-GREET: Final = 36  # from the host, which has called: send HELLO
-FETCH: Final = 37  # to the host: a module's name
-SOURCE: Final = 38  # the name, its source or None
+GREET: Final = 34  # from the host, which has called: send HELLO
+FETCH: Final = 35  # to the host: a module's name
+SOURCE: Final = 36  # the name, its source or None
 
-RESUME: Final = 39  # job: its checkpoint has been taken, or put off
+# For checkpoints.
+RESUME: Final = 32  # job: its checkpoint has been taken, or put off
+PUBLISHES: Final = 33  # to the host: job, stage, a topic or "*" that it has begun to publish to

@@ -6,7 +6,6 @@ from typing import Any, Final, NamedTuple
 from granules.kernel.schedule import Schedule
 from granules.plugin.dataset import Partition
 from granules.wire.failure import Failure
-from granules.wire.streams import StreamPlan
 
 CAPACITY: Final = 4 << 20
 """Bytes that may wait per sender and receiver, unless the edge says otherwise."""
@@ -36,7 +35,7 @@ class Settings(NamedTuple):
     virtual: bool  # whether schedules follow a clock that the host moves
     machine: str
     remote: bool
-    broker: Any = None  # makes the plugin that carries the streams, if one does
+    broker: Any  # makes the plugin that carries the streams
 
     @property
     def name(self) -> str:
@@ -53,14 +52,22 @@ class Surroundings(NamedTuple):
     definitions: bytes
 
 
-class DatasetPlan(NamedTuple):
-    """`maker` is a pickled function that builds it. `failure` is why it could not be listed."""
+class Listing(NamedTuple):
+    """What a node found a dataset to be."""
 
-    maker: bytes
+    mode: str  # "read", "append", "replace", or "new" for an output because it is missing
+    partitions: Sequence[Partition] = ()
+    failure: Failure | None = None  # why it cannot be read
+    followed: bool = False
+    topic: tuple[str, bool] | None = None  # that it claims, and whether records name theirs
+
+
+class DatasetPlan(NamedTuple):
+    maker: bytes  # a pickled function that builds it
+    listing: Listing
     shares: dict[int, Sequence[Partition]]  # by index, for the instances of one node
-    failure: Failure | None
-    followed: bool
     held: bool  # whether its records came with the job
+    claim: int
 
 
 class StagePlan(NamedTuple):
@@ -71,10 +78,17 @@ class StagePlan(NamedTuple):
     gang: bool
     on_error: str
     datasets: dict[str, DatasetPlan]
-    streams: dict[str, StreamPlan]
     saved: dict[int, dict[str, Any]]  # from a checkpoint, by index, for the instances of one node
     observed: frozenset[str] | None  # the transitions to tell of; None if there is no observer
-    first: int  # the channel of instance 0's reports, which also names the gang
+    first: int  # names the gang, and starts two runs of channels: for reports, and held publishes
+
+    @property
+    def inputs(self) -> list[DatasetPlan]:
+        return [data for data in self.datasets.values() if data.listing.mode == "read"]
+
+    @property
+    def replaced(self) -> list[str]:
+        return [name for name, data in self.datasets.items() if data.listing.mode == "replace"]
 
 
 class EdgePlan(NamedTuple):
@@ -99,11 +113,12 @@ class JobPlan(NamedTuple):
     cycles: list[frozenset[int]]
     machines: dict[int, str]  # by rank
     traced: bool
-    writer: str | None = None  # with checkpoints, the name that the job keeps through recoveries
+    name: str  # which the job keeps through recoveries
+    checkpointed: bool
+    position: Any  # where its subscriptions start, on the broker
 
     def is_unfed(self, cycle: frozenset[int]) -> bool:
         """Whether no edge or dataset leads into a cycle."""
-        stages = [self.stages[number] for number in cycle]
-        return not any(stage.datasets or stage.streams for stage in stages) and not any(
+        return not any(self.stages[number].inputs for number in cycle) and not any(
             edge.target in cycle and edge.source not in cycle for edge in self.edges
         )

@@ -1,15 +1,11 @@
 """The tasks behind `rt.map_reduce` and `rt.bsp`. The host builds them, and nodes import them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
+from granules.model.context import Context
+from granules.model.keys import index_of
 from granules.model.task import Task
-from granules.wire.keys import index_of
-
-if TYPE_CHECKING:
-    from granules.node.context import Context
 
 MOST_KEYS: Final = 200_000
 """A map passes its table on at this size, so that its memory stays flat."""

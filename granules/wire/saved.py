@@ -2,7 +2,7 @@
 
 They must open in another process, so they hold no token. A class that came with the job is saved by
 name, and comes back as the class of that name in the job that resumes. So do the objects that the
-caller gives names. Stored checkpoints refer to `named` here: it must stay where it is.
+caller gives names. Stored checkpoints refer to functions here, which must stay.
 """
 
 import io
@@ -15,9 +15,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import CodeType
 from typing import Any, Final, TypeAlias
+from weakref import WeakKeyDictionary
 
 from granules.model.errors import CheckpointError
-from granules.wire.code import Pickler, describe_class
+from granules.wire.code import Pickler, class_of, describe_class, travels_by_name
 
 APART: Final = 64 << 10
 """Blocks of this size stay outside the pickle, so that one which has not changed is kept once."""
@@ -27,6 +28,7 @@ Saved: TypeAlias = tuple[bytes, Sequence[Any]]
 
 _PYTHON: Final = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _loading = threading.local()
+_frozen: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 
 
 def class_names(classes: Iterable[type]) -> dict[str, Any]:
@@ -100,6 +102,24 @@ def load(saved: Saved, names: Mapping[str, Any]) -> Any:
         return _Loader(io.BytesIO(saved[0]), buffers=saved[1]).load()
     finally:
         del _loading.names
+
+
+def freeze(value: Any) -> bytes:
+    """A value that any job may `load`. Its classes go with it, unless that job has their names."""
+    with suppress(Exception):  # what the next try will explain
+        if travels_by_name(data := pickle.dumps(value, 5)):
+            return data
+    return _Freezer({}, apart=False).dumps(value)
+
+
+class _Freezer(Saver):
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        whole = _frozen.get(cls) or _frozen.setdefault(cls, Saver({}, apart=False).dumps(cls))
+        return class_named, (token, f"class {cls.__qualname__}", whole)
+
+
+def class_named(token: bytes, name: str, whole: bytes) -> Any:
+    return class_of(token) or _loading.names.get(name) or pickle.loads(whole)
 
 
 def named(name: str) -> Any:

@@ -11,13 +11,17 @@ def granules_datasets() -> dict[str, str]:
         "jsonl": "granules_plugins.datasets.text.jsonl:JsonlDataset",
         "npy": "granules_plugins.datasets.npy.dataset:NpyDataset",
         "sqlite": "granules_plugins.datasets.sqlite.dataset:SqliteDataset",
+        "stream": "granules_plugins.streams.dataset:StreamDataset",
         "text": "granules_plugins.datasets.text.plain:TextDataset",
     }
 
 
 @hookimpl
 def granules_brokers() -> dict[str, str]:
-    return {"nats": "granules_plugins.streams.nats.broker:NatsBroker"}
+    return {
+        "direct": "granules_plugins.streams.direct.broker:DirectBroker",
+        "nats": "granules_plugins.streams.nats.broker:NatsBroker",
+    }
 
 
 @hookimpl

@@ -44,9 +44,9 @@ def test_an_observer_hears_the_transitions_that_it_or_the_task_asks_for(rt):
 def test_an_observer_hears_of_a_stream_opening_having_data_and_closing(rt):
     log, bound = Log(), {"in": dataset("stream", "t")}
     job = rt.submit(lambda ctx: ctx.report(ctx.read("in")), datasets=bound, observer=log)
-    assert next(iter(job)) == []
     with rt.stream("t") as stream:
         stream.publish(1)
+    assert job.result(60)[0] == [1]
     assert log.kinds()[1:-1] == ["dataset opened", "dataset has data", "dataset closed"]
 
 

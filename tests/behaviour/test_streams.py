@@ -127,7 +127,7 @@ def test_a_task_writes_to_a_stream_that_another_job_reads(rt):
         ctx.write("out", [2 * n for n in ctx.read("in")])
 
     last = subscribe(rt, "doubled", placement=1)
-    bound = {"in": dataset("stream", "plain"), "out": dataset("stream", "doubled")}
+    bound = {"in": dataset("stream", "plain"), "out": dataset("stream", "doubled", mode="write")}
     first = rt.submit(double, datasets=bound, placement=0)
     with rt.stream("plain") as stream:
         for n in range(2000):

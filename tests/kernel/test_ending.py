@@ -1,5 +1,6 @@
-"""Whole graphs on a simulated network, driven as a node drives them."""
+"""Whole graphs on a simulated network. Every decision is the kernel's own, as on a node."""
 
+from collections import deque
 from functools import partial
 from itertools import product
 from random import Random
@@ -8,12 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from granules.kernel.ballot import Ballot
+from granules.kernel.barrier import barrier
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
-from granules.kernel.ending import Census, cycles
-from granules.kernel.life import HELD, RUN, STAYS, STOP, VERDICT, WAIT, Life
-from granules.kernel.mailbox import Mailbox
+from granules.kernel.ending import Census, Cycle, cycles
+from granules.kernel.life import LACKS, RUN, STOP, Life
+from granules.kernel.routing import Port
 from granules.kernel.schedule import Schedule
-from granules.kernel.state import DORMANT, TERMINATE
+from granules.kernel.state import ACTIVATED, TERMINATE
 
 SIZE = 16  # of every message
 
@@ -27,12 +30,13 @@ class Deadlock(AssertionError):
 
 
 class Channel:
-    def __init__(self, net, sender, receiver, capacity, feedback):
+    def __init__(self, net, sender, receiver, capacity, feedback, inner):
         self.net, self.sender, self.receiver = net, sender, receiver
         self.capacity, self.feedback = capacity, feedback
-        self.outlet = Outlet(0, receiver.node, UNBOUNDED if feedback else capacity)
-        self.inlet = Inlet(0, sender.node, "edge", 0, capacity, UNBOUNDED, False)
-        self.inlet.owner = self
+        port = Port(sender.life, "edge", "same", None)
+        room = UNBOUNDED if feedback else capacity
+        self.outlet = port.add(Outlet(0, receiver.node, room, port, deque(maxlen=0)))
+        self.inlet = Inlet(0, sender.node, "edge", 0, capacity, inner=inner, owner=self)
         self.sent = self.taken = 0
         sender.outputs.append(self)
         receiver.inputs.append(self)
@@ -56,36 +60,50 @@ class Channel:
 class Actor:
     """A message holds its number and the hops it has left. A source makes three in each round."""
 
-    def __init__(self, world, stage, node, schedule):
-        self.world, self.stage, self.node = world, stage, node
-        self.life = Life(schedule, Mailbox())
+    def __init__(self, world, stage, node, life):
+        self.world, self.stage, self.node, self.life = world, stage, node, life
         self.inputs, self.outputs = [], []
-        self.round = self.blocked = None
+        self.round = self.blocked = self.ballot = None
         self.last_rounds = 0
 
-    def votes(self):
-        self.life.held = sum(channel.outlet.full for channel in self.outputs)
-        return self.life.votes(0)
+    def join(self, members):
+        """As one member of a gang, each on a node of its own."""
+
+        def send(party, note):
+            other = members[party]
+            self.world.net.send(self.node, other.node, partial(other.hear, note))
+
+        self.ballot = Ballot([self.life], barrier(members.index(self), len(members), send))
+
+    def hear(self, note):
+        self.decide(self.ballot.barrier.receive(note))
+
+    def vote(self):
+        self.decide(self.ballot.vote(self.world.now))
+
+    def decide(self, notes):
+        assert not notes or self.ballot.decide(notes, self.world.now) is not None
 
     def move(self):
         """What it can do next, if anything."""
-        life = self.life
+        life, ballot, now = self.life, self.ballot, self.world.now
         if self.round is not None:
             return None if self.blocked and self.blocked.outlet.full else self.resume
-        if life.state is TERMINATE:
+        if life.is_resting():
+            while ballot and ballot.is_resting() and ballot.is_due(now):
+                self.vote()
+            lacks = ballot.votes & LACKS if ballot else life.box.lacking
+            if life.next(now) not in (RUN, STOP) and lacks and self.world.prepays:
+                life.box.prepay()
+                self.repay()
+        if life.is_resting() or life.state is TERMINATE:
             return None
-        verdict = VERDICT[self.votes()]
-        if verdict == WAIT and life.box.lacking and life.box.heavy and self.world.prepays:
-            life.box.prepay()
-            self.repay()
-        return {RUN: self.begin, STOP: self.terminate, WAIT: None}[verdict]
+        return self.begin if life.state is ACTIVATED else self.terminate
 
     def begin(self):
-        votes = self.votes()
-        self.life.activate()
-        self.life.begin(votes, 0)
-        self.last_rounds += self.life.last
-        self.round = self.run()
+        if self.life.begin(self.world.now):
+            self.last_rounds += self.life.last
+            self.round = self.run()
 
     def resume(self):
         self.blocked = next(self.round, None)
@@ -103,17 +121,17 @@ class Actor:
         yield
         for left in hops if self.outputs else ():
             for channel in random.choices(self.outputs, k=random.choice(self.world.fan)):
-                outlet = channel.outlet
-                if outlet.emitted >= outlet.mark:
+                if not channel.outlet.push((channel.sent, left), SIZE):
                     self.flush()
                     yield channel
-                outlet.emitted += SIZE
-                outlet.pending.append((channel.sent, left))
+                    channel.outlet.push((channel.sent, left), SIZE, anyway=True)
                 channel.sent += 1
         self.flush()
         yield
-        life.end(0)
+        life.end(self.world.now)
         self.round = None
+        if self.ballot:
+            self.vote()
 
     def flush(self):
         for channel in self.outputs:
@@ -130,40 +148,30 @@ class Actor:
         for channel in self.outputs:
             channel.end()
 
-    def is_passive(self, cycle):
-        if self.life.state is not DORMANT:
-            return self.life.state is TERMINATE
-        if any(not c.inlet.ended for c in self.inputs if c.sender.stage not in cycle):
-            return False
-        votes = self.votes()
-        return not votes & STAYS and VERDICT[votes & ~HELD] == WAIT
-
 
 class Watch:
     """The host's census of one cycle."""
 
-    def __init__(self, world, cycle, waves):
-        self.net, self.cycle = world.net, cycle
-        self.members = [actor for actor in world.actors if actor.stage in cycle]
-        self.channels = [c for a in self.members for c in a.outputs if c.receiver.stage in cycle]
-        self.census = Census({actor.node for actor in self.members}, waves)
-        self.asked = set()
+    def __init__(self, world, stages, waves):
+        self.world, self.net = world, world.net
+        members = [actor for actor in world.actors if actor.stage in stages]
+        self.channels = [c for a in members for c in a.outputs if c.receiver.stage in stages]
+        self.parts = {actor.node: Cycle(unfed=False) for actor in members}
+        for actor in members:
+            self.parts[actor.node].join(actor.life, actor.ballot)
+        for one in self.channels:
+            self.parts[one.sender.node].link([one.outlet], [], one.feedback)
+            self.parts[one.receiver.node].link([], [one.inlet], False)
+        self.census, self.asked = Census(self.parts, waves), set()
         self.probe()
 
     def probe(self):
         for node in self.census.nodes:
             self.net.send("host", node, partial(self.asked.add, node))
 
-    def counts(self, nodes):
-        if not all(a.is_passive(self.cycle) for a in self.members if a.node in nodes):
-            return None
-        outlets = [c.outlet for c in self.channels if c.sender.node in nodes]
-        inlets = [c.inlet for c in self.channels if c.receiver.node in nodes]
-        return sum(o.count + o.ended for o in outlets), sum(i.count + i.ended for i in inlets)
-
     def answer_probes(self):
         for node in sorted(self.asked):
-            if counts := self.counts({node}):
+            if counts := self.parts[node].counts(self.world.now):
                 self.asked.remove(node)
                 self.net.send(node, "host", partial(self.hear, node, counts))
 
@@ -173,8 +181,7 @@ class Watch:
         if not self.census.quiet:
             self.probe()
             return
-        truth = self.counts(self.census.nodes)
-        if truth is None or truth[0] != truth[1]:
+        if any(c.sent > c.taken for c in self.channels if not c.receiver.life.box.whole):
             raise EndedEarly
         for channel in self.channels:
             if channel.feedback:
@@ -182,25 +189,29 @@ class Watch:
 
 
 class World:
-    """`stages` holds each one's nodes and `on_data`, and `edges` their capacity and feedback."""
+    """`stages` holds each one's nodes, `on_data` and `gang`, and `edges` capacity and feedback."""
 
     def __init__(self, net, stages, edges, hops=5, fan=(0, 1, 1, 2), waves=2, prepays=True):
         self.net, self.hops, self.fan, self.prepays = net, hops, fan, prepays
-        self.actors = []
-        for stage, (nodes, on_data) in enumerate(stages):
+        self.actors, self.now = [], 0
+        for stage, (nodes, on_data, gang) in enumerate(stages):
             fed = any(target == stage for _, target, _, _ in edges)
             schedule = Schedule(on_data=on_data) if fed else Schedule(count=2)
-            self.actors += [Actor(self, stage, node, schedule) for node in nodes]
+            members = [Actor(self, stage, node, Life(schedule, fed, gang)) for node in nodes]
+            for member in members if gang else ():
+                member.join(members)
+            self.actors += members
+        loops = cycles(edge[:2] for edge in edges)
         self.channels = [
-            Channel(net, sender, receiver, capacity, feedback)
-            for source, target, capacity, feedback in edges
+            Channel(net, sender, receiver, capacity, feedback, any({a, b} <= c for c in loops))
+            for a, b, capacity, feedback in edges
             for sender, receiver in product(self.actors, repeat=2)
-            if (sender.stage, receiver.stage) == (source, target)
+            if (sender.stage, receiver.stage) == (a, b)
         ]
-        self.watches = [Watch(self, cycle, waves) for cycle in cycles(e[:2] for e in edges)]
+        self.watches = [Watch(self, cycle, waves) for cycle in loops]
         for actor in self.actors:
             actor.life.set_up()
-            actor.life.start(0)
+            actor.vote() if actor.ballot else actor.life.start(0)
 
     def run(self):
         for _ in range(100_000):
@@ -225,7 +236,7 @@ def graphs(draw, on_data):
     """Stage 0 is a source, and an edge that does not lead forward is feedback."""
     size = draw(st.integers(2, 6))
     nodes = st.lists(st.integers(0, 2), min_size=1, max_size=2)
-    stages = [(draw(nodes), draw(on_data)) for _ in range(size)]
+    stages = [(draw(nodes), draw(on_data), draw(st.booleans())) for _ in range(size)]
     pairs = [(draw(st.integers(0, stage - 1)), stage) for stage in range(1, size)]
     inner = st.integers(1, size - 1)
     pairs += draw(st.lists(st.tuples(inner, inner), min_size=1, max_size=5))
@@ -251,7 +262,7 @@ def test_tasks_that_wait_for_all_never_deadlock_a_graph(network, graph, seed):
 
 
 def loop(feedback):
-    stages = [([0], True), ([0, 1], True), ([1, 2], True)]
+    stages = [([0], True, False), ([0, 1], True, False), ([1, 2], True, False)]
     return stages, [(0, 1, 1, False), (1, 2, 1, False), (2, 1, 1, feedback)]
 
 
@@ -275,7 +286,7 @@ def test_a_loop_with_every_edge_bounded_deadlocks(network, seed):
 
 
 def test_a_task_that_lacks_a_message_deadlocks_unless_it_frees_its_other_senders(network):
-    stages = [([0], True), ([1], True), ([2], "all")]
+    stages = [([0], True, False), ([1], True, False), ([2], "all", False)]
     edges = [(0, 1, 1, False), (0, 2, 1, False), (1, 2, 1, False)]
     World(network(Random(0)), stages, edges, hops=0, fan=[4]).run()
     with pytest.raises(Deadlock):

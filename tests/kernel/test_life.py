@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from granules.kernel.credit import UNBOUNDED, Inlet
 from granules.kernel.life import RUN, STOP, TRIGGER, VERDICT, WAIT, Life
-from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import ACTIVATED, DORMANT, INITIALIZE, TERMINATE
 
@@ -80,7 +79,7 @@ class Member:
     """A real life beside its model."""
 
     def __init__(self, schedule, senders):
-        self.life, self.model = Life(schedule, Mailbox()), Model(schedule, senders)
+        self.life, self.model = Life(schedule, True), Model(schedule, senders)
         self.inlets = [Inlet(n, 0, "in", n, 100, UNBOUNDED, False) for n in range(senders)]
         for inlet in self.inlets:
             self.life.box.add(inlet)
@@ -101,7 +100,8 @@ class Member:
                 life.box.put(self.inlets[sender], [self.serial], 10)
                 model.queues[sender].append(self.serial)
         elif event == "hold":
-            life.held = model.held = not model.held
+            model.held = not model.held
+            life.hold(model.held)
         elif event == "wake":
             life.wake()
             model.extra = True
@@ -111,8 +111,8 @@ class Member:
 
     def begin(self, votes, holds, now, reads):
         life, model = self.life, self.model
-        life.activate()
-        life.begin(votes, now)
+        life.order(votes)
+        assert life.next(now) == RUN and life.begin(now)
         assert life.last == (not holds["goes on"])
         model.news = model.extra = False
         if holds["timer"] and model.ticks:
@@ -134,7 +134,7 @@ class Member:
             life.finish()
             model.done = True
         if isinstance(outcome, Schedule):
-            life.next_schedule = outcome
+            life.reschedule(outcome)
             model.done |= last and (bool(outcome.on_data) or model.stopped)
             model.adopt(outcome, now)
         else:
@@ -155,8 +155,7 @@ def play(schedule, senders, size, script):
             member.hear(event, who // size % max(senders, 1))
         if members[0].life.state is ACTIVATED:
             for member in members:
-                with pytest.raises(KeyError):
-                    member.life.activate()
+                assert not member.life.takes_data()
             if event is None:
                 for member in members:
                     mine = outcome != "finish" or member is members[who % size]
@@ -234,19 +233,19 @@ def test_ticks_missed_in_a_long_round_give_one_round_none_or_one_each(missed, ex
 LEGAL = {
     (INITIALIZE, "set_up"): DORMANT,
     (INITIALIZE, "terminate"): TERMINATE,
-    (DORMANT, "activate"): ACTIVATED,
+    (DORMANT, "next"): ACTIVATED,
     (DORMANT, "terminate"): TERMINATE,
     (ACTIVATED, "end"): DORMANT,
-    (ACTIVATED, "withdraw"): DORMANT,
 }
 
 
-@given(st.lists(st.sampled_from(["set_up", "activate", "end", "withdraw", "terminate"])))
+@given(st.lists(st.sampled_from(["set_up", "next", "end", "terminate"])))
 def test_an_illegal_event_changes_nothing(events):
-    life = Life(Schedule(count=3), Mailbox())
+    life = Life(Schedule(), False)
+    life.start(0)
     for event in ["end", *events]:
         before = [getattr(life, name) for name in Life.__slots__]
-        call, args = getattr(life, event), [1.0] if event == "end" else []
+        call, args = getattr(life, event), [1.0] if event in ("next", "end") else []
         if after := LEGAL.get((life.state, event)):
             call(*args)
             assert life.state == after

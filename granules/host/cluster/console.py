@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from granules.host.cluster.members import Cluster
-from granules.wire.frames import CHATTER, CREDIT, PRINTED, RECORD
+from granules.wire.frames import CONSOLE, CREDIT, PRINTED, RECORD
 
 
 def levels() -> dict[str, int]:
@@ -23,7 +23,7 @@ def hear(cluster: Cluster, rank: int, entries: Sequence[tuple[Any, ...]], size: 
     peer.heard += size
     if peer.heard - peer.thanked > 1 << 18:
         peer.thanked = peer.heard
-        cluster.send(rank, (CREDIT, CHATTER, peer.heard))
+        cluster.send(rank, (CREDIT, CONSOLE, peer.heard))
     cluster.lock.release()  # streams and handlers are the application's, and may be slow
     try:
         for kind, *rest in entries:

@@ -26,7 +26,7 @@ from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
 from granules.plugin.transport import Transport
 from granules.wire import frames
 from granules.wire.code import Pickler
-from granules.wire.codec import attach, copy, decode, encode
+from granules.wire.codec import attach, by_value, copy, decode, encode
 from granules.wire.failure import Failure, revive
 from granules.wire.frames import HOST, Frame, pack, unpack
 from granules.wire.plan import Settings
@@ -168,15 +168,15 @@ class Cluster:
         self.expect(rank, callback, ticket)
         return ticket, future
 
-    def ask(self, verb: str, questions: Sequence[tuple[int, tuple[Any, ...]]]) -> list[Any]:
-        """Asks each rank its question. It waits for all the answers, even if one is an error."""
+    def ask(self, orders: Sequence[tuple[int, object]]) -> list[Any]:
+        """Gives each rank its order. It waits for all the answers, even if one is an error."""
         self.check_may_wait()
         futures = []
-        for rank, arguments in questions:
-            encoded, _, buffers = encode(arguments, lambda on_buffer: Pickler((), None, on_buffer))
+        for rank, order in orders:
+            encoded, _, buffers = encode(order, by_value)
             with self.lock:
                 ticket, future = self.question(rank)
-                self.send(rank, (frames.ASK, ticket, verb, encoded), buffers)
+                self.send(rank, (frames.ASK, ticket, encoded), buffers)
             futures.append(future)
         for future in futures:
             future.exception()

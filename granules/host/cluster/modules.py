@@ -32,15 +32,15 @@ def _installed() -> tuple[str, ...]:
 
 
 class Modules:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, remote: bool) -> None:
+        self._cluster, self._remote = cluster, remote
         self._offered: dict[str, Module] = {}
         self._seen: set[str] = set()
         cluster.handlers[FETCH] = self._on_fetch
 
-    def offer(self, remote: bool) -> dict[str, Module]:
+    def offer(self) -> dict[str, Module]:
         """Nodes on this machine can find most for themselves."""
-        offered = self._offered
+        offered, remote = self._offered, self._remote
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             spec = (

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import accumulate, count, pairwise
-from typing import Any, Final, TypeVar
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeVar
 
 from granules.host.cluster.console import levels
+from granules.host.cluster.modules import Modules
+from granules.host.cluster.shared import Shares
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.placement import place, share_out
-from granules.host.jobs.run import Run
-from granules.host.startup import Engine
+from granules.host.jobs.run import Run, Runs
 from granules.kernel.ending import cycles
 from granules.model.errors import (
-    DatasetError,
     GranulesError,
     GraphError,
     NodeLost,
@@ -27,17 +29,25 @@ from granules.model.errors import (
 )
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
+from granules.plugin.broker import Claim
 from granules.plugin.dataset import Partition
 from granules.plugin.observer import check_states
-from granules.plugin.options import check_options
 from granules.plugin.registry import Plugins
-from granules.wire import datasets
+from granules.wire import datasets, orders
 from granules.wire.code import Bundle
-from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, StagePlan, Surroundings
-from granules.wire.streams import StreamPlan
+from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan, Surroundings
 
 MOST_CHANNELS: Final = 2_000_000
 R = TypeVar("R", bound=Run)
+
+
+class Resources(NamedTuple):
+    """What a runtime has for its jobs."""
+
+    runs: Runs
+    shares: Shares
+    modules: Modules
+    plugins: Plugins
 
 
 class Planner:
@@ -46,15 +56,14 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
-        engine: Engine,
+        resources: Resources,
         named: Mapping[str, DatasetSpec],
         audience: Audience,
         traced: bool,
     ) -> None:
         self.submitted, self.traced = time.time(), traced
-        self.subscriptions: int | None = None  # the first of their ids, which outlast a recovery
-        self.audience, self.engine, plugins = audience, engine, engine.plugins
-        bundle = Bundle(engine.shares.tokens)
+        self.audience, self.runs, self.shares = audience, resources.runs, resources.shares
+        bundle = Bundle(resources.shares.tokens)
         self.asked = [
             check_states(s.task.observed if isinstance(s.task, Task) else ()) for s in graph.stages
         ]
@@ -66,23 +75,37 @@ class Planner:
             e.route if isinstance(e.route, str) else self._dumps(e.route, f"the route of {e!r}")
             for e in self.edges
         ]
-        self.makers: dict[tuple[Stage, str], bytes] = {}
-        self.streams: dict[tuple[Stage, str], tuple[StreamPlan, bool]] = {}
-        self.held: dict[tuple[Stage, str], list[Partition]] = {}
+        # By stage and name. What a first plan settles holds through recoveries.
+        self.makers: dict[tuple[int, str], bytes] = {}
+        self.modes: dict[tuple[int, str], str | None] = {}
+        self.settled: dict[tuple[int, str], Listing] = {}
+        self.held: set[tuple[int, str]] = set()
+        self.claims: dict[tuple[int, str], int] = {}
         for stage in self.stages:
             for name, spec in stage.datasets.items():
-                self._bind(stage, name, spec or _named(stage, name, named), plugins)
+                self._bind(stage, name, spec or _named(stage, name, named), resources.plugins)
         try:
             definitions = bundle.definitions()
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
-        self.surroundings = surroundings(engine, definitions)
-        self.position: Any = None  # where its subscriptions start, if streams are on a broker
-        if engine.outside is not None and self.streams:
-            self.position = engine.outside.position()
+        self.surroundings = surroundings(resources.modules, definitions)
+
+    def remember(self, modes: Mapping[tuple[int, str], str]) -> str | None:
+        """Takes the directions that a checkpoint has, or says which contradicts the graph's."""
+        for key, mode in modes.items():
+            asked, what = (
+                self.modes[key],
+                f"dataset {key[1]!r} of stage {self.stages[key[0]].name!r}",
+            )
+            if asked and (asked == "read") != (mode == "read"):
+                return f"{what} had mode={mode!r}, and has mode={asked!r}"
+            if asked not in (None, mode):
+                logging.getLogger("granules").warning("%s goes on with mode=%r", what, mode)
+            self.modes[key] = mode
+        return None
 
     def new_run(self, kind: type[R]) -> R:
-        run = kind(self.engine.runs, self.bundle, self.audience, self.asked)
+        run = kind(self.runs, self.bundle, self.audience, self.asked)
         run.submitted = self.submitted
         return run
 
@@ -91,9 +114,9 @@ class Planner:
 
         With `anywhere`, a stage whose own nodes are down goes to others.
         """
-        cluster, runs = self.engine.cluster, self.engine.runs
+        cluster, runs = self.runs.cluster, self.runs
         ranks = cluster.ready()
-        self.engine.shares.settle()
+        self.shares.settle()
         with cluster.lock:
             if not cluster.peers.keys() >= set(ranks):
                 raise NodeLost("a node was lost a moment ago")
@@ -102,15 +125,18 @@ class Planner:
             placed = [
                 place(stage, nodes, cluster.settings, load, anywhere) for stage in self.stages
             ]
-            sizes = [stage.instances for stage in self.stages] + list(map(_channels, self.edges))
+            sizes = [2 * stage.instances for stage in self.stages] + list(
+                map(_channels, self.edges)
+            )
             firsts = list(accumulate(sizes, initial=runs.reserve(sum(sizes))))
-            self.subscriptions = self.subscriptions or runs.reserve(len(self.streams))
-            subscriptions = count(self.subscriptions)
+            self.claims = self.claims or {key: runs.reserve(1) for key in self.makers}
         stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
-        for (stage, name), (stream, subscribes) in self.streams.items():
-            id = next(subscriptions) if subscribes and self.position is None else None
-            stream = stream._replace(position=self.position if subscribes else None)
-            stages[self.numbers[stage]].streams[name] = stream._replace(id=id)
+        for key, maker in self.makers.items():
+            listing, size = self._survey(key, placed[key[0]][0]), self.stages[key[0]].instances
+            shares, listing = share_out(listing.partitions, size), listing._replace(partitions=())
+            data = DatasetPlan(maker, listing, shares, key in self.held, self.claims[key])
+            stages[key[0]].datasets[key[1]] = data
+        streams = any(data.listing.topic for stage in stages for data in stage.datasets.values())
         edges = [
             EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)
             for e, route, first in zip(self.edges, self.routes, firsts[len(stages) :], strict=False)
@@ -124,34 +150,55 @@ class Planner:
             self._cycles(self.edges),
             {n.rank: n.machine for n in nodes},
             self.traced,
+            os.urandom(8).hex(),
+            False,
+            runs.broker.broker().position() if streams else None,
         )
-        try:
-            for (stage, name), maker in self.makers.items():
-                planned = stages[self.numbers[stage]]
-                partitions, failure, followed = self.held.get((stage, name)), None, False
-                if partitions is None:
-                    question = (planned.ranks[0], (self.surroundings, maker, stage.instances))
-                    ((partitions, failure, followed),) = cluster.ask("list", [question])
-                shares = share_out(partitions, stage.instances)
-                planned.datasets[name] = DatasetPlan(
-                    maker, shares, failure, followed, (stage, name) in self.held
-                )
-        except TaskError as error:
-            raise error.__cause__ if isinstance(error.__cause__, DatasetError) else error from None
         return plan, ranks
 
-    def deploy(self, run: Run, plan: JobPlan, ranks: list[int]) -> None:
-        """Has every node load the job. It does not start it."""
-        cluster = self.engine.cluster
+    def deploy(
+        self,
+        run: Run,
+        plan: JobPlan,
+        ranks: list[int],
+        folder: Path | None = None,
+        drafts: bool = True,
+    ) -> None:
+        """Has every node load the job. It does not start it. `folder` is for its checkpoints."""
+        cluster = self.runs.cluster
+        for number, stage in enumerate(() if run.leases else plan.stages):
+            for name, data in stage.datasets.items():
+                if data.listing.topic and data.listing.mode == "read":
+                    file = f"stream-{plan.name}-{number}-{name.encode(errors='replace').hex()}"
+                    journal = str(folder / file) if folder else None
+                    claim = Claim(data.claim, *data.listing.topic, stage.ranks, journal)
+                    run.leases.append((number, self.runs.broker.broker().lease(claim)))
         with cluster.lock:
             cluster.check_open()
             run.attach(_part_for(None, plan), ranks)
         try:
-            cluster.ask("deploy", [(rank, (_part_for(rank, plan),)) for rank in ranks])
+            cluster.ask([(rank, orders.Deploy(_part_for(rank, plan))) for rank in ranks])
+            if drafts:
+                run.replace("start")
         except BaseException:
             with cluster.lock:
                 run.detach()
             raise
+
+    def _survey(self, key: tuple[int, str], rank: int) -> Listing:
+        if key in self.settled:
+            return self.settled[key]
+        size = self.stages[key[0]].instances
+        order = orders.Survey(self.surroundings, self.makers[key], self.modes[key], size)
+        try:
+            listing: Listing = self.runs.cluster.ask([(rank, order)])[0]
+        except TaskError as error:
+            raise error.__cause__ if isinstance(error.__cause__, GranulesError) else error from None
+        if listing.mode == "read":
+            self.modes[key] = "read"
+        else:
+            self.settled[key] = listing
+        return listing
 
     def _stage(self, number: int, ranks: list[int], first: int) -> StagePlan:
         stage, audience = self.stages[number], self.audience
@@ -163,7 +210,6 @@ class Planner:
             gang=stage.gang,
             on_error=stage.on_error,
             datasets={},
-            streams={},
             saved={},
             observed=audience.transitions | self.asked[number] if audience.listeners else None,
             first=first,
@@ -191,25 +237,22 @@ class Planner:
         return cycles(map(self._ends, edges))
 
     def _bind(self, stage: Stage, name: str, spec: DatasetSpec | Items, plugins: Plugins) -> None:
-        what = f"dataset {name!r} of stage {stage.name!r}"
+        what, key = f"dataset {name!r} of stage {stage.name!r}", (self.numbers[stage], name)
         maker: Any = datasets.HeldItems
         if isinstance(spec, Items):
             records, size = spec.records, stage.instances
             cuts = [len(records) * index // size for index in range(size + 1)]
-            self.held[stage, name] = [
+            partitions = [
                 Partition(str(index), 1, self._dumps(list(records[start:end]), what))
                 for index, (start, end) in enumerate(pairwise(cuts))
             ]
-        elif spec.kind == "stream":
-            check_options("dataset('stream')", datasets.stream_options, spec.options, spec.args)
-            topic, topics, key, subscribes = datasets.stream_options(*spec.args, **spec.options)
-            stream = StreamPlan(topic, topics, key and self._dumps(key, what), None)
-            self.streams[stage, name] = stream, subscribes
-            return
+            self.held.add(key)
+            self.modes[key], self.settled[key] = "read", Listing("read", partitions)
         else:
             cls = plugins.find("dataset", spec.kind)
-            maker = partial(datasets.build, spec.kind, cls, spec.args, spec.options)
-        self.makers[stage, name] = self._dumps(maker, what)
+            maker = partial(datasets.build, spec.kind, cls, spec.args, dict(spec.options))
+            self.modes[key] = datasets.split_mode(spec.options)[0]
+        self.makers[key] = self._dumps(maker, what)
 
     def _dumps(self, value: Any, what: str) -> bytes:
         try:
@@ -249,10 +292,10 @@ def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> Dataset
     return named[name]
 
 
-def surroundings(engine: Engine, definitions: bytes) -> Surroundings:
+def surroundings(modules: Modules, definitions: bytes) -> Surroundings:
     try:
         directory = os.getcwd()
     except OSError:
         directory = None
     path = [os.path.abspath(entry) for entry in sys.path]
-    return Surroundings(path, directory, levels(), engine.modules.offer(engine.remote), definitions)
+    return Surroundings(path, directory, levels(), modules.offer(), definitions)

@@ -1,6 +1,6 @@
 """A job as the pump sees it: its reports, the ending of its cycles, its failure and its end.
 
-Everything here is called with the cluster's lock held.
+Its methods are called with the cluster's lock held, but for those that say otherwise.
 """
 
 from __future__ import annotations
@@ -8,25 +8,28 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from granules.host.cluster import console
+from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.members import Cluster, own
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.reports import Reports
-from granules.host.streams import Broker
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
-from granules.wire import frames
+from granules.plugin.broker import Lease
+from granules.plugin.topics import matcher
+from granules.wire import frames, orders
 from granules.wire.code import Bundle
 from granules.wire.codec import attach
 from granules.wire.failure import Failure
 from granules.wire.frames import Frame
 from granules.wire.plan import GRACE, REPORT_WINDOW, JobPlan
-from granules.wire.streams import Subscription
+from granules.wire.threads import start_afresh
 
 FIRST_PAUSE: Final = 0.0002
 LONGEST_PAUSE: Final = 0.05
@@ -42,7 +45,11 @@ class Run:
         self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
         self.listeners: set[Callable[[], None]] = set()
         self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
-        self.reports = self.incoming = Reports()
+        self.reports = Reports()
+        self.leases: list[tuple[int, Lease]] = []  # with their stages
+        self.topics: set[str] = set()  # that its tasks have published to
+        self.feeds: set[tuple[int, int]] = set()  # stages that publish to stages of its own
+        self.subscribed = self.concluding = False
         self.error: GranulesError | Failure | None = None
         self.abandoned: list[str] = []
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
@@ -55,15 +62,9 @@ class Run:
         self.load = Counter(rank for stage in plan.stages for rank in stage.ranks)
         self.working = set(self.load)
         self.pending = set(self.working)
-        self.subscriptions = [
-            Subscription(stream.id, plan.id, stream.topic, stage.ranks, stream.topics)
-            for stage in plan.stages
-            for stream in stage.streams.values()
-            if stream.id is not None
-        ]
         self.arrived: dict[int, int] = {}
         self.owed: dict[int, int] = {}
-        self.counters: dict[int, dict[str, Any]] = {}
+        self.totals: dict[int, dict[str, Any]] = {}
         self.cycles = [
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
@@ -86,8 +87,8 @@ class Run:
         if self.error is not None:
             return
         self.started, self.running = self.started or time(), True
-        self._subscribe()
-        self._tell(frames.START)
+        self.start_leases()
+        self.tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
 
@@ -95,18 +96,51 @@ class Run:
         """With `loops`, what goes round a cycle is cut short too."""
         if not self.finished:
             self.stopped = True
-            self._tell_stop(loops)
-            self._unsubscribe(seal=True)
+            self.tell_stop(loops)
+            self.stop_leases()
 
     def suspend(self) -> None:
         raise GranulesError("only a job that was submitted with checkpoint= can be suspended")
 
     def took(self, count: int) -> None:
-        """The application has taken reports. This alone is called without the lock."""
+        """The application has taken reports. It is called without the lock."""
 
     def check_callable(self) -> None:
         if self.finished:
             raise GranulesError("the job has ended, so it takes no calls")
+
+    def receive(self, published: bool, values: list[Any], size: int) -> None:
+        """Reports have come or, with checkpoints, publishes."""
+        self.release(values, size)
+
+    def release_publishes(self) -> None:
+        """Waits until the broker has what its tasks have published."""
+
+    def counters(self, spans: bool) -> dict[int, dict[str, Any]]:
+        """By rank. It is called without the lock."""
+        with self.cluster.lock:
+            ranks, live = [] if self.finished else sorted(self.pending), {}
+        with suppress(GranulesError):  # a node that was lost has no counters
+            answers = self.cluster.ask([(rank, orders.Count(self.id, spans)) for rank in ranks])
+            live = {rank: found for rank, found in zip(ranks, answers, strict=True) if found}
+        with self.cluster.lock:
+            return live | self.totals
+
+    def replace(self, step: Literal["start", "commit", "discard"]) -> None:
+        """Takes a step with its drafts, one machine at a time. It is called without the lock."""
+        plan, stages = self.plan, dict[str, set[int]]()
+        for number, stage in enumerate(plan.stages):
+            for rank in set(stage.ranks) if stage.replaced else ():
+                stages.setdefault(plan.machines[rank], set()).add(number)
+        for machine, numbers in stages.items():
+            ranks = [rank for rank in self.ranks if plan.machines[rank] == machine]
+            rank = max(ranks, key=self.cluster.peers.__contains__)
+            try:
+                self.cluster.ask([(rank, orders.Replace(self.id, step, sorted(numbers)))])
+            except TaskError as error:
+                raise (
+                    error.__cause__ if isinstance(error.__cause__, GranulesError) else error
+                ) from None
 
     def release(self, values: list[Any], size: int) -> None:
         with self.news:
@@ -115,10 +149,10 @@ class Run:
 
     def fail(self, error: GranulesError | Failure) -> None:
         """Cancels the job's tasks. It ends when they have, or when their time is up."""
-        if self.error is None and not self.finished:
+        if self.error is None and not self.finished and not self.concluding:
             self.error = error
-            self._tell(frames.CANCEL)
-            self._unsubscribe(seal=False)
+            self.tell(frames.CANCEL)
+            self.release_leases()
             self.cluster.at(monotonic() + GRACE * 1.5, self._give_up, self.id)
 
     def lost(self, rank: int, error: NodeLost) -> None:
@@ -127,15 +161,12 @@ class Run:
             self.fail(NodeLost(*error.args))
             self.on_done(rank, None, [])
 
-    def on_report(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
+    def on_report(self, rank: int, published: bool, frame: Frame, buffers: Sequence[Any]) -> None:
         _, channel, values, size = frame
         if buffers:
             values[-1] = attach(values[-1], own(buffers))
         try:
-            if self.incoming is self.reports:
-                self.release(values, size)
-            else:
-                self.incoming.put(values, size)
+            self.receive(published, values, size)
         except GranulesError as error:
             self.fail(error)
             self.runs.channels.pop(channel, None)  # what follows the gap must not be read
@@ -150,7 +181,7 @@ class Run:
         if not census.answer(rank, counts):
             return
         if census.quiet:
-            self._close_cycle(cycle)
+            self.close_cycle(cycle)
         else:  # the pause only keeps a busy loop from being asked all the time
             pause = self.pauses[cycle]
             self.pauses[cycle] = min(2 * pause, LONGEST_PAUSE)
@@ -172,6 +203,13 @@ class Run:
         asked = kind in self.asked[stage]
         self.audience.tell(kind, detail, self.plan.stages[stage].name, index, when, asked)
 
+    def on_publishes(self, rank: int, stage: int, topic: str) -> None:
+        self.topics.add(topic)
+        for number, other in enumerate(self.plan.stages):
+            own = [data.listing.topic[0] for data in other.inputs if data.listing.topic]
+            if any(topic == "*" or matcher(pattern).fullmatch(topic) for pattern in own):
+                self.feeds.add((stage, number))
+
     def on_failed(self, rank: int, failure: Failure) -> None:
         self.fail(failure)
 
@@ -184,16 +222,36 @@ class Run:
     def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:
         self.abandoned += abandoned
         if counters is not None:
-            self.counters[rank] = counters
+            self.totals[rank] = counters
         self.pending.discard(rank)
         if not self.pending:
+            self.conclude()
+
+    def conclude(self) -> None:
+        """Its tasks have ended. Its drafts take their outputs' places, or go, before it does."""
+        if not any(stage.replaced for stage in self.plan.stages):
+            self.finish()
+        elif not self.concluding:
+            self.concluding = True
+            start_afresh(threading.Thread(target=self._conclude, name="granules-end", daemon=True))
+
+    def _conclude(self) -> None:
+        try:
+            if self.error is None:
+                self.replace("commit")
+        except GranulesError as error:
+            self.error = error
+        with suppress(GranulesError):
+            if self.error is not None:
+                self.replace("discard")
+        with self.cluster.lock:
             self.finish()
 
     def finish(self) -> None:
         if not self.finished:
             self.detach()
             self.cluster.timers.forget(self)
-            self._unsubscribe(seal=False)
+            self.release_leases()
             for ticket in list(self.calls):
                 self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
             with self.news:
@@ -211,22 +269,32 @@ class Run:
         while self.listeners:
             self.listeners.pop()()
 
-    def _tell_stop(self, loops: bool) -> None:
-        self._tell(frames.STOP)
+    def tell_stop(self, loops: bool) -> None:
+        self.tell(frames.STOP)
         for number, cycle in enumerate(self.plan.cycles):
             # A loop that no edge or stream feeds is a source too, and would never drain.
             fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
-            if loops or not (fed or any(self.plan.stages[stage].streams for stage in cycle)):
-                self._close_cycle(number)
+            if loops or not (
+                fed or any(data.listing.topic for n in cycle for data in self.plan.stages[n].inputs)
+            ):
+                self.close_cycle(number)
 
-    def _close_cycle(self, cycle: int) -> None:
-        self._tell(frames.CLOSE, cycle)
+    def close_cycle(self, cycle: int) -> None:
+        self.tell(frames.CLOSE, cycle)
 
-    def _subscribe(self) -> None:
-        self.runs.broker.subscribe(self.subscriptions)
+    def start_leases(self) -> None:
+        for _, lease in () if self.subscribed else self.leases:
+            lease.start()
+        self.subscribed = True
 
-    def _unsubscribe(self, seal: bool) -> None:
-        self.runs.broker.end([(one.id, None) for one in self.subscriptions], seal)
+    def stop_leases(self) -> None:
+        for _, lease in self.leases:
+            lease.stop()
+
+    def release_leases(self) -> None:
+        leases, self.leases = self.leases, []
+        for _, lease in leases:
+            lease.release()
 
     def _give_up(self) -> None:
         peers = self.cluster.peers
@@ -237,7 +305,7 @@ class Run:
         for rank in self.cycles[cycle].nodes:
             self.cluster.send(rank, (frames.PROBE, self.id, cycle))
 
-    def _tell(self, kind: int, *rest: Any) -> None:
+    def tell(self, kind: int, *rest: Any) -> None:
         for rank in self.working:
             self.cluster.send(rank, (kind, self.id, *rest))
 
@@ -245,12 +313,11 @@ class Run:
 class Runs:
     """The jobs that have not finished. It hands each frame about a job to that job."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, broker: HostBroker) -> None:
+        self.cluster, self.broker = cluster, broker
         self.by_id: dict[int, Run] = {}
-        self.channels: dict[int, Run] = {}
+        self.channels: dict[int, tuple[Run, bool]] = {}  # and whether each is for publishes
         self.unused = 0
-        self.broker = Broker(cluster)
         cluster.has_work = lambda: bool(self.by_id)
         cluster.on_lost.append(self._on_lost)
         cluster.handlers[frames.DATA] = self._on_data
@@ -259,6 +326,7 @@ class Runs:
             (frames.COUNTS, "on_counts"),
             (frames.FAILED, "on_failed"),
             (frames.DISAGREED, "on_disagreed"),
+            (frames.PUBLISHES, "on_publishes"),
             (frames.DONE, "on_done"),
         ]:
             cluster.handlers[kind] = partial(self._on_job_frame, method)
@@ -270,24 +338,32 @@ class Runs:
 
     def add(self, run: Run) -> None:
         self.by_id[run.id] = run
-        self.channels.update(dict.fromkeys(_report_channels(run.plan), run))
+        self.channels.update({id: (run, kind) for id, kind in _channels(run.plan)})
         self.cluster.keep_watch()
 
     def remove(self, run: Run) -> None:
         del self.by_id[run.id]
-        for channel in _report_channels(run.plan):
+        for channel, _ in _channels(run.plan):
             self.channels.pop(channel, None)
+
+    def release_publishes(self, closing: str) -> None:
+        """A topic or pattern is about to be closed. It is called without the lock."""
+        with self.cluster.lock:
+            for run in [run for run in self.by_id.values() if run.topics]:
+                fits = matcher(closing).fullmatch
+                if "*" in run.topics or any(map(fits, run.topics)):
+                    run.release_publishes()
 
     def _on_job_frame(self, method: str, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         if run := self.by_id.get(frame[1]):
             getattr(run, method)(rank, *frame[2:])
 
     def _on_data(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
-        if run := self.channels.get(frame[1]):
-            run.on_report(rank, frame, buffers)
-        elif type(frame[1]) is tuple:
-            self.broker.on_data(frame, buffers)
-        elif frame[1] == frames.CHATTER:
+        if found := self.channels.get(frame[1]):
+            found[0].on_report(rank, found[1], frame, buffers)
+        elif type(frame[1]) is not int:
+            self.broker.on_frame(rank, frame, buffers)
+        elif frame[1] == frames.CONSOLE:
             for entry in frame[2]:
                 if entry[0] == frames.EVENT and (run := self.by_id.get(entry[1])):
                     run.on_event(*entry[2:])
@@ -305,5 +381,7 @@ class Runs:
             run.lost(rank, error)
 
 
-def _report_channels(plan: JobPlan) -> list[int]:
-    return [stage.first + index for stage in plan.stages for index in range(len(stage.ranks))]
+def _channels(plan: JobPlan) -> Iterator[tuple[int, bool]]:
+    for stage in plan.stages:
+        size = len(stage.ranks)
+        yield from ((stage.first + n, n >= size) for n in range(size * (1 + plan.checkpointed)))

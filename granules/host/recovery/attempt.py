@@ -1,52 +1,48 @@
 """A job with checkpoints, as the pump sees it. Its supervisor does all that takes time."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final
 
-from granules.host.jobs.reports import Reports
 from granules.host.jobs.run import Run
-from granules.host.journal import Journal
+from granules.host.recovery.held import HeldValues
 from granules.model.errors import GranulesError, NodeLost
 from granules.wire import frames
 from granules.wire.failure import Failure
-from granules.wire.plan import GRACE, JobPlan
+from granules.wire.plan import BACKLOG, GRACE, JobPlan
 
-if TYPE_CHECKING:
-    from granules.host.recovery.store import Bookmark
+CROWDED: Final = BACKLOG // 4
 
 
-class DurableRun(Run):
+class CheckpointedRun(Run):
     """Each recovery is a new attempt, with a new plan, under the same `Job`."""
 
-    bookmark: Bookmark
+    held_reports: HeldValues
+    held_publishes: HeldValues
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.changed = threading.Condition(self.cluster.lock)
-        self.journal: Journal | None = None
         self.loss: NodeLost | None = None  # of the present attempt
         self.deferred: list[Callable[[], None]] | None = None  # while a checkpoint is taken
         self.suspending = self.loops = self.replay = False
-        self.restore_streams: Callable[[Journal], None] = lambda journal: None
+        self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
 
     def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
         super().attach(plan, ranks)
-        self.loss, self.incoming = None, Reports()
+        self.loss = None
 
     def start(self) -> None:
         if self.error is None and self.loss is None:
             if self.stopped:  # before the start, so that no source gets a round first
-                self._tell_stop(self.loops)
+                self.tell_stop(self.loops)
             super().start()
             if self.stopped:
-                self._unsubscribe(seal=True)
+                self.stop_leases()
         elif self.error is None:
-            self._open_journal()  # the application may publish as soon as it has the job
+            self.start_leases()  # the application may publish as soon as it has the job
 
     def stop(self, loops: bool = False) -> None:
         if self.deferred is not None:
@@ -61,7 +57,29 @@ class DurableRun(Run):
 
     def took(self, count: int) -> None:
         if not self.replay:
-            self.bookmark.advance(count)
+            self.held_reports.bookmark.advance(count)
+
+    def receive(self, published: bool, values: list[Any], size: int) -> None:
+        (self.held_publishes if published else self.held_reports).incoming.put(values, size)
+        if published and self.feeds:
+            self.hurry()
+
+    def hurry(self) -> int:
+        """Asks for a checkpoint soon. All up to now is in effect once that is `applied`."""
+        if self.wanted <= self.begun:
+            self.wanted = self.begun + 1
+            self.changed.notify_all()
+        return self.wanted
+
+    def is_hurried(self) -> bool:
+        backlog = sum(lease.backlog for _, lease in self.leases)
+        return self.wanted > self.applied or backlog > CROWDED
+
+    def release_publishes(self) -> None:
+        if self.held_publishes.is_behind():
+            self.cluster.check_may_wait()
+            wanted = self.hurry()
+            self.changed.wait_for(lambda: self.applied >= wanted or self.error or self.finished)
 
     def fail(self, error: GranulesError | Failure) -> None:
         super().fail(error)
@@ -69,16 +87,10 @@ class DurableRun(Run):
         if not self.pending or not self.attached:
             self.finish()
 
-    def seal_streams(self, journal: Journal) -> None:
-        """Takes no more values, and waits for those on their way. The job's own tasks rest."""
-        self.runs.broker.withdraw([(id, None) for id in journal.sizes], seal=True)
-        while journal.sealing and self.error is None and not self.cluster.closed:
-            self.changed.wait(0.002)
-
     def wind_up(self, over: bool) -> None:
         """The last checkpoint has been taken: ends the tasks that are left."""
         self.suspended = not over
-        self._tell(frames.CANCEL)
+        self.tell(frames.CANCEL)
         self.cluster.at(monotonic() + GRACE * 1.5, self.finish, self.id)
         if not self.pending:
             self.finish()
@@ -92,9 +104,7 @@ class DurableRun(Run):
     def give_up_attempt(self, error: NodeLost) -> None:
         if self.loss is None:
             self.loss = error
-            self._tell(frames.CANCEL)
-            if self.journal:
-                self.journal.live = False
+            self.tell(frames.CANCEL)
             for ticket in list(self.calls):
                 self.cluster.answer(ticket, None, NodeLost(*error.args))
             self.changed.notify_all()
@@ -115,30 +125,17 @@ class DurableRun(Run):
             return
         self.pending.discard(rank)
         if counters is not None and self.loss is None:
-            self.counters[rank] = counters
+            self.totals[rank] = counters
+
+    def conclude(self) -> None:
+        self.finish()  # a draft is its supervisor's to commit, and stays for the job that resumes
 
     def finish(self) -> None:
         super().finish()
         self.changed.notify_all()
-        if self.journal:
-            self.runs.broker.drop(self.journal)
 
-    def _close_cycle(self, cycle: int) -> None:
+    def close_cycle(self, cycle: int) -> None:
         if self.deferred is None:
-            super()._close_cycle(cycle)
+            super().close_cycle(cycle)
         else:
-            self.deferred.append(partial(self._close_cycle, cycle))
-
-    def _open_journal(self) -> None:
-        if self.journal is None and self.subscriptions:
-            sizes = {one.id: len(one.ranks) for one in self.subscriptions}
-            self.journal = Journal(self.cluster, sizes)
-            self.restore_streams(self.journal)
-            self.runs.broker.subscribe(self.subscriptions, self.journal)
-
-    def _subscribe(self) -> None:
-        self._open_journal()
-        if self.journal:
-            self.runs.broker.renew(self.subscriptions, self.journal)
-            self.journal.replay(self.id, {one.id: one.ranks for one in self.subscriptions})
-            self.runs.broker.announce()
+            self.deferred.append(partial(self.close_cycle, cycle))

@@ -17,10 +17,28 @@ import attrs
 from granules.model.graph import Graph
 from granules.model.task import DatasetSpec, Items
 from granules.wire.attributes import attributes, transient
+from granules.wire.datasets import split_mode
 
 
-def outline(graph: Graph, named: Mapping[str, DatasetSpec]) -> dict[str, str]:
-    """Facts about a graph, by what each is a fact of."""
+class Fingerprint:
+    """`facts` about a graph, by what each is a fact of. A dataset's `mode` is not among them."""
+
+    def __init__(self, graph: Graph, named: Mapping[str, DatasetSpec]) -> None:
+        self.facts = _outline(graph, named, None)
+        self.graph, self.named = graph, named
+
+    def difference(self, saved: Mapping[str, str]) -> str | None:
+        given = self.facts
+        differ = [what for what in {**saved, **given} if saved.get(what) != given.get(what)]
+        for mode in ("read", "write") if differ else ():  # which format 1 had, for a stream
+            spelt = _outline(self.graph, self.named, mode)
+            differ = [what for what in differ if saved.get(what) != spelt.get(what)]
+        for what in differ:
+            return f"{what} was {saved.get(what, 'absent')}, and is {given.get(what, 'absent')}"
+        return None
+
+
+def _outline(graph: Graph, named: Mapping[str, DatasetSpec], mode: str | None) -> dict[str, str]:
     facts = {"the list of stages": repr([stage.name for stage in graph.stages])}
     for stage in graph.stages:
         of, task = f"of stage {stage.name!r}", stage.task
@@ -36,19 +54,13 @@ def outline(graph: Graph, named: Mapping[str, DatasetSpec]) -> dict[str, str]:
             if isinstance(spec, Items):
                 facts[f"dataset {name!r} {of}"] = _brief(spec.records)
             else:
-                facts[f"dataset {name!r} {of}"] = _brief([spec.kind, spec.args, dict(spec.options)])
+                options = split_mode(spec.options)[1] | ({"mode": mode} if mode else {})
+                facts[f"dataset {name!r} {of}"] = _brief([spec.kind, spec.args, options])
     for edge in graph.edges:
         route = edge.route if isinstance(edge.route, str) else _brief(edge.route)
         what = f"edge {edge.name!r} from {edge.source.name!r} to {edge.target.name!r}"
         facts[what] = route + " (feedback)" * edge.feedback
     return facts
-
-
-def difference(saved: Mapping[str, str], given: Mapping[str, str]) -> str | None:
-    for what in {**saved, **given}:
-        if saved.get(what) != given.get(what):
-            return f"{what} was {saved.get(what, 'absent')}, and is {given.get(what, 'absent')}"
-    return None
 
 
 def _brief(value: Any) -> str:

@@ -10,8 +10,9 @@ import time
 from graphlib import TopologicalSorter
 from typing import Any, Final
 
-from granules.host.recovery.attempt import DurableRun
+from granules.host.recovery.attempt import CheckpointedRun
 from granules.kernel.ending import Census
+from granules.wire import orders
 from granules.wire.frames import RESUME
 
 FIRST_PATIENCE: Final = 1.0
@@ -22,17 +23,16 @@ class Interrupted(Exception):
 
 
 class Pauser:
-    def __init__(self, run: DurableRun) -> None:
+    def __init__(self, run: CheckpointedRun) -> None:
         self.run, self.cluster = run, run.cluster
         self.patience = FIRST_PATIENCE
         self.warned = False
 
-    def ask(self, step: str, *args: Any) -> list[Any]:
-        """Has each node's keeper take a step."""
+    def ask(self, order: object) -> list[Any]:
+        """Has each node take a step."""
         run = self.run
         try:
-            questions = [(rank, (run.id, step, *args)) for rank in sorted(run.working)]
-            return self.cluster.ask("checkpoint", questions)
+            return self.cluster.ask([(rank, order) for rank in sorted(run.working)])
         finally:
             if run.error is not None or run.loss is not None or run.finished:
                 raise Interrupted
@@ -47,7 +47,7 @@ class Pauser:
                 self.warned = True
                 message = "a checkpoint is put off until the end of the round of %s"
                 logging.getLogger("granules").warning(message, ", ".join(late))
-            self.ask("outlast")
+            self.ask(orders.Outlast(self.run.id))
             self.patience = 2 * (self.patience + time.monotonic() - started)
             started = time.monotonic()
         # One long round, such as a setup, must not let every later one hold the job as long.
@@ -55,7 +55,7 @@ class Pauser:
         ranks = sorted(self.run.working)
         census = Census(ranks)
         while not census.quiet:
-            for rank, counts in zip(ranks, self.ask("counts"), strict=True):
+            for rank, counts in zip(ranks, self.ask(orders.Traffic(self.run.id)), strict=True):
                 census.answer(rank, counts)
             if not census.equal:
                 time.sleep(0.001)
@@ -80,9 +80,11 @@ class Pauser:
         order.prepare()
         while level := order.get_ready():
             order.done(*level)
-            subscribers = [n for n in level if any(s.id for s in plan.stages[n].streams.values())]
+            subscribers = [
+                n for n in level if any(data.listing.topic for data in plan.stages[n].inputs)
+            ]
             for stages in filter(None, ([n for n in level if n not in subscribers], subscribers)):
-                answers = self.ask("pause", stages, self.patience)
+                answers = self.ask(orders.Pause(self.run.id, stages, self.patience))
                 if late := [name for names in answers for name in names]:
                     return late
         return []

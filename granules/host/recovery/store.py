@@ -1,9 +1,12 @@
-"""A folder of checkpoints. This is format 1.
+"""A folder of checkpoints. This is format 2, and format 1 lacked the last three.
 
     lock                   locked by the host that uses the folder
     checkpoint-00000007    a line of JSON with `format` and `sha256`, then a pickle of built-ins
     blobs/<sha256>         each large block, once, however many checkpoints have it
     read                   the job's identity, and how many reports the application has taken
+    published              the same, and how many of its publishes the broker has
+    applied                the same, and one more than the last checkpoint whose records are written
+    stream-...             the journals that a broker keeps
 
 A file is written under another name, synced and renamed, and blobs come before the checkpoint that
 names them. So a crash or a full disk at any moment leaves the earlier checkpoints whole.
@@ -24,7 +27,7 @@ from typing import Any, Final
 
 from granules.model.errors import CheckpointError
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 KEPT: Final = 2
 _LOCK_PATIENCE: Final = 2.0  # a host that has just ended may not have let go yet
 
@@ -102,11 +105,18 @@ class Store:
             self._sound.add(name)
         return name
 
+    def put_saved(self, saved: Any) -> tuple[bytes, list[str]] | None:
+        """Stores the large blocks of a `Saved` pickle, if there is one, and gives their names."""
+        return saved and (saved[0], [self.put(block) for block in saved[1]])
+
+    def get_saved(self, stored: Any) -> Any:
+        return stored and (stored[0], [pickle.PickleBuffer(self.get(name)) for name in stored[1]])
+
     def write(self, content: dict[str, Any]) -> int:
         """Commits a checkpoint, whose `"blobs"` have been `put`, and returns its number."""
         number = content["number"] = self._next
         data = pickle.dumps(content, 5)
-        head = json.dumps({"format": FORMAT, "sha256": _checksum(data)})
+        head = json.dumps({"format": FORMAT, "sha256": _checksum(data, FORMAT)})
         self._next += 1
         _sync(self.folder / "blobs")
         try:
@@ -163,15 +173,15 @@ class Store:
             version, checksum = head["format"], head["sha256"]
         except (ValueError, KeyError, TypeError):
             raise Damaged("its first line cannot be read") from None
-        whole = _checksum(data) == checksum
-        if version != FORMAT and not whole:
+        whole = next((n for n in range(FORMAT, 0, -1) if _checksum(data, n) == checksum), None)
+        if not whole and version not in range(1, FORMAT + 1):
             raise CheckpointError(
-                f"{self._file(number)} has format {version}, and this Granules reads {FORMAT}"
+                f"{self._file(number)} has format {version}, and this Granules reads up to {FORMAT}"
             )
-        if version != FORMAT or not whole:
+        if version != whole:
             raise Damaged("its checksum is wrong")
         content: dict[str, Any] = pickle.loads(data)
-        return content
+        return content | {"format": version}
 
     def _bytes(self, path: Path) -> bytearray:
         try:
@@ -189,28 +199,30 @@ class Store:
 
 
 class Bookmark:
-    """How many reports have been taken. A write for each survives the host, if not the machine."""
+    """A count in a file. A write for each survives the host, if not the machine."""
 
-    def __init__(self, folder: Path, identity: str, least: int) -> None:
-        self._file = open(folder / "read", "r+b", 0, opener=_private)  # noqa: SIM115
+    def __init__(self, path: Path, identity: str, least: int) -> None:
+        self._file = open(path, "r+b", 0, opener=_private)  # noqa: SIM115
         self._prefix = f"{identity} ".encode()
         stored = self._file.read(100).removeprefix(self._prefix)
         self.count = max(least, int(stored)) if len(stored) == 20 and stored.isdigit() else least
         self.advance(0)
 
-    def advance(self, count: int) -> None:
+    def advance(self, count: int, durable: bool = False) -> None:
         self.count += count
         with suppress(OSError):  # it is in each checkpoint too
             os.pwrite(self._file.fileno(), b"%s%020d" % (self._prefix, self.count), 0)
+            if durable:
+                os.fsync(self._file.fileno())
 
     def __del__(self) -> None:
         with suppress(AttributeError):
             self._file.close()
 
 
-def _checksum(data: bytes | bytearray) -> str:
+def _checksum(data: bytes | bytearray, version: int) -> str:
     """It covers the format too, so damage to that number is not taken for another format."""
-    digest = hashlib.sha256(b"granules %d\n" % FORMAT)
+    digest = hashlib.sha256(b"granules %d\n" % version)
     digest.update(data)
     return digest.hexdigest()
 

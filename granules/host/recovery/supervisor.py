@@ -1,26 +1,40 @@
 """The thread that takes a job's checkpoints, and sends it back to the last when a node is lost.
 
 The job pauses only while its state is copied to the host. It goes on while that is written. What it
-reported and wrote before the pause takes effect once the checkpoint is safely on disk. A job's end
-is a checkpoint too, so its last effects happen once like all others.
+reported, wrote and published before the pause takes effect once the checkpoint is safely on disk. A
+job's end is a checkpoint too, so its last effects happen once like all others.
 """
-
-from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable
+from concurrent.futures import wait
+from itertools import groupby
+from operator import itemgetter
 from time import monotonic
 from typing import Any
 
+from granules.host.cluster.members import unpack_value
 from granules.host.jobs.planner import Planner
-from granules.host.recovery.attempt import DurableRun
-from granules.host.recovery.format import Contents
+from granules.host.jobs.reports import Reports
+from granules.host.recovery.attempt import CheckpointedRun
+from granules.host.recovery.fingerprint import Fingerprint
+from granules.host.recovery.format import EMPTY, Contents, modes
+from granules.host.recovery.held import HeldValues
 from granules.host.recovery.pause import Interrupted, Pauser
-from granules.host.recovery.reports import Ledger
 from granules.host.recovery.store import Bookmark, Store
 from granules.model.checkpoint import Checkpoint
-from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
-from granules.wire.plan import BACKLOG, GRACE
+from granules.model.errors import (
+    Cancelled,
+    CheckpointError,
+    GranulesError,
+    NodeLost,
+    NoSubscriber,
+    TaskError,
+)
+from granules.wire import orders
+from granules.wire.plan import GRACE
+from granules.wire.saved import class_names
 from granules.wire.threads import start_afresh
 
 log = logging.getLogger("granules")
@@ -30,33 +44,31 @@ class Supervisor:
     """Once it is made, the job is deployed: anew, or from the folder's last checkpoint."""
 
     def __init__(
-        self, planner: Planner, options: Checkpoint, facts: dict[str, str], seed: int | None
+        self, planner: Planner, options: Checkpoint, fingerprint: Fingerprint, seed: int | None
     ) -> None:
         self.planner, self.options = planner, options
-        self.run = run = planner.new_run(DurableRun)
+        self.run = run = planner.new_run(CheckpointedRun)
         self.cluster, self.pauser = run.cluster, Pauser(run)
         self.store = Store(options.path)
+        self.contents = Contents(self.store, class_names(run.bundle.classes), seed)
+        self.outbox = Reports()  # publishes that a checkpoint has, and the broker has not
         self.notes: list[tuple[str, Any]] = []  # for the observers, once they listen
         self.restarts = self.number = 0
         self.thread = threading.Thread(target=self._watch, name="granules-checkpoints", daemon=True)
         try:
-            content = self.store.latest(self._damaged)
-            self.contents = Contents(run, self.store, facts, seed, content, planner.position)
-            planner.position = self.contents.own["position"]
-            if content is None:
-                content = self.contents.first()
-            run.bookmark = Bookmark(options.path, content["id"], content["taken"])
-            run.replay = options.replay
-            self.ledger = Ledger(run, self.store)
-            run.stopped, run.loops = content["stopped"]
-            self.contents.load_streams(content)
-            run.restore_streams = lambda journal: self.contents.restore_streams(content, journal)
+            content = self.contents.latest(self._damaged)
+            self.contents.adopt(content, fingerprint)
+            self._open(content or EMPTY)
+            if content and (why := planner.remember(modes(content))):
+                self.contents.refuse(why)
             try:
                 self._deploy(content)
             except NodeLost:  # it may have died while it was idle
-                self._deploy(content)
-            self.notes += [("resumed", self.number)] * bool(content["instances"])
+                self._deploy(self.contents.latest(self._damaged))
+            self.notes += [("resumed", self.number)] * bool(content and content["instances"])
         except BaseException as error:
+            with self.cluster.lock:
+                run.release_leases()
             self.store.close()
             if isinstance(error, OSError):
                 raise CheckpointError(f"{options.path} cannot hold checkpoints: {error}") from None
@@ -67,37 +79,53 @@ class Supervisor:
         self._tell_notes()
         start_afresh(self.thread)
 
-    def _deploy(self, content: dict[str, Any]) -> None:
-        plan, ranks = self.planner.plan(content["seed"], anywhere=self.restarts > 0)
+    def _open(self, content: dict[str, Any]) -> None:
+        run, store, names, id = self.run, self.store, self.contents.names, self.contents.own["id"]
+        taken = Bookmark(store.folder / "read", id, content["taken"])
+        published = Bookmark(store.folder / "published", id, content["published"])
+        self.applied = Bookmark(store.folder / "applied", id, 0)
+        run.held_reports = HeldValues(store, names, taken, run.release)
+        run.held_publishes = HeldValues(store, names, published, self.outbox.put)
+        run.replay, (run.stopped, run.loops) = self.options.replay, content["stopped"]
+
+    def _deploy(self, content: dict[str, Any] | None) -> None:
+        plan, ranks = self.planner.plan(self.contents.own["seed"], anywhere=self.restarts > 0)
         plan = self.contents.fill_in(plan, content)
-        self.ledger.restore(*content["reports"])
+        if content is None:
+            self.store.write(content := self.contents.build((), **EMPTY))
+        self.run.held_reports.restore(*content["reports"])
+        self.run.held_publishes.restore(*content["publishes"])
         self.number = content["number"]
-        self.planner.deploy(self.run, plan, ranks)
+        records = content["instances"].values()
+        finished = bool(records) and all(record["over"] for record in records)
+        self.planner.deploy(self.run, plan, ranks, self.store.folder, drafts=not finished)
 
     def _watch(self) -> None:
         run = self.run
         try:
             self._try(self._apply)
-            due = monotonic() + self.options.every
+            rested, due = monotonic(), monotonic() + self.options.every
             while run.error is None and not run.finished and not run.suspended:
                 with run.changed:
-                    while not self._is_called() and (left := due - monotonic()) > 0:
+                    while not self._is_called():
+                        if (left := (rested if run.is_hurried() else due) - monotonic()) <= 0:
+                            break
                         run.changed.wait(min(left, 1))
                 if run.error is None and not run.finished:
                     started = monotonic()
                     self._try(self._recover if run.loss else self._checkpoint)
                     # However short the period, the job gets as much time as its checkpoints take.
-                    due = max(started + self.options.every, 2 * monotonic() - started)
+                    rested = 2 * monotonic() - started
+                    due = max(started + self.options.every, rested)
         finally:
             self.store.close()
 
     def _is_called(self) -> bool:
         run = self.run
-        crowded = run.journal is not None and run.journal.size > BACKLOG // 4
         ended = run.error is not None or run.finished or not run.pending
-        return ended or run.loss is not None or run.suspending or crowded
+        return ended or run.loss is not None or run.suspending
 
-    def _try(self, step: Any) -> None:
+    def _try(self, step: Callable[[], None]) -> None:
         try:
             step()
         except Interrupted:
@@ -117,19 +145,29 @@ class Supervisor:
 
     def _checkpoint(self) -> None:
         run, last = self.run, False
+        reports, publishes = run.held_reports, run.held_publishes
         try:
             self.pauser.pause()
-            instances = [record for records in self.pauser.ask("save") for record in records]
+            instances = [one for part in self.pauser.ask(orders.Save(run.id)) for one in part]
             with run.changed:
                 over = all(record["over"] for _, _, record in instances)
                 last, stopped = over or run.suspending, (run.stopped, run.loops)
-                self.ledger.cut()
-                lines = self.contents.cut_streams(instances, last)
+                run.begun += 1
+                reports.cut()
+                publishes.cut()
         finally:
             if not last:
                 self.pauser.resume()
         try:
-            content = self.contents.build(instances, lines, stopped, self.ledger.write())
+            self._sync_leases(False)
+            content = self.contents.build(
+                instances,
+                stopped=stopped,
+                taken=reports.bookmark.count,
+                reports=reports.write(),
+                published=publishes.bookmark.count,
+                publishes=publishes.write(),
+            )
             self.number = self.store.write(content)
         except OSError as error:
             message = f"a checkpoint could not be written to {self.options.path}: {error.strerror}"
@@ -140,20 +178,51 @@ class Supervisor:
             return
         finally:
             self.store.prune()
-        self.ledger.commit()
-        with self.cluster.lock:
-            if run.journal:
-                run.journal.commit(lines)
+        reports.commit()
+        publishes.commit()
         self._note("checkpoint", self.number)
         self._apply()
+        with run.changed:
+            run.applied = run.begun
+            run.changed.notify_all()
         if last:
+            self._sync_leases(True)
+            if over:
+                run.replace("commit")
             self.store.close()
             with self.cluster.lock:
                 run.wind_up(over)
 
+    def _sync_leases(self, last: bool) -> None:
+        for _, lease in self.run.leases:
+            lease.sync(last)
+
     def _apply(self) -> None:
-        if any(stage.datasets for stage in self.run.plan.stages):
-            self.pauser.ask("commit")
+        """Gives the last checkpoint's records to their sinks, and its publishes to the broker."""
+        run, done = self.run, self.applied.count > self.number
+        if any(stage.datasets for stage in run.plan.stages):
+            self.pauser.ask(orders.Commit(run.id, done))
+            if not done:
+                durable = any(stage.replaced for stage in run.plan.stages)
+                self.applied.advance(self.number + 1 - self.applied.count, durable)
+        while self.outbox:
+            for topic, run_of in groupby(map(unpack_value, self.outbox.take()), itemgetter(0)):
+                self._publish(topic, [entry[1:] for entry in run_of])
+
+    def _publish(self, topic: str, values: list[Any]) -> None:
+        run, bookmark = self.run, self.run.held_publishes.bookmark
+        try:
+            broker = run.runs.broker.broker()
+            if publishing := broker.publish_once(topic, values, run.plan.name, bookmark.count):
+                while not wait([publishing], 0.1).done:
+                    if run.error is not None or run.finished:
+                        publishing.cancel()
+                        raise Interrupted
+                publishing.result()
+        except NoSubscriber:
+            message = "%d values for %r were dropped: its subscribers ended before their checkpoint"
+            log.warning(message, len(values), topic)
+        bookmark.advance(len(values))
 
     def _recover(self) -> None:
         run = self.run
@@ -169,8 +238,7 @@ class Supervisor:
             run.detach()
             run.loss = run.loss or loss
         log.warning("%s, so the job goes back to its last checkpoint", loss)
-        committed, content = self.number, self.store.latest(self._damaged)
-        if content is None or (run.journal and content["number"] != committed):
+        if (content := self.contents.latest(self._damaged)) is None:
             raise CheckpointError(f"the last checkpoint in {self.options.path} has been lost")
         self._deploy(content)
         with self.cluster.lock:

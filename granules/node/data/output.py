@@ -1,49 +1,71 @@
-"""What a task with checkpoints writes. It waits here, and in the checkpoint, until that commits."""
+"""One instance's writing to one dataset: at once or, with checkpoints, when each commits."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from granules.model.errors import CheckpointError, DatasetError
-from granules.plugin.dataset import Dataset, Sink
+from granules.node.instance import Instance
+from granules.plugin.dataset import Sink
 from granules.wire.plan import BACKLOG
 from granules.wire.saved import Saver, load
 
 
-class Held(Sink):
-    """Records are numbered from the job's first start, so a real sink can skip those it has."""
+class Output:
+    """It is used without the node's lock. `open` gives its sink, at the first write."""
+
+    def __init__(self, open: Callable[[], Sink | None]) -> None:
+        self.open = open
+        self.sink: Sink | None = None
+
+    def write(self, records: Any) -> None:
+        self.sink = self.sink or self.open()
+        if self.sink is not None:
+            self.sink.write(records)
+
+    def flush(self) -> None:
+        if self.sink is not None:
+            self.sink.flush()
+
+    def close(self) -> None:
+        if self.sink is not None:
+            self.sink.close()
+
+
+class HeldOutput(Output):
+    """Records pass a rehearsal, and then wait here and in the checkpoint until that commits.
+
+    They are numbered from the job's first start, so the real sink can skip those that it has.
+    """
 
     def __init__(
-        self, dataset: Dataset, where: tuple[int, int, str], names: dict[str, Any]
+        self, instance: Instance, rehearsal: Callable[[], Sink | None], real: Callable[[], Sink]
     ) -> None:
-        self.dataset, self.where, self.names = dataset, where, names
+        super().__init__(rehearsal)
+        self.instance, self.real = instance, real
         self.before = 0  # records that have taken effect
         self.batches: list[tuple[int, bytes]] = []
         self.saved = 0  # how many batches the last snapshot has
         self.size = 0
-        self.muted = self.begun = False
+        self.begun = False
 
     def write(self, records: Any) -> None:
         if isinstance(records, str | bytes | Mapping):
             raise DatasetError(f"ctx.write takes a list of records, not a {type(records).__name__}")
-        records = records if hasattr(records, "dtype") else list(records)
+        if self.instance.restoring:
+            return
+        records = records if hasattr(records, "shape") else list(records)  # an array or a table
         if self.size > BACKLOG:
             raise CheckpointError(
                 f"more than {BACKLOG:,} bytes of output wait for a checkpoint, which is taken only "
                 "between rounds: write less in a round, or checkpoint more often"
             )
+        super().write(records)
         # An output exists once it has been written to, though it were with no records.
-        if not self.muted and (len(records) or not self.begun):
+        if len(records) or not self.begun:
             self.begun = True
-            self.batches.append((len(records), Saver(self.names, apart=False).dumps(records)))
-            self.size += len(self.batches[-1][1])
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+            data = Saver(self.instance.job.names, apart=False).dumps(records)
+            self.batches.append((len(records), data))
+            self.size += len(data)
 
     def save(self) -> tuple[int, list[tuple[int, bytes]]]:
         self.saved = len(self.batches)
@@ -51,27 +73,31 @@ class Held(Sink):
 
     def restore(self, before: int, batches: list[tuple[int, bytes]]) -> None:
         self.before, self.batches, self.saved = before, batches, len(batches)
-        self.size = sum(len(data) for _, data in batches)
+        self.size, self.begun = sum(len(data) for _, data in batches), True
 
-    def commit(self) -> None:
+    def commit(self, applied: bool) -> None:
         """Writes what the last snapshot holds. The task may be adding more meanwhile."""
-        if not (batches := self.batches[: self.saved]):
-            return
-        sink, at = self.dataset.sink(*self.where), self.before
-        try:
-            counts = "done" in getattr(sink, "__dict__", ()) or type(sink).done is not Sink.done
-            if (done := sink.done if counts else at) < at:
-                raise CheckpointError(
-                    f"an output has {done:,} of the {at:,} records that the checkpoint says were "
-                    "written: put it back, or remove the checkpoint and start again"
-                )
-            for count, data in batches:
-                if at + count > done or not (count or done):
-                    sink.write(load((data, ()), self.names)[max(done - at, 0) :])
-                at += count
-            sink.flush()
-        finally:
-            sink.close()
+        if (batches := self.batches[: self.saved]) and not applied:
+            sink = self.real()
+            try:
+                self._apply(sink, batches)
+            finally:
+                sink.close()
         del self.batches[: self.saved]
-        self.before, self.saved = at, 0
+        self.before, self.saved = self.before + sum(count for count, _ in batches), 0
         self.size = sum(len(data) for _, data in self.batches[:])
+
+    def _apply(self, sink: Sink, batches: list[tuple[int, bytes]]) -> None:
+        at = self.before
+        counts = "done" in getattr(sink, "__dict__", ()) or type(sink).done is not Sink.done
+        if (done := sink.done if counts else at) < at:
+            raise CheckpointError(
+                f"an output has {done:,} of the {at:,} records that the checkpoint says were "
+                "written: put it back, or remove the checkpoint and start again"
+            )
+        for count, data in batches:
+            if at + count > done or not (count or done):
+                records = load((data, ()), self.instance.job.names)
+                sink.write(records[done - at :] if done > at else records)
+            at += count
+        sink.flush()

@@ -1,144 +1,78 @@
-"""One instance's use of one dataset."""
-
-from __future__ import annotations
+"""One instance's reading of one dataset. It keeps the mailbox's counts of what may be read."""
 
 import sys
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import mul
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from granules.kernel.state import DORMANT
 from granules.model.errors import DatasetError
-from granules.plugin.dataset import Dataset, Partition, Reader, Sink
+from granules.node.instance import Instance
+from granules.plugin.dataset import Dataset, Feed, Partition, Reader
 from granules.wire.failure import Failure, revive
-
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
-    from granules.node.node import Node
+from granules.wire.plan import DatasetPlan, Settings
 
 
 @contextmanager
-def located(node: Node) -> Iterator[None]:
+def located(settings: Settings) -> Iterator[None]:
     """Says on which machine a dataset is missing."""
     try:
         yield
     except DatasetError as error:
-        if not node.settings.remote:
+        if not settings.remote:
             raise
-        raise DatasetError(f"on {node.settings.name}: {error}") from error
+        raise DatasetError(f"on {settings.name}: {error}") from error
 
 
-class Input(ABC):
-    """What `ctx.read`, `ctx.load` and `ctx.write` reach. It keeps the mailbox's counts of itself.
-
-    It counts as an input until the task writes to it. Those three methods, and `close`, are called
-    without the node's lock.
-    """
-
-    def __init__(self, instance: Instance, name: str) -> None:
-        self.instance, self.name = instance, name
-        self.was_read = self.is_output = self.cut = False
-        self.stocked = self.live = self.opened = False
-        self.records = self.skipped = 0
-
-    @abstractmethod
-    def read(self, limit: int | None) -> Any: ...
-
-    @abstractmethod
-    def load(self) -> Any: ...
-
-    @abstractmethod
-    def write(self, records: Any) -> None: ...
-
-    @abstractmethod
-    def after_round(self) -> None: ...
-
-    @abstractmethod
-    def end(self) -> None:
-        """The job has been stopped."""
-
-    @abstractmethod
-    def retire(self) -> None:
-        """The instance has terminated."""
-
-    def close(self) -> None:  # noqa: B027 (most hold nothing)
-        """Frees what is open."""
-
-    def progress(self) -> tuple[float, float] | None:
-        """The weight that has been read, and the whole. None for input that has no end."""
-        return None
-
-    def traffic(self) -> tuple[int, int]:
-        """Of a stream, the bytes that have been read and the values that wait."""
-        return 0, 0
-
-    def is_absent(self) -> bool:
-        """Whether there is nothing that it could ever be read for."""
-        return self.is_output
-
-    def one_way(self) -> str:
-        return f"dataset {self.name!r} cannot be both read and written: bind it under two names"
-
-    def count(self, stocked: bool, live: bool) -> None:
-        box = self.instance.life.box
-        box.stocked += stocked - self.stocked
-        box.live += live - self.live
-        if stocked and not self.stocked and self.opened:
-            self.instance.tell("dataset has data", self.name)
-        self.stocked, self.live = stocked, live
-
-    def announce(self) -> None:
-        self.opened = True
-        self.instance.tell("dataset opened", self.name)
-        if self.has_data():
-            self.instance.tell("dataset has data", self.name)
-
-    def has_data(self) -> bool:
-        return False
+def cause_of(failure: Failure) -> BaseException:
+    error = revive(failure)
+    return error.__cause__ or DatasetError(str(error))
 
 
 class _Part:
-    __slots__ = ("cursor", "news", "partition", "queued", "reader", "share")
+    __slots__ = ("cursor", "ended", "news", "partition", "queued", "reader", "saved", "share")
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
         self.reader: Reader | None = None
         self.cursor: Any = None
-        self.queued = True
+        self.saved: Any = None  # the cursor that the last snapshot has
+        self.queued = self.ended = False
         self.share = 0.0
         self.news = False  # notified since its last read began
 
 
-class Feed(Input):
-    """Reads an instance's partitions of a plugin's dataset, or writes to its sink.
+class Source:
+    """`read`, `load`, `close` and those for checkpoints are called without the node's lock."""
 
-    One that could not be listed may be an output that does not exist yet, so that error waits for
-    the first read.
-    """
+    def __init__(self, instance: Instance, name: str, dataset: Dataset, plan: DatasetPlan) -> None:
+        self.instance, self.name, self.dataset = instance, name, dataset
+        self.failure = plan.listing.failure  # it is raised by a read, which the task may catch
+        self.parts = [_Part(partition) for partition in plan.shares.get(instance.index, ())]
+        self.todo: deque[_Part] = deque()  # those that may have records
+        self.unended = len(self.parts)
+        self.pending: list[Any] = []  # records that are past the cursors, and not yet taken
+        self.was_read = self.cut = self.stopped = self.stocked = self.live = False
+        self.announced = False
+        self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
 
-    def __init__(
-        self,
-        instance: Instance,
-        name: str,
-        dataset: Dataset,
-        partitions: Sequence[Partition],
-        failure: Failure | None,
-    ) -> None:
-        super().__init__(instance, name)
-        self.dataset, self.failure = dataset, failure
-        self.parts = [_Part(partition) for partition in partitions]
-        self.todo = deque(self.parts)  # those that may have records
-        self.sink: Sink | None = None
-        self.held: Sink | None = None  # stands in for it, in a job with checkpoints
-        self.untried = failure is not None
-        self._count()
+    def open(self) -> None:
+        """Its job is now on the node."""
+        if not (self.dataset.pushed and self.instance.restoring):  # or else `restore` will
+            self._open_parts()
+
+    def announce(self) -> None:
+        self.announced = True
+        if self.todo:
+            self.instance.tell("dataset has data", self.name)
 
     def read(self, limit: int | None) -> Any:
         self._check_readable()
+        if self.pending:
+            return self._take_pending(limit)
         while self.todo and not self.cut:
             if len(records := self._next(limit)):
                 return records
@@ -146,122 +80,168 @@ class Feed(Input):
 
     def load(self) -> Any:
         self._check_readable()
-        batches = []
+        batches = [self._take_pending(None)] if self.pending else []
         while self.todo:  # even after a stop: a part of resident data would give wrong results
             if len(records := self._next(sys.maxsize)):
                 batches.append(records)
+            if self.dataset.pushed:
+                break
         return self.dataset.join(batches)
 
-    def write(self, records: Any) -> None:
-        if self.sink is None:
-            if self.was_read:
-                raise DatasetError(self.one_way())
-            self.sink = self.held or self.dataset.sink(self.instance.index, self.instance.size)
-            with self.instance.node.lock:
-                self.is_output = True
-                self.end()
-        self.instance.written.add(self.sink)
-        self.sink.write(records)
-
-    def end(self) -> None:
-        """Counts as an input no longer."""
-        self.cut = True
+    def stop(self) -> None:
+        """What has been pushed to it drains. All else is an input no longer."""
+        self.stopped, self.cut = True, self.cut or not self.dataset.pushed
+        for part in self.parts:
+            if isinstance(part.reader, Feed) and not part.ended:
+                part.reader.stop()
         self._count()
 
-    def after_round(self) -> None:
-        if self.untried:
-            self.untried = False
-            self._count()
-
     def close(self) -> None:
-        with ExitStack() as stack:
-            if self.sink is not None:
-                stack.callback(self.sink.close)
-            for part in self.parts:
-                if part.reader is not None:
-                    stack.callback(part.reader.close)
-
-    def retire(self) -> None:
-        self.end()
-
-    def cursors(self) -> dict[str, tuple[Any, bool]]:
-        """By partition, where it has got to and whether that is its end."""
-        follow = self.dataset.follow
-        return {p.partition.name: (p.cursor, not p.queued and not follow) for p in self.parts}
-
-    def seek(self, cursors: dict[str, tuple[Any, bool]]) -> None:
-        for part in self.parts:
-            if part.reader is not None:
-                part.reader.close()
-                part.reader = None
-        with self.instance.node.lock:
-            for part in self.parts:
-                part.cursor, ended = cursors[part.partition.name]
-                part.queued = not ended
-            self.todo = deque(part for part in self.parts if part.queued)
+        with self.instance.links.lock:
+            if not self.instance.job.cancelled:  # or else a recovery may want the rest
+                self.stop()
+            _, skipped, self.bytes, backlog = self.counts()
+            self.skipped, self.pending = skipped + backlog, []
+            self.cut = True
             self._count()
+        self._close_readers()
 
-    def is_absent(self) -> bool:
-        return self.is_output or (self.failure is not None and not self.dataset.follow)
-
-    def has_data(self) -> bool:
-        return bool(self.todo)
+    def counts(self) -> tuple[int, int, int, int]:
+        """The records that were read and skipped, and of feeds the bytes read and the backlog."""
+        skipped, size, backlog = self.skipped, self.bytes, len(self.pending)
+        for reader in filter(None, (part.reader for part in self.parts)):
+            taken, waiting = reader.traffic() if isinstance(reader, Feed) else (0, 0)
+            skipped, size, backlog = skipped + reader.skipped, size + taken, backlog + waiting
+        return self.records, skipped, size, backlog
 
     def progress(self) -> tuple[float, float] | None:
-        if self.dataset.follow or self.is_output or self.failure is not None:
+        """The weight that has been read, and the whole. None for input that has no end."""
+        if self.dataset.follow or self.failure is not None:
             return None
-        shares = [min(float(part.share), 1) if part.queued else 1 for part in self.parts]
+        shares = [1 if part.ended else min(float(part.share), 1) for part in self.parts]
         weights = [float(part.partition.weight) for part in self.parts]
         return float(sum(map(mul, shares, weights))), sum(weights)
 
+    def save(self) -> dict[str, tuple[Any, bool]]:
+        """By partition, where it has got to and whether that is its end."""
+        for part in self.parts:
+            part.saved = part.cursor
+        final = not (self.dataset.pushed and self.stopped)
+        return {p.partition.name: (p.cursor, p.ended and final) for p in self.parts}
+
+    def restore(self, cursors: dict[str, tuple[Any, bool]] | None, pending: list[Any]) -> None:
+        """Follows `setup`. With no cursors, it had not been read."""
+        if cursors is None and not self.dataset.pushed:
+            return
+        self._close_readers()
+        with self.instance.links.lock:
+            self.todo.clear()
+            self.pending, self.was_read = pending, cursors is not None
+            for part in self.parts:
+                part.cursor, part.ended = cursors[part.partition.name] if cursors else (None, False)
+                part.queued = False
+            self.unended = sum(not part.ended for part in self.parts)
+            self._open_parts()
+
+    def commit(self) -> None:
+        for part in self.parts:
+            if (reader := part.reader) is not None and part.saved is not None:
+                reader.committed(part.saved)
+
+    def _open_parts(self) -> None:
+        for part in self.parts:
+            if self.dataset.pushed and not self.instance.job.cancelled:
+                feed = self._reader(part)
+                assert isinstance(feed, Feed)
+                if self.stopped or part.ended:
+                    feed.stop()
+            self._settle(part, not part.ended)
+        self._count(self.dataset.follow and bool(self.todo or self.pending))
+
+    def _close_readers(self) -> None:
+        with ExitStack() as stack:
+            for part in self.parts:
+                if part.reader is not None:
+                    stack.callback(part.reader.close)
+                    part.reader = None
+
     def _check_readable(self) -> None:
-        if self.sink is not None:
-            raise DatasetError(self.one_way())
         self.was_read = True
         if self.failure is not None:
-            error = revive(self.failure)
-            raise error.__cause__ or DatasetError(str(error))
+            with self.instance.links.lock:
+                self._count()
+            raise cause_of(self.failure)
 
-    def _next(self, limit: int | None) -> Any:
-        if self.instance.job.cancelled and self.instance.life.state is not DORMANT:
-            self.instance.check_live()  # a reader may have nothing for long, and yet say `more`
-        part = self.todo[0]
-        part.news = False
-        if part.reader is None:
-            notify = partial(self._news, part)
-            with located(self.instance.node):
-                part.reader = self.dataset.open(part.partition, part.cursor, notify)
-        skipped = part.reader.skipped
-        records, part.cursor, more = part.reader.read(limit)
+    def _take_pending(self, limit: int | None) -> list[Any]:
+        records = self.pending[:limit]
+        with self.instance.links.lock:
+            del self.pending[:limit]
+            self._count(True)
         self.records += len(records)
-        part.share = part.reader.progress
-        self.skipped += part.reader.skipped - skipped
-        if not more and not self.dataset.follow:
-            reader, part.reader = part.reader, None
-            reader.close()
-        with self.instance.node.lock:
-            if not more and not (part.news and self.dataset.follow):
-                self.todo.popleft().queued = False
-            elif self.dataset.follow:  # a busy partition must not hide the others
-                self.todo.rotate(-1)
-            self.instance.life.box.fresh = True
-            self._count()
         return records
 
+    def _reader(self, part: _Part) -> Reader:
+        if part.reader is None:
+            with located(self.instance.links.settings):
+                part.reader = self.dataset.open(
+                    part.partition, part.cursor, partial(self._news, part)
+                )
+        return part.reader
+
+    def _next(self, limit: int | None) -> Any:
+        instance, part = self.instance, self.todo[0]
+        if instance.job.cancelled and instance.life.state is not DORMANT:
+            instance.check_live()  # a reader may have nothing for long, and yet say `more`
+        part.news = False
+        reader = self._reader(part)
+        try:
+            records, part.cursor, more = reader.read(limit)
+        except DatasetError as error:
+            if self.dataset.pushed:  # no later round could go on
+                with instance.links.lock:
+                    instance.fail(error, f"reading {self.name!r} in")
+            raise
+        self.records += len(records)
+        part.share = reader.progress
+        if not more and not self.dataset.follow:
+            part.reader, self.skipped = None, self.skipped + reader.skipped
+            reader.close()
+        with instance.links.lock:
+            self.todo.popleft().queued = False
+            follow = self.dataset.follow  # then a busy partition must not hide the others
+            self._settle(part, more or (part.news and follow), first=not follow)
+            self._count(True)
+        return records
+
+    def _settle(self, part: _Part, stocked: bool, first: bool = False) -> None:
+        """Queues a part that may have records, or notes its end."""
+        live = self.dataset.follow
+        if isinstance(part.reader, Feed):
+            stocked, live = part.reader.state()
+        if part.ended or part.queued:
+            return
+        if stocked:
+            part.queued = True
+            self.todo.insert(0 if first else len(self.todo), part)
+        elif not live:
+            part.ended = True
+            self.unended -= 1
+
     def _news(self, part: _Part) -> None:
-        instance = self.instance
-        with instance.node.lock:
+        with self.instance.links.lock:
             part.news = True
             if not self.cut and self.dataset.follow:
-                if not part.queued:
-                    part.queued = True
-                    self.todo.append(part)
-                instance.life.box.fresh = True
-                self._count()
-                instance.review()
-                instance.node.flush()
-                instance.node.pool.fill()
+                self._settle(part, True)
+                self._count(True)
+                self.instance.changed_outside()
 
-    def _count(self) -> None:
-        stocked = (bool(self.todo) or self.untried) and not self.cut
-        self.count(stocked, self.dataset.follow and not self.cut)
+    def _count(self, news: bool = False) -> None:
+        untried = self.failure is not None and not self.was_read
+        stocked = bool(self.todo or self.pending or untried) and not self.cut
+        live = (
+            self.dataset.follow and not self.cut and (self.unended > 0 or not self.dataset.pushed)
+        )
+        self.instance.life.box.input_changed(stocked - self.stocked, live - self.live, news)
+        if stocked and not self.stocked and self.announced:
+            self.instance.tell("dataset has data", self.name)
+        self.stocked, self.live = stocked, live

@@ -1,54 +1,42 @@
-"""A broadcast edge crosses the network once for each machine.
+"""Relays, by which a broadcast edge crosses the network once for each machine.
 
 The sender has one outlet for all the receivers on another machine. It leads to a relay on the node
 of the first of them, which passes each batch on, and returns the credit of the slowest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from granules.kernel.credit import UNBOUNDED, Outlet
-from granules.wire.frames import CREDIT, DATA, ENDED, REFUSED
-
-if TYPE_CHECKING:
-    from granules.node.job import Deployment
+from granules.kernel.credit import UNBOUNDED, Inlet, Outlet, Sender
+from granules.node.links import Links
+from granules.wire.frames import CREDIT, DATA
 
 
-class Relay:
-    """It is an inlet towards the sender, and the port of its outlets."""
-
+class Relay(Sender):
     def __init__(
-        self, job: Deployment, id: int, rank: int, receivers: Sequence[tuple[int, int]]
+        self, links: Links, id: int, rank: int, receivers: Sequence[tuple[int, int]]
     ) -> None:
-        self.job, self.node, self.id, self.rank = job, job.node, id, rank
-        self.outlets = [Outlet(channel, to, UNBOUNDED, self) for channel, to in receivers]
-        self.count = self.earlier = self.returned = 0
-        self.ended = self.refused = False
+        self.links, self.inlet = links, Inlet(id, rank, "", 0, UNBOUNDED, owner=self)
+        self.outlets = [Outlet(to, at, UNBOUNDED, self, links.unsent) for to, at in receivers]
 
-    def forward(self, values: list[Any], size: int, buffers: Sequence[Any]) -> None:
-        self.count += len(values)
+    def deliver(self, inlet: Inlet, values: list[Any], size: int, buffers: Sequence[Any]) -> None:
+        inlet.bypass(len(values))
         for outlet in self.outlets:
             if not outlet.closed:
-                outlet.count += len(values)
-                self.node.send(outlet.rank, (DATA, outlet.id, list(values), size), buffers)
+                outlet.forward(len(values))
+                self.links.send(outlet.rank, (DATA, outlet.id, list(values), size), buffers)
 
-    def end(self) -> None:
-        self.ended = True
+    def ended(self, inlet: Inlet) -> None:
+        inlet.bypass(0, ended=True)
         for outlet in self.outlets:
-            outlet.end()
-            self.node.send(outlet.rank, (ENDED, outlet.id))
+            self.links.end_outlet(outlet)
 
-    def update(self) -> None:
-        """A receiver has returned credit, or has finished."""
+    def changed(self, filled: int, closed: int) -> None:
         returned = [outlet.returned for outlet in self.outlets if not outlet.closed]
         if not returned:
-            self.refused = True
-            self.node.post(self.rank, (REFUSED, self.id))
-        elif min(returned) > self.returned:
-            self.returned = min(returned)
-            self.node.post(self.rank, (CREDIT, self.id, self.returned))
+            self.links.refuse(self.inlet)
+        elif self.inlet.repay(min(returned)):
+            self.links.post(self.inlet.rank, (CREDIT, self.inlet.id, self.inlet.returned))
 
 
 def relay_channel(first: int) -> int:

@@ -1,68 +1,85 @@
-"""Making a node's ends of an edge."""
-
-from __future__ import annotations
+"""Making a node's ends of a job's edges."""
 
 import pickle
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-from granules.kernel.credit import UNBOUNDED, Inlet
-from granules.node.edges.port import Port
+from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
+from granules.kernel.ending import Cycle
+from granules.node.edges.port import EdgePort
 from granules.node.edges.relay import Relay, relay_channel
+from granules.node.instance import Scope
 from granules.wire.plan import BACKLOG, CAPACITY, EdgePlan
 
-if TYPE_CHECKING:
-    from granules.node.job import Deployment
 
+class Wiring:
+    def __init__(self, job: Scope) -> None:
+        self.job = job
+        self.inlets: list[Inlet] = []
+        self.outlets: list[Outlet] = []
+        self.fans: dict[int, int] = {}  # by channel to a relay, the receivers behind it
+        self.cycles = [Cycle(job.plan.is_unfed(stages)) for stages in job.plan.cycles]
 
-def wire(job: Deployment, edge: EdgePlan) -> None:
-    senders, receivers = (job.plan.stages[n].ranks for n in (edge.source, edge.target))
-    same, size, machines = edge.route == "same", len(receivers), job.plan.machines
-    capacity = CAPACITY if edge.feedback else edge.capacity or CAPACITY
-    limit = edge.capacity or BACKLOG if edge.feedback else max(BACKLOG, 2 * capacity)
-    cycle = next((c for c in job.cycles if {edge.source, edge.target} <= c.stages), None)
-    here = machines[job.node.rank]
-    groups: dict[str, list[int]] = {}  # by machine, the receivers that share a relay
-    if edge.route == "broadcast":
-        for receiver, rank in enumerate(receivers):
-            groups.setdefault(machines[rank], []).append(receiver)
-        groups = {machine: group for machine, group in groups.items() if len(group) > 1}
-
-    for index, instance in job.stages[edge.source].items():
-        route = pickle.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
-        port = instance.ports[edge.name] = Port(instance, edge.name, route)
-        for receiver in [index] if same else range(size):
-            channel, machine = edge.channel(index, receiver, size), machines[receivers[receiver]]
-            if machine != here and machine in groups:
-                if receiver != groups[machine][0]:
-                    continue
-                channel = relay_channel(channel)
-                job.fans[channel] = len(groups[machine])
-            room = UNBOUNDED if edge.feedback else capacity
-            job.outlets[channel] = port.add(channel, receivers[receiver], room)
+    def wire(self, edge: EdgePlan) -> list[EdgePort]:
+        """Gives the receivers their inlets, and returns the senders' ports."""
+        plan = self.job.plan
+        around = zip(plan.cycles, self.cycles, strict=True)
+        cycle = next((c for stages, c in around if {edge.source, edge.target} <= stages), None)
+        groups: dict[str, list[int]] = {}  # by machine, the receivers that share a relay
+        if edge.route == "broadcast":
+            for receiver, rank in enumerate(plan.stages[edge.target].ranks):
+                groups.setdefault(plan.machines[rank], []).append(receiver)
+            groups = {machine: group for machine, group in groups.items() if len(group) > 1}
+        ports = list(self._ports(edge, groups))
+        outlets = [outlet for port in ports for outlet in port.outlets]
+        inlets, relays = self._receivers(edge, groups, cycle is not None)
+        inlets += [relay.inlet for relay in relays]
+        onward = [outlet for relay in relays for outlet in relay.outlets]
+        self.inlets += inlets
+        self.outlets += outlets + onward
         if cycle:
-            cycle.outlets += port.outlets
-            cycle.feedback += port.outlets if edge.feedback else []
+            cycle.link(outlets, inlets, edge.feedback)
+            cycle.link(onward, (), False)
+        return ports
 
-    relayed = {s for s, rank in enumerate(senders) if here in groups and machines[rank] != here}
-    relay_rank = receivers[groups[here][0]] if relayed else None
-    for sender in relayed if relay_rank == job.node.rank else ():
-        behind = [(edge.channel(sender, index, size), receivers[index]) for index in groups[here]]
-        relay = Relay(job, relay_channel(behind[0][0]), senders[sender], behind)
-        job.relays[relay.id] = relay
-        job.outlets.update({outlet.id: outlet for outlet in relay.outlets})
-        if cycle:
-            cycle.inlets.append(relay)
-            cycle.outlets += relay.outlets
+    def _ports(self, edge: EdgePlan, groups: dict[str, list[int]]) -> Iterator[EdgePort]:
+        machines, receivers = self.job.plan.machines, self.job.plan.stages[edge.target].ranks
+        here, size = machines[self.job.links.rank], len(receivers)
+        room = UNBOUNDED if edge.feedback else edge.capacity or CAPACITY
+        for index, instance in self.job.stages[edge.source].items():
+            route = pickle.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
+            port = EdgePort(instance, edge.name, route)
+            for receiver in [index] if edge.route == "same" else range(size):
+                channel, machine = (
+                    edge.channel(index, receiver, size),
+                    machines[receivers[receiver]],
+                )
+                if machine != here and machine in groups:
+                    if receiver != groups[machine][0]:
+                        continue
+                    channel = relay_channel(channel)
+                    self.fans[channel] = len(groups[machine])
+                port.connect(channel, receivers[receiver], room)
+            yield port
 
-    prompt = edge.route == "spread" and size > 1
-    for index, instance in job.stages[edge.target].items():
-        for sender in [index] if same else range(len(senders)):
-            channel = edge.channel(sender, index, size)
-            rank = relay_rank if relay_rank and sender in relayed else senders[sender]
-            inlet = Inlet(channel, rank, edge.name, sender, capacity, limit, prompt)
-            inlet.owner, job.inlets[channel] = instance, inlet
-            instance.life.box.add(inlet)
-            if cycle:
-                cycle.inlets.append(inlet)
-            else:
-                instance.outside.append(inlet)
+    def _receivers(
+        self, edge: EdgePlan, groups: dict[str, list[int]], inner: bool
+    ) -> tuple[list[Inlet], list[Relay]]:
+        links, plan = self.job.links, self.job.plan
+        senders, receivers = (plan.stages[n].ranks for n in (edge.source, edge.target))
+        here, size = plan.machines[links.rank], len(receivers)
+        capacity = CAPACITY if edge.feedback else edge.capacity or CAPACITY
+        limit = edge.capacity or BACKLOG if edge.feedback else max(BACKLOG, 2 * capacity)
+        group, prompt = groups.get(here, []), edge.route == "spread" and size > 1
+        relayed = {s for s, rank in enumerate(senders) if group and plan.machines[rank] != here}
+        inlets, relays = [], []
+        for sender in relayed if group and receivers[group[0]] == links.rank else ():
+            behind = [(edge.channel(sender, index, size), receivers[index]) for index in group]
+            relays.append(Relay(links, relay_channel(behind[0][0]), senders[sender], behind))
+        for index, owner in self.job.stages[edge.target].items():
+            for sender in [index] if edge.route == "same" else range(len(senders)):
+                id = edge.channel(sender, index, size)
+                rank = receivers[group[0]] if sender in relayed else senders[sender]
+                inlet = Inlet(id, rank, edge.name, sender, capacity, limit, prompt, inner, owner)
+                owner.life.box.add(inlet)
+                inlets.append(inlet)
+        return inlets, relays

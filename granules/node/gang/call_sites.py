@@ -1,16 +1,13 @@
 """Where a gang's member stands, for the error when members disagree."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import traceback
 from itertools import dropwhile
 from types import FrameType
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
+from granules.model.task import Task
+from granules.node.instance import Instance
 
 
 def _is_engine(at: tuple[FrameType, int]) -> bool:
@@ -19,7 +16,7 @@ def _is_engine(at: tuple[FrameType, int]) -> bool:
 
 def site(member: Instance, call: str | None) -> str:
     if call is None:
-        body = inspect.unwrap(member.run)
+        body = inspect.unwrap(member.task.run if isinstance(member.task, Task) else member.task)
         code = getattr(body, "__code__", None)
         where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
         return f"member {member.index} returned from {getattr(body, '__name__', body)}{where}"

@@ -1,30 +1,24 @@
 """The members of a gang that live on one node.
 
-They meet here, in memory, and the last to arrive enters the barrier for all. A round's end is a
-step of that barrier too, whose common value is the members' votes. So every node reaches the same
-verdict on the next round, and a member that returns while others wait in `sync` shows up as a
-disagreement. If the verdict is to wait, any node whose votes change opens the next ballot.
+They meet here, in memory, and the last to arrive enters the barrier for all.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
+from granules.kernel.ballot import RETURNED, Ballot
 from granules.kernel.barrier import Barrier, Note, barrier
-from granules.kernel.life import LACKS, RUN, VERDICT, WAIT
+from granules.kernel.life import LACKS, WAIT
 from granules.kernel.tiers import Tiered
 from granules.node.gang.call_sites import site
+from granules.node.instance import Instance
 from granules.node.meter import Steps
-from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded
+from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded, decode, detach, encode
 from granules.wire.frames import BULK, DISAGREED, FORMAT, HOST, STEP, dumps
 
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
-    from granules.node.job import Deployment
-
-RETURNED: Final = "returned"
 LOCAL: Final = "local=True)"
 """How a call ends that the members of one machine make among themselves."""
 _first = itemgetter(0)
@@ -36,30 +30,53 @@ Letter: TypeAlias = tuple[int, int, Any]
 class Seat:
     """What one member brings to a step, and what it takes away."""
 
-    __slots__ = ("call", "common", "crew", "got", "letters", "member", "outbox", "shared")
+    __slots__ = ("call", "common", "gang", "got", "large", "letters", "member", "outbox", "shared")
 
-    def __init__(self, crew: Crew, member: Instance) -> None:
-        self.crew, self.member = crew, member
+    def __init__(self, gang: Gang, member: Instance) -> None:
+        self.gang, self.member = gang, member
         self.call = RETURNED
         self.common: list[tuple[Any, Any]] | None = None
         self.shared = 0  # the bytes of `common`
         self.letters: Sequence[Letter] | None = None
         self.outbox: list[Letter] = []  # for the next `sync`
         self.got: list[tuple[int, Any]] = []  # by sender
+        self.large: dict[Any, Any] = {}  # with checkpoints, the outbox's values that went ahead
+
+    def letter(self, to: int, value: Any) -> Letter:
+        """It is called without the node's lock."""
+        encoded = encode(value)
+        if not encoded[2]:
+            return to, encoded[1], encoded[0]
+        with self.member.links.lock:
+            self.member.check_live()
+            stand_in = self.gang.stow(encoded, to)
+        if self.member.job.plan.checkpointed:  # its `sync` may be in a later round
+            self.large = self.large if self.outbox else {}
+            self.large[stand_in[2]] = detach(encoded)
+        return to, encoded[1], stand_in
+
+    def unsent(self) -> list[tuple[int, Any]]:
+        """The outbox's values, for a checkpoint."""
+        return [(to, decode(self.large[v[2]] if _is_bulk(v) else v)) for to, _, v in self.outbox]
 
 
-class Crew:
-    def __init__(self, job: Deployment, members: list[Instance]) -> None:
-        self.job, self.node, self.plan = job, job.node, members[0].plan
+def _is_bulk(value: Any) -> bool:
+    return type(value) is tuple and value[0] == ELSEWHERE
+
+
+class Gang:
+    def __init__(self, members: Sequence[Instance]) -> None:
+        job = self.job = members[0].job
+        self.links, self.plan = job.links, members[0].plan
         self.id = self.plan.first
         self.ranks = sorted(set(self.plan.ranks))
         party = {rank: number for number, rank in enumerate(self.ranks)}
         self.party_of = [party[rank] for rank in self.plan.ranks]
-        machines, me = job.plan.machines, party[self.node.rank]
+        machines, me = job.plan.machines, party[self.links.rank]
         self.groups: dict[str, list[int]] = {}  # the ranks of each machine
         for rank in self.ranks:
             self.groups.setdefault(machines[rank], []).append(rank)
-        self.home = machines[self.node.rank]
+        self.home = machines[self.links.rank]
         self.neighbours = {i for i, r in enumerate(self.plan.ranks) if machines[r] == self.home}
         self.spans = len(self.groups) > 1
         self.gathers = self.spans and len(self.groups) < len(self.plan.ranks)
@@ -71,16 +88,14 @@ class Crew:
         self.direct = type(self.barrier) is Barrier  # then buffers come before their note
         self.seats = [Seat(self, member) for member in members]
         self.seat_of = {seat.member.index: seat for seat in self.seats}
-        for seat in self.seats:
-            seat.member.seat = seat
+        self.ballot = Ballot([member.life for member in members], self.barrier)
+        for member in members:
+            member.review_gang = self.review
         self.alone = len(self.seats) == 1
         # Two members, in the order of their nodes.
         self.pair = self.direct and list(self.plan.ranks) == self.ranks and len(self.ranks) == 2
         self.arrived = 0
         self.call = RETURNED
-        self.between = self.started = False  # between rounds; past the first ballot
-        self.cast = self.votes = 0  # this node's last votes, and the gang's
-        self.ran = False  # whether the next ballot ends a round
         self.bulk: dict[tuple[int, int], Sequence[Any]] = {}
         self.serial = 0
         self.early: list[Note] | None = None  # a step that waits for buffers
@@ -91,13 +106,13 @@ class Crew:
 
     def meet(self, seat: Seat, call: str) -> None:
         """Holds a member until all have made their call."""
-        member, node, steps = seat.member, self.node, self.steps
+        member, links, steps = seat.member, self.links, self.steps
         if self.job.cancelled:
             member.check_live()
-        if node.dirty:
-            node.flush()
+        if links.unsent:
+            links.flush()
         seat.call = member.waits_for = call
-        member.waits_since = steps.entered = now = node.clock()
+        member.waits_since = steps.entered = now = links.clock()
         worker = member.worker
         worker.blocked = True
         if self.alone and not seat.letters:  # nothing to gather, and every call counts here
@@ -110,11 +125,11 @@ class Crew:
             self.arrived += 1
             if self.arrived == len(self.seats):
                 self._enter(call)
-        node.pool.wait(worker)
+        links.pool.wait(worker)
         member.waits_for = None
         member.meter.synced += steps.began - now
         if self.job.cancelled:
-            member.meter.synced += self.node.clock() - self.steps.began
+            member.meter.synced += self.links.clock() - self.steps.began
             member.check_live()
 
     def returned(self, seat: Seat) -> None:
@@ -122,13 +137,13 @@ class Crew:
         seat.call = RETURNED
         self.arrived += 1
         if self.arrived == len(self.seats):
-            self.steps.entered = self.node.clock()
+            self.steps.entered = self.links.clock()
             self._enter(RETURNED)
 
     def stow(self, value: Encoded, to: int | None) -> Any:
         """Sends a large value's buffers ahead, to one member or all. Returns its stand-in."""
         self.serial += 1
-        key, start = (self.node.rank, self.serial), self.node.clock()
+        key, start = (self.links.rank, self.serial), self.links.clock()
         if to is not None:
             self._send_bulk(self.plan.ranks[to], key, [], value[2])
         for machine, ranks in self.groups.items() if to is None else ():
@@ -137,7 +152,7 @@ class Crew:
                     self._send_bulk(rank, key, [], value[2])
             else:
                 self._send_bulk(ranks[0], key, ranks[1:], value[2])
-        self.steps.moved += self.node.clock() - start
+        self.steps.moved += self.links.clock() - start
         return ELSEWHERE, value[0], key
 
     def receive_bulk(self, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]) -> None:
@@ -155,7 +170,7 @@ class Crew:
         self, rank: int, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]
     ) -> None:
         self.sent += 1
-        self.node.send(rank, (BULK, self.id, key, onward), buffers)
+        self.links.send(rank, (BULK, self.job.id, self.id, key, onward), buffers)
 
     def receive(self, note: Note) -> None:
         if self.job.cancelled:  # the members have left, and their threads may serve another job
@@ -163,40 +178,25 @@ class Crew:
         self.received += 1
         if notes := self.barrier.receive(note):
             self._leave(notes)
-        elif self.between:
+        elif self.ballot.between:
             self.review()
 
     def review(self) -> None:
         """Between rounds, opens or joins a ballot if there is a reason to."""
-        if self.between and not self.barrier.inside and not self.job.cancelled:
-            votes = self._count_votes()
-            if votes != self.cast or self.barrier.awaited():
-                self.barrier.knock()
-                self._vote(votes)
-                return
-            for seat in self.seats:
-                seat.member.rest(bool(self.votes & LACKS))
-            if self.job.probes:
-                self.job.answer_probes()
-
-    def is_settled(self) -> bool:
-        """Whether the gang is between rounds, and `votes` still holds as far as this node knows."""
-        return self.between and not self.barrier.inside and self._count_votes() == self.cast
-
-    def _count_votes(self) -> int:
-        votes, now = 0, self.node.clock()
+        if not self.ballot.is_resting() or self.job.cancelled:
+            return
+        if self.ballot.is_due(now := self.links.clock()):
+            if notes := self.ballot.vote(now):
+                self._leave(notes)
+            return
         for seat in self.seats:
-            votes |= seat.member.life.votes(now)
-        return votes
-
-    def _vote(self, votes: int) -> None:
-        self.cast = votes
-        if notes := self.barrier.enter(RETURNED, votes, None):
-            self._leave(notes)
+            seat.member.rest(bool(self.ballot.votes & LACKS))
+        if self.job.watchers:
+            self.job.rested()
 
     def _send(self, party: int, note: Note) -> None:
         self.sent += 1
-        self.node.transmit(self.ranks[party], dumps((STEP, self.id, note), FORMAT), ())
+        self.links.transmit(self.ranks[party], dumps((STEP, self.id, note), FORMAT), ())
 
     def _enter(self, call: str) -> None:
         self.arrived, self.call = 0, call
@@ -219,10 +219,10 @@ class Crew:
                 self.steps.h = max(self.steps.h, sent)
                 seat.letters = None
         if call == RETURNED:
-            self.between = True
-            self._vote(self._count_votes())
-            return
-        if notes := self.barrier.enter(call, common, parcels):
+            notes = self.ballot.vote(self.links.clock())
+        else:
+            notes = self.barrier.enter(call, common, parcels)
+        if notes:
             self._leave(notes)
 
     def _leave(self, notes: list[Note]) -> None:
@@ -235,8 +235,8 @@ class Crew:
             if a == b and not parcel and not more:
                 one, other = (other, one) if first else (one, other)
                 self.commons = one + other if one and other else one or other or []
-                self.steps.end(self.node.clock())
-                self.node.pool.resume(self.seats[0].member.worker)
+                self.steps.end(self.links.clock())
+                self.links.pool.resume(self.seats[0].member.worker)
                 return
         if not self.direct and self._lacks_bulk(notes):
             self.early = notes
@@ -262,49 +262,39 @@ class Crew:
         self.commons = commons
         if delivered:
             self.steps.h = max(self.steps.h, *delivered.values())
-        self.steps.end(self.node.clock())
+        self.steps.end(self.links.clock())
         for seat in self.seats:
             if delivered:
                 seat.got.sort(key=_first)  # stable, so each sender's stay in order
-            self.node.pool.resume(seat.member.worker)
+            self.links.pool.resume(seat.member.worker)
 
     def _lacks_bulk(self, notes: list[Note]) -> bool:
         return all(note[2] == self.call for note in notes) and any(
-            type(value := item[-1]) is tuple and value[0] == ELSEWHERE and value[2] not in self.bulk
+            _is_bulk(item[-1]) and item[-1][2] not in self.bulk
             for note in notes
             for items in note[3:]
             for item in items or ()
         )
 
     def _attach(self, value: Any, others_read: bool) -> Any:
-        if type(value) is tuple and value[0] == ELSEWHERE:
+        if _is_bulk(value):
             return ATTACHED, value[1], self.bulk.pop(value[2]), others_read
         return value
 
     def _decide(self, notes: list[Note]) -> None:
-        votes = 0
-        for note in notes:
-            if note[2] != RETURNED:
-                self.between = False
-                self._disagree()
-                return
-            votes |= note[3]
-        self.votes, self.commons, self.folded = votes, [], None
-        now = self.node.clock()
-        if self.ran:
-            self.steps.end(now)
-        self.ran = VERDICT[votes] == RUN
-        if VERDICT[votes] != WAIT:
-            self.between, self.steps.began = False, now
-            for seat in self.seats:
-                seat.member.orders = votes
-                seat.member.review()
+        now, ran = self.links.clock(), self.ballot.ran
+        if (verdict := self.ballot.decide(notes, now)) is None:
+            self._disagree()
             return
-        if not self.started:  # all are set up, so their grids start together
-            self.started = True
-            for seat in self.seats:
-                seat.member.life.start(now)
-        self.review()
+        self.commons, self.folded = [], None
+        if ran:
+            self.steps.end(now)
+        if verdict == WAIT:
+            self.review()
+            return
+        self.steps.began = now
+        for seat in self.seats:
+            seat.member.review()
 
     def _disagree(self) -> None:
         """Tells the host where the members stand. It fails the job once it knows both sides."""
@@ -312,4 +302,4 @@ class Crew:
             seat.call: site(seat.member, None if seat.call == RETURNED else seat.call)
             for seat in reversed(self.seats)
         }
-        self.node.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))
+        self.links.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))

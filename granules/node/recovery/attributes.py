@@ -1,30 +1,26 @@
 """Saving a task's attributes so that they come back right, or refusing to."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from granules.model.errors import CheckpointError
+from granules.node.instance import Instance
 from granules.wire import code
 from granules.wire.attributes import attributes, put_back, transient
 from granules.wire.saved import Saved, Saver, load
 
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
 
-
-class State:
+class Attributes:
     """It is made before `setup`, to know what came with the job and has no state of its own."""
 
-    def __init__(self, instance: Instance, classes: dict[str, Any]) -> None:
+    def __init__(self, instance: Instance, ctx: object) -> None:
         self.instance = instance
-        self.names = {**classes, "the task": instance.task, "ctx": instance.ctx}
+        self.names = {**instance.job.names, "the task": instance.task, "ctx": ctx}
         for name, value in attributes(instance.task).items():
             if _is_constant(value):
                 self.names[f"the original {name}"] = value

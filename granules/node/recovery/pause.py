@@ -1,109 +1,94 @@
-"""A node's part in a job's checkpoints. The host calls each step, in a thread that may wait."""
-
-from __future__ import annotations
+"""A node's steps in a job's checkpoints. The host orders each, in a thread that may wait."""
 
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any
 
-from granules.kernel.life import HELD
-from granules.kernel.state import DORMANT, TERMINATE
+from granules.kernel.ending import is_paused, traffic
+from granules.node.edges.wiring import Wiring
+from granules.node.instance import Scope
 from granules.node.recovery.snapshot import Snapshot
-from granules.wire.frames import HOST
-from granules.wire.saved import class_names
-
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
-    from granules.node.job import Deployment
-
-PAUSING: Final = -1
-"""Stands among the job's probes while a pause waits, so that each instance's rest is noticed."""
+from granules.node.rounds import Runner
+from granules.wire import orders
 
 
-class Keeper:
-    def __init__(self, job: Deployment, writer: str) -> None:
-        self.job, self.node = job, job.node
-        classes = class_names(job.classes)
-        self.snapshots = [Snapshot(instance, classes, writer) for instance in job.instances]
+class Checkpointer:
+    def __init__(self, job: Scope, instances: Sequence[Runner], wiring: Wiring) -> None:
+        self.job, self.links, self.instances, self.wiring = job, job.links, instances, wiring
+        self.snapshots = [Snapshot(i, i.plan.saved.pop(i.index, None)) for i in instances]
+        self.paused: list[Runner] = []
+        self.restless: list[Runner] = []
+
+    def start(self) -> set[Runner]:
+        """Ends the edges that the checkpoint had ended, and gives the instances that it had."""
         for snapshot in self.snapshots:
-            instance = snapshot.instance
-            instance.snapshot = snapshot
-            if record := instance.plan.saved.pop(instance.index, None):
-                snapshot.load(record)
-        self.paused: list[Instance] = []
-        self.restless: list[Instance] = []
-        self.rested = threading.Event()
+            for name in snapshot.ended_edges:
+                for outlet in snapshot.instance.ctx.ports[name].outlets:
+                    self.links.end_outlet(outlet)
+        return {snapshot.instance for snapshot in self.snapshots if snapshot.was_over}
 
-    def pause(self, stages: Sequence[int], patience: float) -> list[str]:
-        """Lets these stages start no more rounds. Returns those still in one after `patience`."""
-        with self.node.lock:
-            self.restless = [i for stage in stages for i in self.job.stages[stage].values()]
-            self.paused += self.restless
-            self.rested.clear()
-            for instance in self.restless:
-                instance.paused = True
-                instance.life.held += 1
-            for instance in list(self.restless):
-                instance.review()
-            self.job.probes.add(PAUSING)
-            self.check()
-            self.node.pool.fill()
-        self.rested.wait(patience)
-        with self.node.lock:
-            self.job.probes.discard(PAUSING)
-            self.restless = [instance for instance in self.restless if not _rests(instance)]
-            return [str(instance) for instance in self.restless[:3]]
-
-    def check(self) -> None:
-        while self.restless and _rests(self.restless[-1]):
-            self.restless.pop()
-        if not self.restless or self.job.cancelled:
-            self.rested.set()
+    def obey(self, order: object) -> Any:
+        match order:
+            case orders.Pause(_, stages, patience):
+                return self._pause(set(stages), patience)
+            case orders.Outlast():
+                self._outlast()
+            case orders.Traffic():
+                return self._traffic()
+            case orders.Save():
+                return [(s.instance.number, s.instance.index, s.save()) for s in self.snapshots]
+            case orders.Commit(_, applied):
+                for snapshot in self.snapshots:
+                    snapshot.commit(applied)
 
     def resume(self) -> None:
         """It is called with the node's lock held."""
         paused, self.paused = self.paused, []
         for instance in paused:
-            instance.paused = False
-            instance.life.held -= 1
+            instance.life.pause(False)
         for instance in paused:
             instance.review()
 
-    def outlast(self) -> None:
-        """Waits for the end of what the last pause could not wait for."""
-        with self.node.lock:
+    def _pause(self, stages: set[int], patience: float) -> list[str]:
+        rested, restless = threading.Event(), [i for i in self.instances if i.number in stages]
+
+        def check() -> bool:
+            while restless and _rests(restless[-1]):
+                restless.pop()
+            if not restless or self.job.cancelled:
+                rested.set()
+            return rested.is_set()
+
+        with self.links.lock:
+            self.paused += restless
+            for instance in restless:
+                instance.life.pause(True)
+            for instance in restless:
+                instance.review()
+            self.job.on_rest(check)
+            self.links.pool.fill()
+        rested.wait(patience)
+        with self.links.lock:
+            rested.set()
+            self.restless = [instance for instance in restless if not _rests(instance)]
+            return [str(instance) for instance in self.restless[:3]]
+
+    def _outlast(self) -> None:
+        with self.links.lock:
             busy = [(i, i.work, i.life.round) for i in self.restless if i.work is not None]
         while not self.job.cancelled and any(i.work == w and i.life.round == r for i, w, r in busy):
             time.sleep(0.02)
 
-    def counts(self) -> tuple[int, int] | None:
-        """The messages sent and received, once nothing runs."""
-        job = self.job
-        with self.node.lock:
-            if not all(map(_rests, job.instances)):
+    def _traffic(self) -> tuple[int, int] | None:
+        with self.links.lock:
+            if not all(map(_rests, self.instances)):
                 return None
-            self.node.flush()
-            sent = sum(o.count + o.ended for o in job.outlets.values() if o.rank != HOST)
-            received = sum(i.count - i.earlier + i.ended for i in job.inlets.values())
-            received += sum(relay.count + relay.ended for relay in job.relays.values())
-            return sent + job.alive, received + job.alive
-
-    def save(self) -> list[tuple[int, int, dict[str, Any]]]:
-        return [(s.instance.number, s.instance.index, s.save()) for s in self.snapshots]
-
-    def commit(self) -> None:
-        for snapshot in self.snapshots:
-            for held in snapshot.held.values():
-                held.commit()
+            self.links.flush()
+            sent, received = traffic(self.wiring.outlets, self.wiring.inlets)
+            alive = sum(not instance.is_over() for instance in self.instances)
+            return sent + alive, received + alive
 
 
-def _rests(instance: Instance) -> bool:
-    if instance.life.state is TERMINATE:
-        return True
-    if instance.work is not None or instance.life.state is not DORMANT:
-        return False
-    crew = instance.seat and instance.seat.crew
-    return not crew or (
-        crew.started and crew.between and not crew.barrier.inside and bool(crew.cast & HELD)
-    )
+def _rests(instance: Runner) -> bool:
+    return is_paused(instance.life, instance.ctx.ballot)

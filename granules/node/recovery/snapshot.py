@@ -5,69 +5,41 @@ on how frames are encoded nor on where instances run. The ends of edges are not 
 instance that had terminated does so again when the job starts, which tells its neighbours.
 """
 
-from __future__ import annotations
+from functools import partial
+from typing import Any
 
-from collections.abc import Sequence
-from math import inf
-from typing import TYPE_CHECKING, Any
-
-import attrs
-
-from granules.kernel.life import DONE, READY
-from granules.kernel.schedule import Schedule
-from granules.kernel.state import TERMINATE
-from granules.model.task import Task
-from granules.node.brokered import BrokerFeed
-from granules.node.data.output import Held
-from granules.node.data.source import Feed
-from granules.node.recovery.attributes import State
-from granules.node.streams import StreamFeed
-from granules.wire.codec import ELSEWHERE, ENVELOPE, attach, copy, decode, encode, freeze
+from granules.node.data.output import HeldOutput
+from granules.node.recovery.attributes import Attributes
+from granules.node.rounds import Runner
+from granules.wire.codec import ENVELOPE, decode, detach, encode, freeze
 from granules.wire.saved import Saver, load
-
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
 
 
 class Snapshot:
-    """Its methods run without the node's lock, while the instance is paused or being set up."""
+    """It is used without the node's lock, while the instance is paused or being set up."""
 
-    def __init__(self, instance: Instance, classes: dict[str, Any], writer: str) -> None:
-        self.instance, self.classes = instance, classes
-        self.state = State(instance, classes)
-        self.feeds = {n: feed for n, feed in instance.feeds.items() if isinstance(feed, Feed)}
-        self.brokered = {n: f for n, f in instance.feeds.items() if isinstance(f, BrokerFeed)}
-        self.held: dict[str, Held] = {}
-        for name, feed in self.feeds.items():
-            own = f"{writer}-{instance.number}-{instance.index}-{name}"
-            feed.held = self.held[name] = Held(
-                feed.dataset, (instance.index, instance.size, own), classes
-            )
-        self.record: dict[str, Any] | None = None  # from the checkpoint, until setup has run
-        self.engine: dict[str, Any] = {}
-        self.given = instance.life.schedule
-        self.stowed: dict[Any, list[bytearray]] = {}
-        self.was_over = False
+    def __init__(self, instance: Runner, record: dict[str, Any] | None) -> None:
+        """With a `record`, it puts back all that must be there before the job starts."""
+        self.instance, self.names = instance, instance.job.names
+        self.attributes = Attributes(instance, instance.ctx)
+        self.held = {n: o for n, o in instance.data.outputs.items() if isinstance(o, HeldOutput)}
+        self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
-
-    def keep(self, stand_in: Any, buffers: Sequence[Any]) -> None:
-        """A large letter's buffers have gone ahead, and its `sync` may be in a later round."""
-        if self.instance.seat and not self.instance.seat.outbox:
-            self.stowed.clear()
-        self.stowed[stand_in[2]] = [copy(buffer) for buffer in buffers]
-
-    def _whole(self, letter: Any) -> Any:
-        if type(letter) is tuple and letter[0] == ELSEWHERE:
-            return attach(letter[1], self.stowed[letter[2]])
-        return letter
+        instance.after_setup = self.attributes.after_setup
+        if record is not None:
+            self._load(record)
 
     def save(self) -> dict[str, Any]:
-        instance, feeds = self.instance, self.instance.feeds
-        over = instance.life.state is TERMINATE
+        instance, sources = self.instance, self.instance.data.sources
+        over, read = instance.is_over(), [name for name in sources if sources[name].was_read]
+        written = {name: held.save() for name, held in self.held.items() if held.begun}
         engine = {
-            "round": instance.life.round,
+            **instance.life.save(instance.links.clock()),
+            **({} if over else instance.ctx.save_state()),
             "failures": instance.failures,
-            "written": {name: held.save() for name, held in self.held.items()},
+            "written": written,
+            "cursors": {name: sources[name].save() for name in read},
+            "pending": {name: sources[name].pending for name in read},
             "inlets": {
                 (inlet.edge, inlet.sender): {
                     "sequence": inlet.sequence,
@@ -77,106 +49,49 @@ class Snapshot:
                 }
                 for inlet in instance.life.box.inlets
             },
-            **({} if over else self._living()),
         }
         return {
             "over": over,
-            "engine": Saver(self.classes).save(engine),
-            "attributes": None if over else self.state.save(),
-            "read": [name for name, feed in feeds.items() if feed.was_read],
-            "taken": {n: feed.records for n, feed in feeds.items() if isinstance(feed, StreamFeed)},
+            "engine": Saver(self.names).save(engine),
+            "attributes": None if over else self.attributes.save(),
+            "read": read,
+            "written": list(written),
         }
 
-    def _living(self) -> dict[str, Any]:
-        instance, life, ctx = self.instance, self.instance.life, self.instance.ctx
-        now, letters = instance.node.clock(), instance.seat.outbox if instance.seat else []
-        ports = instance.ports.items()
-        return {
-            "schedule": None if life.schedule is self.given else attrs.asdict(life.schedule),
-            "fresh": life.box.fresh,
-            "left": life.left,
-            "ready": bool(life.passing & READY),
-            "finished": bool(life.fixed & DONE),
-            "next tick": life.grid.due - now if life.grid else None,
-            "delay": max(life.earliest - now, 0),
-            "rng": ctx._rng and ctx._rng.bit_generator.state,
-            "ids": ctx._seen,
-            "letters": [(to, decode(self._whole(value))) for to, _, value in letters],
-            "ended edges": [name for name, port in ports if port.outlets[0].ended],
-            "outputs": [name for name, feed in instance.feeds.items() if feed.is_output],
-            "positions": {name: feed.place() for name, feed in self.brokered.items()},
-            "cursors": {name: feed.cursors() for name, feed in self.feeds.items() if feed.was_read},
-        }
+    def commit(self, applied: bool) -> None:
+        for held in self.held.values():
+            held.commit(applied)
+        for source in self.instance.data.sources.values():
+            source.commit()
 
-    def load(self, record: dict[str, Any]) -> None:
-        """Puts back all that must be there before the job starts."""
+    def _load(self, record: dict[str, Any]) -> None:
         instance, box = self.instance, self.instance.life.box
-        engine = load(record["engine"], self.classes)
-        self.was_over = record["over"]
-        instance.life.round, instance.failures = engine["round"], engine["failures"]
+        engine = load(record["engine"], self.names)
         for name, written in engine["written"].items():
             self.held[name].restore(*written)
-        for name in record["read"] if self.was_over else ():
-            instance.feeds[name].was_read = True
+        for name in record["read"]:
+            instance.data.sources[name].was_read = True
         for inlet in box.inlets:
             saved = engine["inlets"][inlet.edge, inlet.sender]
-            inlet.count = inlet.sequence = saved["sequence"]
-            inlet.finals = saved["finals"]
-            if waiting := saved.pop("waiting"):
-                box.put(inlet, [_seal(*message) for message in waiting], 0)
-            if saved["ended"]:
-                box.end(inlet)
-            inlet.earlier = inlet.count
+            waiting = [_seal(*message) for message in saved.pop("waiting")]
+            box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
+        instance.life.restore_early(engine)
+        instance.failures = engine["failures"]
         if not self.was_over:
-            self.record, self.engine, self.ended_edges = record, engine, engine["ended edges"]
-            box.fresh = engine["fresh"] or any(f.dataset.follow for f in self.feeds.values())
-            instance.restoring = True
-            for held in self.held.values():
-                held.muted = True
+            instance.restoring, self.ended_edges = True, engine["ended edges"]
+            instance.after_setup = partial(self._restore, engine, record["attributes"])
 
-    def after_setup(self) -> None:
-        self.state.after_setup()
-        if self.instance.restoring:
-            self._finish_restoring()
-
-    def _finish_restoring(self) -> None:
+    def _restore(self, engine: dict[str, Any], attributes: Any) -> None:
         """Follows `setup`, which has read its resident data again and has had no other effect."""
-        instance, life, ctx = self.instance, self.instance.life, self.instance.ctx
-        record, engine, self.record, self.engine = self.record, self.engine, None, {}
-        assert record is not None
-        self.state.restore(record["attributes"])
-        ctx._seen = engine["ids"]
-        if engine["rng"]:
-            ctx.rng.bit_generator.state = engine["rng"]
-        for name, cursors in engine["cursors"].items():
-            self.feeds[name].seek(cursors)
-        for name, subscriber in self.brokered.items():
-            subscriber.seek(*engine["positions"][name])
-        for name in engine["outputs"]:
-            instance.feeds[name].write([])
-        for name in record["read"]:
-            instance.feeds[name].was_read = True
-        if (seat := instance.seat) is not None:
-            for to, value in engine["letters"]:
-                seat.outbox.append(ctx._letter(seat, to, value))
-        with instance.node.lock:
-            for feed in instance.feeds.values() if life.round else ():
-                feed.after_round()  # it has had the round that shows what is an input
-            tick = inf if engine["next tick"] is None else engine["next tick"]
-            life.resume(
-                Schedule(**engine["schedule"]) if engine["schedule"] else self.given,
-                engine["left"],
-                engine["ready"],
-                tick,
-                engine["delay"],
-            )
-            if engine["finished"]:
-                life.finish()
-        instance.restoring = False
-        for held in self.held.values():
-            held.muted = False
-        if isinstance(instance.task, Task):
-            instance.task.restored(ctx)
+        instance = self.instance
+        self.attributes.after_setup()
+        self.attributes.restore(attributes)
+        instance.ctx.restore_state(engine)
+        for name, source in instance.data.sources.items():
+            source.restore(engine["cursors"].get(name), engine["pending"].get(name, []))
+        with instance.links.lock:
+            instance.life.restore(engine)
+        instance.restoring, instance.after_setup = False, None
 
 
 def _open(message: Any) -> tuple[Any, Any, bool, Any]:
@@ -186,8 +101,7 @@ def _open(message: Any) -> tuple[Any, Any, bool, Any]:
 
 
 def _seal(value: Any, key: Any, final: bool, id: Any) -> Any:
-    encoded, _, buffers = encode(value)
-    encoded = attach(encoded, [copy(buffer) for buffer in buffers])
+    encoded = detach(encode(value))
     if key is None and id is None and not final:
         return encoded
     return ENVELOPE, encoded, freeze(key), final, freeze(id)

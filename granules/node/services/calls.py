@@ -1,35 +1,54 @@
 """Calls from the host: of an instance's method between its rounds, or of a plain function."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from granules.kernel.state import TERMINATE
 from granules.model.errors import GranulesError
+from granules.node.instance import Instance, Scope
+from granules.node.links import Links
+from granules.node.pool import Worker
+from granules.node.services.console import Console
 from granules.wire import frames
 from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import describe
 from granules.wire.frames import ANSWER, HOST, RETURNED, Frame
 
-if TYPE_CHECKING:
-    from granules.node.instance import Instance
-    from granules.node.node import Node
-    from granules.node.pool import Worker
 
-
-def answer(node: Node, ticket: int, call: Callable[[], Any], *place: Any) -> None:
+def answer(console: Console, ticket: int, call: Callable[[], Any], *place: Any) -> None:
     """Runs `call` without the lock, which the caller holds, and tells the host how it went."""
     result: Any
-    node.lock.release()
+    links = console.links
+    links.lock.release()
     try:
         succeeded, (result, _, buffers) = True, encode(call())
     except BaseException as error:
         succeeded, result, buffers = False, describe(error, *place), ()
-    node.chatter.flush()
-    node.lock.acquire()
-    node.flush()
-    node.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
+    console.flush()
+    links.lock.acquire()
+    links.flush()
+    links.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
+
+
+def serve(instance: Instance, console: Console) -> None:
+    """Answers the calls that wait for an instance now."""
+    for _ in range(len(instance.calls)):
+        ticket, method, arguments = instance.calls.pop(0)
+        answer(
+            console,
+            ticket,
+            lambda: invoke(getattr(instance.task, method), decode(arguments)),  # noqa: B023
+            f"{method}() of {instance}",
+            instance.plan.name,
+            instance.index,
+        )
+
+
+def refuse(instance: Instance) -> None:
+    while instance.calls:
+        error = GranulesError(f"{instance} has ended")
+        failure = describe(error, "the call", instance.plan.name, instance.index)
+        instance.links.post(HOST, (ANSWER, instance.calls.pop(0)[0], False, failure))
 
 
 def invoke(function: Callable[..., Any], arguments: Any) -> Any:
@@ -42,71 +61,50 @@ def invoke(function: Callable[..., Any], arguments: Any) -> Any:
 class Errand:
     """A function that the executor sent. It queues as an instance does."""
 
-    __slots__ = ("call", "node", "ticket", "worker")
+    __slots__ = ("call", "console", "ticket", "worker")
 
     stage = -1
     worker: Worker
 
-    def __init__(self, node: Node, ticket: int, call: Any) -> None:
-        self.node, self.ticket, self.call = node, ticket, call
+    def __init__(self, console: Console, ticket: int, call: Any) -> None:
+        self.console, self.ticket, self.call = console, ticket, call
 
     def work(self) -> None:
-        answer(self.node, self.ticket, lambda: invoke(*decode(self.call)), "the function")
+        answer(self.console, self.ticket, lambda: invoke(*decode(self.call)), "the function")
 
 
 class Calls:
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
-            frames.CALL: self._on_call,
-            frames.WAKE: self._on_wake,
-            frames.RUN: self._on_run,
-            frames.RECALL: self._on_recall,
-        }
-
-    def serve(self, instance: Instance) -> None:
-        """Answers the calls that wait for an instance now."""
-        for _ in range(len(instance.calls)):
-            ticket, method, arguments = instance.calls.pop(0)
-            answer(
-                self.node,
-                ticket,
-                lambda: invoke(getattr(instance.task, method), decode(arguments)),  # noqa: B023
-                f"{method}() of {instance}",
-                instance.plan.name,
-                instance.index,
-            )
-
-    def refuse(self, instance: Instance) -> None:
-        while instance.calls:
-            error = GranulesError(f"{instance} has ended")
-            failure = describe(error, "the call", instance.plan.name, instance.index)
-            self.node.post(HOST, (ANSWER, instance.calls.pop(0)[0], False, failure))
+    def __init__(self, links: Links, jobs: Mapping[int, Scope], console: Console) -> None:
+        self.links, self.jobs, self.console = links, jobs, console
+        links.on(frames.CALL, self._on_call)
+        links.on(frames.WAKE, self._on_wake)
+        links.on(frames.RUN, self._on_run)
+        links.on(frames.RECALL, self._on_recall)
 
     def _on_call(self, frame: Frame, buffers: Sequence[Any]) -> None:
         _, ticket, id, stage, index, method, arguments = frame
-        if (job := self.node.jobs.get(id)) is not None:  # else the host has given the call up
+        if (job := self.jobs.get(id)) is not None:  # else the host has given the call up
             instance = job.stages[stage][index]
             instance.calls.append((ticket, method, attach(arguments, buffers)))
             if instance.life.state is TERMINATE:
-                self.refuse(instance)
+                refuse(instance)
             instance.review()
 
     def _on_wake(self, frame: Frame, _: Sequence[Any]) -> None:
         _, id, stage, index = frame
-        if (job := self.node.jobs.get(id)) is not None:
+        if (job := self.jobs.get(id)) is not None:
             instances = job.stages[stage]
             for instance in instances.values() if index is None else [instances[index]]:
                 instance.life.wake()
                 instance.review()
 
     def _on_run(self, frame: Frame, buffers: Sequence[Any]) -> None:
-        self.node.ready.append(Errand(self.node, frame[1], attach(frame[2], buffers)))
+        self.links.ready.append(Errand(self.console, frame[1], attach(frame[2], buffers)))
 
     def _on_recall(self, frame: Frame, _: Sequence[Any]) -> None:
         """Gives back those of the functions that have not started, for an idle node to run."""
-        ready, wanted = self.node.ready, set(frame[1])
+        ready, wanted = self.links.ready, set(frame[1])
         back = [item for item in ready if type(item) is Errand and item.ticket in wanted]
         for errand in back:
             ready.remove(errand)
-            self.node.post(HOST, (RETURNED, errand.ticket))
+            self.links.post(HOST, (RETURNED, errand.ticket))

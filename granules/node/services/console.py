@@ -1,7 +1,5 @@
 """What a node tells the host in passing: prints, log records and events for observers."""
 
-from __future__ import annotations
-
 import io
 import logging
 import os
@@ -9,22 +7,22 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from granules.kernel.credit import UNBOUNDED, Outlet
-from granules.wire.frames import CHATTER, EVENT, HOST, PRINTED, RECORD
-
-if TYPE_CHECKING:
-    from granules.node.node import Node
+from granules.kernel.credit import UNBOUNDED, Outlet, Sender
+from granules.node.links import Links
+from granules.wire.frames import CONSOLE, EVENT, HOST, PRINTED, RECORD
 
 _WINDOW: Final = 4 << 20
 _PLAIN: Final = (str, int, float, bool, type(None))
 
 
-class Chatter:
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        self.outlet = node.outlets[CHATTER] = Outlet(CHATTER, HOST, UNBOUNDED)
+class Console:
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        self.outlet = links.outlets[CONSOLE] = Outlet(
+            CONSOLE, HOST, UNBOUNDED, Sender(), links.unsent
+        )
         self.levels: Mapping[str, int] = {}
         self.streams: list[io.TextIOWrapper] = []
         self.pid = os.getpid()
@@ -50,41 +48,33 @@ class Chatter:
 
     def event(self, *fields: Any) -> None:
         """It is called with the node's lock held."""
-        self._add((EVENT, *fields), 100)
+        self.outlet.push((EVENT, *fields), 100, True)
 
     def say(self, entry: tuple[Any, ...], size: int) -> bool:
         """Sends at once, so that the last words before a crash arrive. False with no host."""
-        node, outlet = self.node, self.outlet
-        if node.pool.closing or os.getpid() != self.pid:
+        links, outlet = self.links, self.outlet
+        if links.pool.closing or os.getpid() != self.pid:
             return False
-        self._add(entry, size)
+        self.outlet.push(entry, size, True)
         # A finalizer may print while its own thread holds the lock. That goes with the next flush.
-        if node.lock.acquire(timeout=0.01):
+        if not links.lock._is_owned() and links.lock.acquire(timeout=0.01):  # type: ignore[attr-defined]
             try:
-                node.flush_outlet(outlet)
+                links.flush_outlet(outlet)
             finally:
-                node.lock.release()
-            while outlet.flushed - outlet.returned > _WINDOW and not node.pool.closing:
+                links.lock.release()
+            while outlet.flushed - outlet.returned > _WINDOW and not links.pool.closing:
                 time.sleep(0.005)
         return True
 
-    def _add(self, entry: tuple[Any, ...], size: int) -> None:
-        outlet = self.outlet
-        outlet.emitted += size
-        outlet.pending.append(entry)
-        if not outlet.dirty:
-            outlet.dirty = True
-            self.node.dirty.append(outlet)
-
 
 class _Pipe(io.BufferedIOBase):
-    def __init__(self, chatter: Chatter, fd: int) -> None:
-        self.chatter, self.fd = chatter, fd
+    def __init__(self, console: Console, fd: int) -> None:
+        self.console, self.fd = console, fd
         self.name = "<stdout>" if fd == 1 else "<stderr>"
 
     def write(self, data: Any) -> int:
         data = bytes(data)
-        if not self.chatter.say((PRINTED, self.fd, data), len(data) + 50):
+        if not self.console.say((PRINTED, self.fd, data), len(data) + 50):
             with open(self.fd, "wb", closefd=False) as own:
                 own.write(data)
         return len(data)
@@ -97,18 +87,18 @@ class _Pipe(io.BufferedIOBase):
 
 
 class _Handler(logging.Handler):
-    def __init__(self, chatter: Chatter) -> None:
+    def __init__(self, console: Console) -> None:
         super().__init__()
-        self.chatter = chatter
+        self.console = console
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.format(record)  # fills in the message and the text of its exception
             fields = {k: v if type(v) in _PLAIN else str(v) for k, v in vars(record).items()}
             fields.update(
-                msg=record.message, args=None, exc_info=None, node=self.chatter.node.number
+                msg=record.message, args=None, exc_info=None, node=self.console.links.number
             )
             del fields["message"]
-            self.chatter.say((RECORD, fields), 500 + len(record.message))
+            self.console.say((RECORD, fields), 500 + len(record.message))
         except Exception:
             self.handleError(record)

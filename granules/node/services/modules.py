@@ -10,19 +10,19 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from granules.wire.frames import FETCH, HOST, Frame
+from granules.node.links import Links
+from granules.wire.frames import FETCH, HOST, SOURCE, Frame
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-    from granules.node.node import Node
 
 
 class HostModules:
     """A finder and loader. A spec comes from the host's list, and the source only on import."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        links.on(SOURCE, self._on_source)
         self.offered: dict[str, tuple[str | None, bool]] = {}
         self.sources: dict[str, Future[bytes | None]] = {}
 
@@ -31,7 +31,7 @@ class HostModules:
         if modules and self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
-    def on_source(self, frame: Frame, _: Sequence[Any]) -> None:
+    def _on_source(self, frame: Frame, _: Sequence[Any]) -> None:
         self.sources[frame[1]].set_result(frame[2])
 
     def find_spec(
@@ -40,7 +40,7 @@ class HostModules:
         if name not in self.offered:
             return None
         file, is_package = self.offered[name]
-        if not self.node.settings.remote and (found := PathFinder.find_spec(name, path)):
+        if not self.links.settings.remote and (found := PathFinder.find_spec(name, path)):
             return found
         spec = ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
         spec.has_location = file is not None
@@ -59,8 +59,8 @@ class HostModules:
 
         if (future := self.sources.get(name)) is None:
             future = self.sources[name] = Future()
-            with self.node.lock:
-                self.node.post(HOST, (FETCH, name))
+            with self.links.lock:
+                self.links.post(HOST, (FETCH, name))
         if (source := future.result()) is None:
             del self.sources[name]
             raise ImportError(f"the host cannot read {self.offered[name][0]}", name=name)

@@ -115,7 +115,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(local, scene, harm, c
     before, last = scene.numbers()
     file = newest_blob(scene) if "blob" in harm else scene.file(last)
     data = file.read_bytes()
-    harmed = {"torn": data[:-9], "empty": b"", "version": data.replace(b": 1,", b": 3,", 1)}
+    harmed = {"torn": data[:-9], "empty": b"", "version": data.replace(b": 2,", b": 3,", 1)}
     file.write_bytes(harmed.get(harm, data[:-1] + bytes([data[-1] ^ 1])))
     if harm == "no blob":
         file.unlink()
@@ -130,7 +130,7 @@ def test_a_folder_with_nothing_whole_or_of_a_later_format_is_refused(local, scen
     suspended(local, scene, 1)
     for content, message in [
         ("", "no checkpoint in .* is whole"),
-        (json.dumps({"format": 2, "sha256": ""}), "has format 2, and this Granules reads 1"),
+        (json.dumps({"format": 3, "sha256": ""}), "has format 3, and this Granules reads up to 2"),
     ]:
         for number in scene.numbers():
             scene.file(number).write_text(content)

@@ -92,12 +92,12 @@ class Saboteur:
     def __call__(self, ctx):
         self.rounds += 1
         if self.rounds == self.at:
-            self.act(self.runs.by_id[ctx._instance.job.id], ctx._instance.job)
+            self.act(self.runs.by_id[ctx.instance.job.id], ctx.instance.job)
 
     def suspend(self, run, deployment):
         with self.lock:
             run.suspend()
-        while not deployment.keeper.paused:
+        while not deployment.checkpointer.paused:
             time.sleep(0.0005)
 
     def crash(self, run, deployment):

@@ -47,7 +47,7 @@ def program(rt):
     rows = rt.submit(Located(), instances=2, datasets=stream("row.{index}"))
     wild = rt.submit(echo, instances=2, datasets=stream("r*1", topics=True))
     odd = rt.submit(echo, datasets=stream("odd*", topics=True))
-    rt.submit(source, instances=2, datasets={"out": dataset("stream", "row.{index}")}).result()
+    rt.submit(source, instances=2, datasets={"out": dataset("stream", "row.{index}", mode="write")}).result()
     asyncio.run(rt.stream("row.0").apublish("last"))
     rt.stream("row.0").close()
     rt.stream("row.1").publish("still open")
@@ -111,7 +111,8 @@ def test_a_value_that_nats_cannot_carry_is_refused_and_the_rest_go_on(serve, on)
             with pytest.raises(DatasetError, match=r"2,049 bytes with its headers.*takes 2,048"):
                 out.publish(b"x" * 1958)
             out.publish(b"x" * 1957)
-            both = rt.submit(lambda ctx: ctx.write("in", [1, "x" * 3000]), datasets=stream("t"))
+            bound = {"out": dataset("stream", "t", mode="write")}
+            both = rt.submit(lambda ctx: ctx.write("out", [1, "x" * 3000]), datasets=bound)
             with pytest.raises(TaskError, match="nothing was published"):
                 both.result()
         assert job.result() == [b"x" * 1957]

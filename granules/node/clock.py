@@ -1,20 +1,15 @@
 """A clock that moves only when it is told to, for tests of schedules."""
 
-from __future__ import annotations
-
 import time
 from math import inf
-from typing import TYPE_CHECKING
 
 from granules.kernel.timers import Timers
-
-if TYPE_CHECKING:
-    from granules.node.node import Node
+from granules.node.pool import Pool
 
 
 class VirtualClock:
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
         self.timers = Timers()
         self.now = 0.0
 
@@ -23,8 +18,8 @@ class VirtualClock:
 
     def advance(self, until: float, one_tick: bool) -> float:
         """Runs all that is due up to a time, or to the next tick before it. Returns the time."""
-        node, timers = self.node, self.timers
-        with node.lock:
+        timers = self.timers
+        with self.pool.lock:
             self._settle()
             until = min(until, timers.next) if one_tick else until
             until = self.now if until == inf else max(until, self.now)
@@ -33,11 +28,11 @@ class VirtualClock:
                 timers.fire(self.now)
                 self._settle()
             self.now = until
-            node.flush()
+            self.pool.flush()
         return until
 
     def _settle(self) -> None:
-        pool = self.node.pool
+        pool = self.pool
         pool.fill()
         while (pool.running or pool.ready) and not pool.closing:
             pool.lock.release()

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from granules import GraphError
-from granules.wire.keys import index_of
+from granules.model.keys import index_of
 
 MANY = 1 << 40  # instances, so that keys do not meet by chance
 NOON = datetime(2024, 5, 1, 12, tzinfo=UTC)
@@ -64,7 +64,7 @@ def test_processes_with_different_hash_seeds_agree():
     keys += [frozenset("abcdef"), NOON, NOON.replace(tzinfo=None), date(2024, 5, 1), timedelta(3)]
     keys += [UUID(int=7), PurePosixPath("a/b"), HTTPStatus.OK, SafeUUID.safe]
     script = (
-        "import pickle, sys; from granules.wire.keys import index_of;"
+        "import pickle, sys; from granules.model.keys import index_of;"
         f"print([index_of(key, {MANY}) for key in pickle.load(sys.stdin.buffer)])"
     )
     for seed in ("1", "2"):

@@ -1,10 +1,11 @@
+from collections import deque
 from functools import partial
 from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules.kernel.credit import BATCH, UNBOUNDED, Inlet, Outlet
+from granules.kernel.credit import BATCH, UNBOUNDED, Inlet, Outlet, Sender
 from granules.kernel.mailbox import Mailbox
 
 MESSAGES = 40
@@ -15,22 +16,21 @@ class Way:
 
     def __init__(self, net, box, number, capacity, prompt):
         self.net, self.box, self.number, self.capacity = net, box, number, capacity
-        self.outlet = Outlet(number, 0, capacity)
+        self.outlet = Outlet(number, 0, capacity, Sender(), deque())
         self.inlet = Inlet(number, 0, "ab"[number % 2], number, capacity, UNBOUNDED, prompt)
         box.add(self.inlet)
         self.sent = self.taken = self.largest = 0
 
     def emit(self):
-        outlet = self.outlet
-        if outlet.emitted >= outlet.mark:
+        outlet, message = self.outlet, (self.number, self.sent)
+        before, size = outlet.emitted, self.net.random.choice([16, 16, 50, 1000, 2 * BATCH])
+        if not outlet.push(message, size):
             self.flush()
             if outlet.full:
                 return
-        assert outlet.emitted - self.inlet.taken < self.capacity
-        size = self.net.random.choice([16, 16, 50, 1000, 2 * BATCH])
+            outlet.push(message, size, anyway=True)
+        assert before - self.inlet.taken < self.capacity
         self.largest = max(self.largest, size)
-        outlet.emitted += size
-        outlet.pending.append((self.number, self.sent))
         self.sent += 1
 
     def flush(self):
@@ -117,10 +117,10 @@ def test_a_backlog_past_its_limit_is_refused_but_an_empty_inlet_admits_any_size(
 
 
 def test_messages_for_a_finished_receiver_are_dropped_and_counted():
-    outlet = Outlet(0, 0, 10)
-    outlet.emitted, outlet.pending = 50, ["sent"]
+    outlet = Outlet(0, 0, 10, Sender(), deque())
+    assert outlet.push("sent", 50) and not outlet.push("too much", 1)
     assert (outlet.cut(), outlet.full) == ((["sent"], 50), True)
     outlet.close()
     outlet.credit(1)
-    outlet.emitted, outlet.pending = 150, ["late", "later"]
+    assert outlet.push("late", 50, anyway=True) and outlet.push("later", 50, anyway=True)
     assert (outlet.cut(), outlet.full, outlet.count, outlet.dropped) == (([], 0), False, 1, 2)

@@ -1,0 +1,20 @@
+"""What the host knows of a job at one moment, from which its stats and its trace are made."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from granules.wire.plan import JobPlan
+
+
+class JobCounters(NamedTuple):
+    """`nodes` has the counters of each rank. Times are in seconds since the epoch."""
+
+    id: str
+    state: str
+    metadata: Mapping[str, Any]
+    cores: int
+    plan: JobPlan
+    submitted: float
+    started: float
+    ended: float | None
+    nodes: dict[int, dict[str, Any]]

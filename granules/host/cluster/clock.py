@@ -1,0 +1,22 @@
+"""The host's side of time: waiting for a job, and deadlines. Tests replace it with their own."""
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+from granules.host.cluster.members import Cluster
+
+
+class Clock:
+    virtual = False
+    """Whether the nodes' schedules follow a clock that this one moves."""
+
+    cluster: Cluster
+
+    def wait(self, news: threading.Condition, holds: Callable[[], bool], timeout: float) -> bool:
+        with news:
+            return news.wait_for(holds, min(timeout, threading.TIMEOUT_MAX / 2))
+
+    def after(self, seconds: float, call: Callable[[], None], owner: object) -> None:
+        """It is called, and calls, with the cluster's lock held."""
+        self.cluster.at(monotonic() + seconds, call, owner)

@@ -1,0 +1,80 @@
+"""A checkpointed job's reports, or its publishes: stored by a checkpoint, and only then released.
+
+A checkpoint keeps those that have not been taken, so a new host gets them too.
+"""
+
+from collections.abc import Callable
+from typing import Any, Final, TypeAlias
+
+from granules.host.cluster.members import unpack_value
+from granules.host.jobs.reports import Reports
+from granules.host.recovery.store import Bookmark, Store
+from granules.wire.codec import by_value, detach, encode
+from granules.wire.saved import Saver, load
+
+BLOB: Final = 16 << 20
+Stored: TypeAlias = tuple[int, int, str]  # the number of its first value, how many, and the blob
+
+
+class HeldValues:
+    def __init__(
+        self,
+        store: Store,
+        names: dict[str, Any],
+        bookmark: Bookmark,
+        release: Callable[[list[Any], int], None],
+    ) -> None:
+        self.store, self.names, self.bookmark, self.release = store, names, bookmark, release
+        self.incoming = Reports()  # since the last cut, under the cluster's lock
+        self.stored: list[Stored] = []
+        self.count = 0  # the values that checkpoints have
+        self.released = 0
+        self.waiting: list[Reports] = []
+        self._written: tuple[list[Stored], int] = [], 0
+
+    def restore(self, stored: list[Stored], count: int) -> None:
+        self.stored, self.count, self.waiting, self.incoming = stored, count, [], Reports()
+        self.released = max(self.released, self.bookmark.count)
+        for first, length, blob in stored:
+            if first + length > self.released:
+                data = self.store.get(blob)
+                values = load((bytes(data), ()), self.names)
+                self._release(first, [detach(encode(one, by_value)) for one in values], len(data))
+
+    def is_behind(self) -> bool:
+        """Whether any have come that have not been taken."""
+        return bool(self.incoming or any(self.waiting)) or self.bookmark.count < self.count
+
+    def cut(self) -> None:
+        """What has come so far belongs to the checkpoint. It is called with the cluster's lock."""
+        self.waiting.append(self.incoming)
+        self.incoming = Reports()
+
+    def write(self) -> tuple[list[Stored], int]:
+        """Stores the new values, and gives what the checkpoint must say of all."""
+        taken, count, staged = self.bookmark.count, self.count, Reports()
+        stored = [one for one in self.stored if one[0] + one[1] > taken]
+        queues, self.waiting = self.waiting, [staged, *self.waiting]  # in order, should this fail
+        for queue in queues:
+            while queue:
+                batch, size = queue.take_up_to(BLOB)
+                staged.put(batch, size)
+                data = Saver(self.names, apart=False).dumps(list(map(unpack_value, batch)))
+                stored.append((count, len(batch), self.store.put(data)))
+                count += len(batch)
+        self.waiting, self._written = [staged], (stored, count)
+        return stored, count
+
+    def commit(self) -> None:
+        (staged,), first = self.waiting, self.count
+        (self.stored, self.count), self.waiting = self._written, []
+        while staged:
+            batch, size = staged.take_up_to(0)
+            self._release(first, batch, size)
+            first += len(batch)
+
+    def _release(self, first: int, batch: list[Any], size: int) -> None:
+        # After a fall back to an older checkpoint, some have been released already.
+        if batch := batch[max(self.released - first, 0) :]:
+            self.released = max(self.released, first) + len(batch)
+            self.release(batch, size)

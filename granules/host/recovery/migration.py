@@ -1,0 +1,42 @@
+"""Turning a checkpoint of format 1 into one of format 2, in memory.
+
+Format 1 held the stream values that an instance had not taken, where there is now a journal. They
+become records that wait ahead of the stream's own. It had no held publishes, and a part under
+`written` for every dataset, whether or not that was an output.
+"""
+
+from typing import Any
+
+from granules.host.recovery.store import Store
+from granules.wire.saved import Saver, load
+
+
+def from_format_1(old: dict[str, Any], store: Store, names: dict[str, Any]) -> dict[str, Any]:
+    values, ended = old["streams"]
+    instances = {}
+    for (stage, index), record in old["instances"].items():
+        engine = {"fresh": False, "cursors": {}} | load(store.get_saved(record["engine"]), names)
+        outputs = engine.pop("outputs", ())
+        written = engine["written"].items()
+        engine["written"] = {name: part for name, part in written if any(part) or name in outputs}
+        engine["pending"] = {
+            name: load(store.get_saved(stored), names)
+            for (of, name, at), stored in values.items()
+            if (of, at) == (stage, index)
+        }
+        places = dict.fromkeys(engine["pending"], (None, False))
+        places |= {
+            name: (None, True) for of, name, at in ended if of == stage and at in (None, index)
+        }
+        for name, place in (places | engine.pop("positions", {})).items():
+            engine["cursors"][name] = {str(index): place}
+        instances[stage, index] = record | {
+            "engine": store.put_saved(Saver(names).save(engine)),
+            "written": list(engine["written"]),
+        }
+    new = {key: value for key, value in old.items() if key != "streams"}
+    return (
+        {"position": None}
+        | new
+        | {"instances": instances, "replaced": [], "publishes": ([], 0), "published": 0}
+    )

@@ -1,0 +1,99 @@
+"""`rt.stream`: publishing from the host."""
+
+from __future__ import annotations
+
+import logging
+from concurrent.futures import Future
+from datetime import timedelta
+from math import inf
+from time import monotonic
+from typing import Any, Final, Self
+
+from granules.host.jobs.run import Runs
+from granules.kernel.schedule import seconds
+from granules.model.errors import GranulesError
+from granules.plugin.topics import check_topic, portable
+
+TURN: Final = 0.001
+"""Seconds for which a coroutine that publishes may keep the event loop."""
+
+
+class Stream:
+    """A topic to publish to. Each subscribing stage gets each value, at one of its instances."""
+
+    def __init__(self, runs: Runs, topic: str) -> None:
+        self.topic = check_topic(topic)
+        self._runs, self._cluster, self._broker = runs, runs.cluster, runs.broker.broker()
+        self._closed = False
+        self._turn_ends = -inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif not self._closed:
+            message = "the stream %r stays open, as %s cut its values short"
+            logging.getLogger("granules").warning(message, self.topic, kind.__name__)
+
+    def publish(
+        self, value: Any, key: Any = None, timeout: float | timedelta | None = None
+    ) -> None:
+        """Sends a value, once every subscriber has room. Values with one key go to one instance.
+
+        It raises `NoSubscriber` if nobody would get it, and `TimeoutError` if none was sent it.
+        """
+        limit = None if timeout is None else seconds(timeout)
+        if publishing := self._send(value, key):
+            try:
+                self._cluster.check_may_wait()
+                publishing.result(limit)
+            except TimeoutError:
+                self._give_up(publishing)
+            finally:
+                publishing.cancel()
+
+    async def apublish(
+        self, value: Any, key: Any = None, timeout: float | timedelta | None = None
+    ) -> None:
+        """As `publish`, without blocking the event loop."""
+        import asyncio
+
+        limit = None if timeout is None else seconds(timeout)
+        if publishing := self._send(value, key):
+            try:
+                await asyncio.wait_for(asyncio.wrap_future(publishing), limit)
+            except TimeoutError:
+                self._give_up(publishing)
+        elif monotonic() > self._turn_ends:  # while there is room, nothing else would yield
+            await asyncio.sleep(0)
+            self._turn_ends = monotonic() + TURN
+
+    def close(self) -> None:
+        """Ends the input of this topic's subscribers, after all that has been published."""
+        self._cluster.check()
+        if not self._closed and not self._cluster.closed:
+            self._runs.release_publishes(self.topic)
+            if ending := self._broker.end(self.topic):
+                ending.result()
+        self._closed = True
+
+    def _send(self, value: Any, key: Any) -> Future[None] | None:
+        self._cluster.check()
+        self._cluster.check_open()
+        if self._closed:
+            raise GranulesError(f"the stream {self.topic!r} is closed")
+        return self._broker.publish(check_topic(self.topic, True), ((value, portable(key)),))
+
+    def _give_up(self, publishing: Future[None]) -> None:
+        if not self._broker.withdraws:
+            raise TimeoutError(
+                f"the broker did not confirm a value for {self.topic!r} in time, "
+                "and may yet store it"
+            ) from None
+        if publishing.cancel():
+            raise TimeoutError(
+                f"a subscriber to {self.topic!r} had no room, so nothing was published"
+            ) from None
+        publishing.result()

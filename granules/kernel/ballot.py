@@ -1,0 +1,73 @@
+"""A gang's vote between rounds, as one of its nodes takes part in it.
+
+A round's end is a step of the gang's barrier, whose common value is the members' votes. So every
+node reaches the same verdict on the next round, and a member that returns while others wait in
+`sync` shows up as a disagreement. If the verdict is to wait, any node whose votes change opens the
+next ballot.
+"""
+
+from collections.abc import Sequence
+from typing import Final
+
+from granules.kernel.barrier import Barrier, Note
+from granules.kernel.life import HELD, RUN, VERDICT, WAIT, Life
+
+RETURNED: Final = "returned"
+"""The call that a ballot stands as, in the barrier."""
+
+
+class Ballot:
+    def __init__(self, lives: Sequence[Life], barrier: Barrier) -> None:
+        self.lives, self.barrier = lives, barrier
+        self.between = self.started = False  # between rounds; past the first ballot
+        self.cast = self.votes = 0  # this node's last votes, and the gang's
+        self.ran = False  # whether the last verdict brought a round
+
+    def is_resting(self) -> bool:
+        """Whether the gang is between rounds, and this node is in no ballot."""
+        return self.between and not self.barrier.inside
+
+    def is_settled(self, now: float) -> bool:
+        """Whether it rests, and `votes` still holds as far as this node knows."""
+        return self.is_resting() and self._count(now) == self.cast
+
+    def is_held(self) -> bool:
+        """Whether it rests, and cannot run before this node votes again."""
+        return self.started and self.is_resting() and bool(self.cast & HELD)
+
+    def is_due(self, now: float) -> bool:
+        """Of a gang that rests: whether this node must open a ballot, or join another's."""
+        return self._count(now) != self.cast or self.barrier.awaited()
+
+    def vote(self, now: float) -> list[Note] | None:
+        """Casts the members' votes. Returns all nodes' notes, if that completes the ballot."""
+        if self.between:
+            self.barrier.knock()
+        self.between, self.cast = True, self._count(now)
+        return self.barrier.enter(RETURNED, self.cast, None)
+
+    def decide(self, notes: Sequence[Note], now: float) -> int | None:
+        """Gives the verdict, to the members too. None means that another node made another call."""
+        votes = 0
+        for note in notes:
+            if note[2] != RETURNED:
+                self.between = False
+                return None
+            votes |= note[3]
+        verdict = VERDICT[votes]
+        self.votes, self.ran = votes, verdict == RUN
+        if verdict != WAIT:
+            self.between = False
+            for life in self.lives:
+                life.order(votes)
+        elif not self.started:  # all are set up, so their grids start together
+            self.started = True
+            for life in self.lives:
+                life.start(now)
+        return verdict
+
+    def _count(self, now: float) -> int:
+        votes = 0
+        for life in self.lives:
+            votes |= life.votes(now)
+        return votes

@@ -1,0 +1,3 @@
+"""The version of Granules."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,126 @@
+"""An instance's datasets by name, each an input or an output, and how that is settled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+from granules.model.errors import DatasetError, GraphError, unknown
+from granules.node.data.output import HeldOutput, Output
+from granules.node.data.publisher import Publisher
+from granules.node.data.source import Source, cause_of, located
+from granules.node.instance import Instance, Scope
+from granules.node.services.broker import NodeBroker
+from granules.plugin.broker import Claimant, Selection, Subscription, TopicDataset
+from granules.plugin.dataset import Dataset, Sink
+from granules.wire.failure import describe
+from granules.wire.plan import DatasetPlan, Listing, Settings
+
+
+def survey(dataset: Dataset, mode: str | None, instances: int, settings: Settings) -> Listing:
+    """With no `mode`, it is an input if it is followed or exists, and otherwise a new output."""
+    topic = (dataset.topic, dataset.topics) if isinstance(dataset, TopicDataset) else None
+    if mode == "write" and topic is None:
+        raise DatasetError("mode='write' is for a stream: pass mode='append' or mode='replace'")
+    if mode not in (None, "read"):
+        return Listing("append" if mode == "write" else mode, topic=topic)
+    mode = "read" if mode or dataset.follow or dataset.exists(instances) else "new"
+    try:
+        with located(settings):
+            partitions = list(dataset.partitions(instances))
+    except Exception as error:
+        failure = describe(error, f"listing a {type(dataset).__name__}")
+        return Listing(mode, (), failure, bool(dataset.follow), topic)
+    return Listing(mode, partitions, None, bool(dataset.follow), topic)
+
+
+class StageAccess:
+    """The `Access` of one of a stage's datasets."""
+
+    def __init__(self, job: Scope, broker: NodeBroker, claim: int) -> None:
+        self.job, self.broker, self.claim = job, broker.broker(), claim
+        self.publishers: dict[int, Publisher] = {}
+
+    def subscribe(
+        self, index: int, selection: Selection, position: Any, notify: Callable[[], None]
+    ) -> Subscription:
+        claimant = Claimant(self.claim, index, self.job.plan.checkpointed, self.job.names)
+        start = self.job.plan.position if position is None else position
+        return self.broker.subscribe_as(claimant, selection, start, notify)
+
+    def publish(self, index: int, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
+        self.publishers[index].publish(topic, values)
+
+
+class Bindings:
+    __slots__ = ("instance", "outputs", "publisher", "sources", "written")
+
+    def __init__(
+        self, instance: Instance, datasets: Mapping[str, Dataset], broker: NodeBroker
+    ) -> None:
+        self.instance, self.publisher = instance, Publisher(instance, broker)
+        self.sources: dict[str, Source] = {}
+        self.outputs: dict[str, Output] = {}
+        self.written: list[Output] = []  # since the last flush
+        for name, plan in instance.plan.datasets.items():
+            if plan.listing.mode == "read":
+                self.sources[name] = Source(instance, name, datasets[name], plan)
+            else:
+                self.outputs[name] = self._output(name, datasets[name], plan)
+
+    def source(self, name: str) -> Source | None:
+        """None for a dataset that is neither there, nor an error to read."""
+        if name in self.outputs:
+            listing = self.instance.plan.datasets[name].listing
+            if listing.failure is not None:
+                raise cause_of(listing.failure)
+            if listing.mode != "new":
+                raise DatasetError(
+                    f"dataset {name!r} is an output: to read it too, bind it under a second name"
+                )
+            return None
+        return self.sources.get(name) or self._unknown(name)
+
+    def write(self, name: str, records: Any) -> None:
+        if name in self.sources:
+            stream = self.instance.plan.datasets[name].listing.topic
+            modes = "'write'" if stream else "'append' to keep what is there, or mode='replace'"
+            error = DatasetError(f"dataset {name!r} is an input: to write it, pass mode={modes}")
+            with self.instance.links.lock:
+                self.instance.fail(error, "writing in")
+            raise error
+        output = self.outputs.get(name) or self._unknown(name)
+        if output not in self.written:
+            self.written.append(output)
+        output.write(records)
+
+    def flush(self) -> None:
+        while self.written:
+            self.written.pop(0).flush()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.publisher.close)
+            for one in (self.sources | self.outputs).values():
+                stack.callback(one.close)
+
+    def _output(self, name: str, dataset: Dataset, plan: DatasetPlan) -> Output:
+        instance, job = self.instance, self.instance.job.plan
+        where = instance.index, instance.size
+        sink: Callable[..., Sink] = partial(dataset.sink, *where)
+        rehearsal: Callable[[], Sink | None] = partial(dataset.rehearsal, *where)
+        if plan.listing.mode == "replace":
+            replacement = dataset.replacement(job.name, instance.size)
+            sink = partial(replacement.sink, instance.index)
+            rehearsal = partial(replacement.rehearsal, instance.index)
+        if isinstance(dataset, TopicDataset):  # its publisher holds the values
+            assert isinstance(dataset.access, StageAccess)
+            dataset.access.publishers[instance.index] = self.publisher
+        elif job.checkpointed:
+            writer = f"{job.name}-{instance.number}-{instance.index}-{name}"
+            return HeldOutput(instance, rehearsal, partial(sink, writer))
+        return Output(sink)
+
+    def _unknown(self, name: str) -> NoReturn:
+        plan = self.instance.plan
+        raise GraphError(f"{unknown('dataset', name, plan.datasets)} (of {plan.name!r})")

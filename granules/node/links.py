@@ -1,0 +1,142 @@
+"""A node's links to the other ranks. Every frame passes here, under the node's lock."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, TypeAlias
+
+from granules.kernel.barrier import Note
+from granules.kernel.credit import Inlet, Outlet
+from granules.kernel.mailbox import Mailbox
+from granules.node.clock import VirtualClock
+from granules.node.pool import Pool
+from granules.plugin.transport import Arrival, Transport
+from granules.wire.codec import copy
+from granules.wire.frames import (
+    CREDIT,
+    DATA,
+    ENDED,
+    FORMAT,
+    HOST,
+    QUIT,
+    REFUSED,
+    STEP,
+    SUSPECT,
+    Frame,
+    dumps,
+    pack,
+    unpack,
+)
+from granules.wire.plan import Settings
+
+Handler: TypeAlias = Callable[[Frame, Sequence[Any]], None]
+
+
+class Links:
+    """An inlet's `owner` has `deliver(inlet, values, size, buffers)` and `ended(inlet)`."""
+
+    def __init__(self, settings: Settings, transport: Transport) -> None:
+        self.settings, self.transport = settings, transport
+        self.transmit: Callable[[int, bytes, Sequence[Any]], None] = transport.send
+        self.number, self.rank = settings.number, settings.rank
+        self.pool = Pool(transport, self.dispatch, self.flush, settings)
+        self.lock, self.ready = self.pool.lock, self.pool.ready
+        self.unsent: deque[Outlet] = deque()  # outlets with messages that wait for their batch
+        self.inlets: dict[int, Inlet] = {}
+        self.outlets: dict[int, Outlet] = {}
+        self.steps: dict[int, Callable[[Note], None]] = {}  # by gang
+        self.clock: Callable[[], float] = monotonic  # that schedules follow
+        self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
+        self.virtual = VirtualClock(self.pool)
+        if settings.virtual:
+            self.clock, self.at = self.virtual.read, self.virtual.timers.add
+        self.handlers: dict[int, Handler] = {
+            DATA: self._on_data,
+            CREDIT: self._on_credit,
+            ENDED: self._on_ended,
+            REFUSED: self._on_refused,
+        }
+        self.on_named: Handler = lambda frame, buffers: None  # DATA and CREDIT of the broker
+
+    def on(self, kind: int, handler: Handler) -> None:
+        self.handlers[kind] = handler
+
+    def silence(self) -> None:
+        """The transport is closing, and an abandoned round may still end after that."""
+        self.transmit = lambda rank, frame, buffers: None
+
+    def post(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
+        """Sends a frame to another rank."""
+        self.transmit(rank, pack(frame), buffers)
+
+    def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
+        """Sends a frame to any rank. One for this node is handled at once."""
+        if rank == self.rank:
+            self.handlers[frame[0]](frame, buffers and [copy(buffer) for buffer in buffers])
+        else:
+            self.transmit(rank, pack(frame), buffers)
+
+    def dispatch(self, arrivals: Sequence[Arrival]) -> None:
+        for rank, data, buffers in arrivals:
+            if data is not None:
+                frame = unpack(data)
+                if frame[0] != STEP:
+                    self.handlers[frame[0]](frame, buffers)
+                elif (receive := self.steps.get(frame[1])) is not None:
+                    receive(frame[2])
+            elif rank == HOST:
+                self.send(self.rank, (QUIT,))
+            else:
+                self.post(HOST, (SUSPECT, rank))
+
+    def flush(self) -> bool:
+        """Sends all pending messages, and says whether there were any."""
+        unsent = self.unsent
+        if not unsent:
+            return False
+        while unsent:
+            self.flush_outlet(unsent.popleft())
+        return True
+
+    def flush_outlet(self, outlet: Outlet, buffers: Sequence[Any] = ()) -> None:
+        values, size = outlet.cut()
+        if values:
+            if outlet.rank == self.rank:
+                self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
+            else:
+                self.transmit(outlet.rank, dumps((DATA, outlet.id, values, size), FORMAT), buffers)
+
+    def end_outlet(self, outlet: Outlet) -> None:
+        if not outlet.ended:
+            outlet.end()
+            self.send(outlet.rank, (ENDED, outlet.id))
+
+    def refuse(self, inlet: Inlet) -> None:
+        if inlet.refuse():
+            self.send(inlet.rank, (REFUSED, inlet.id))
+
+    def repay(self, box: Mailbox) -> None:
+        while box.owed:
+            inlet = box.owed.pop()
+            self.send(inlet.rank, (CREDIT, inlet.id, inlet.returned))
+
+    def _on_data(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, channel, values, size = frame
+        if (inlet := self.inlets.get(channel)) is not None:
+            inlet.owner.deliver(inlet, values, size, buffers)
+        elif type(channel) is not int:
+            self.on_named(frame, buffers)
+
+    def _on_credit(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        if (outlet := self.outlets.get(frame[1])) is not None:
+            outlet.credit(frame[2])
+        elif type(frame[1]) is not int:
+            self.on_named(frame, buffers)
+
+    def _on_ended(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (inlet := self.inlets.get(frame[1])) is not None:
+            inlet.owner.ended(inlet)
+
+    def _on_refused(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (outlet := self.outlets.get(frame[1])) is not None:
+            outlet.close()

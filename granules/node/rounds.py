@@ -1,0 +1,246 @@
+"""An instance's setup, rounds and teardown: where the engine calls the task's own code.
+
+Methods are called with the node's lock held, and release it around that code.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from math import inf
+from time import thread_time, time
+from typing import Any
+
+from granules.kernel.life import TIMER
+from granules.kernel.state import INITIALIZE, TERMINATE
+from granules.model.context import Context
+from granules.model.task import Task
+from granules.node.context import TaskContext
+from granules.node.data.bindings import Bindings
+from granules.node.instance import Instance, Scope
+from granules.node.meter import FINE, MOST_SPANS
+from granules.node.services import calls
+from granules.node.services.broker import NodeBroker
+from granules.node.services.console import Console
+from granules.plugin.dataset import Dataset
+from granules.wire.failure import describe, summarise
+
+
+class Runner(Instance):
+    __slots__ = ("after_setup", "console", "ctx", "data", "failures", "run", "was_set_up")
+
+    def __init__(
+        self,
+        job: Scope,
+        number: int,
+        index: int,
+        task: Any,
+        datasets: Mapping[str, Dataset],
+        console: Console,
+        broker: NodeBroker,
+    ) -> None:
+        super().__init__(job, number, index, task)
+        self.run: Callable[[Context], object] = task.run if isinstance(task, Task) else task
+        self.console, self.data = console, Bindings(self, datasets, broker)
+        self.ctx = TaskContext(self, self.data)
+        self.after_setup: Callable[[], None] | None = None
+        self.failures, self.was_set_up = 0, False
+
+    def start(self) -> None:
+        # It may be an input that is missing, which only a read will show.
+        missing = any(data.listing.mode == "new" for data in self.plan.datasets.values())
+        if missing and self.life.awaited and self.life.schedule.on_data and not self.restoring:
+            self.life.wake()
+        self.work = self._set_up
+        self.links.ready.append(self)
+        if self.observed is not None:
+            self.tell_state()
+            for name in self.plan.datasets:
+                self.tell("dataset opened", name)
+                if name in self.data.sources:
+                    self.data.sources[name].announce()
+
+    def tell(self, kind: str, detail: object) -> None:
+        if self.observed is not None:
+            self.console.event(self.job.id, kind, time(), self.number, self.index, detail)
+
+    def stop(self) -> None:
+        for source in self.data.sources.values():
+            source.stop()
+        self.life.stop()
+        self.review()
+
+    def cancel(self) -> None:
+        for port in self.ctx.exits():
+            for outlet in port.outlets:
+                outlet.close()
+        if self.waits_for is not None:
+            self.links.pool.resume(self.worker)
+        if self.life.state is INITIALIZE and self.work is None:
+            self.skip()
+        self.review()
+
+    def skip(self) -> None:
+        """Ends it without a setup."""
+        self.data.close()
+        self._terminate()
+
+    def release(self) -> None:
+        """Lets go of the user's objects now, as the rest must wait for the collector."""
+        del self.task, self.run
+        self.after_setup, self.plan = None, self.plan._replace(task=b"", datasets={})
+        self.data.sources.clear()
+        self.data.outputs.clear()
+        self.calls.clear()
+
+    def serve_calls(self) -> None:
+        calls.serve(self, self.console)
+        self.work = None
+        self.life.served()
+        self.review()
+
+    def run_round(self) -> None:
+        life, links, job = self.life, self.links, self.job
+        now = links.clock()
+        if not life.begin(now, job.cancelled):
+            self.work = None
+            self.review()
+            return
+        if job.watchers and life.cause & TIMER:
+            job.rested()
+        box = life.box
+        if box.owed:
+            links.repay(box)
+        meter, worker = self.meter, self.worker
+        meter.queued += now - meter.since
+        meter.since = now
+        if now - worker.cpu_at > FINE:
+            worker.cpu, worker.cpu_at = thread_time(), now
+        links.lock.release()
+        try:
+            self.run(self.ctx)
+            if self.data.written:
+                self.data.flush()
+        except BaseException as error:
+            self._failed(error, f"round {life.round}", life.round)
+        else:
+            links.lock.acquire()
+        unsent = links.unsent
+        while unsent:
+            links.flush_outlet(unsent.popleft())
+        if box.unsettled:
+            box.settle()
+            links.repay(box)
+        end = links.clock()
+        meter.busy += end - now
+        if end - now > FINE:
+            used = thread_time() - worker.cpu - (now - worker.cpu_at)
+            meter.off_cpu += end - now - min(max(used, 0), end - now)
+        if job.spans is not None:
+            self._span(life.round, now)
+        life.end(end)
+        self.work = None
+        if self.observed:
+            self.tell_state()
+        if (seat := self.ctx.seat) is not None and not job.cancelled:
+            seat.gang.returned(seat)
+            if self.calls:
+                self.review()
+        else:
+            self.review()
+
+    def close(self) -> None:
+        start = self.meter.torn_down = self.links.clock()
+        self.meter.end_hold(start)
+        self._call("teardown", self._teardown)
+        self._span("teardown", start)
+        self.work = None
+        self._terminate()
+
+    def _set_up(self) -> None:
+        meter, clock = self.meter, self.links.clock
+        meter.set_up = clock()
+        if not self.job.cancelled:
+            self._call("setup", self._setup)
+        meter.setup = clock() - meter.set_up
+        self._span("setup", meter.set_up)
+        self.work = None
+        self.life.set_up()
+        self.tell_state()
+        self.ctx.allow_emitting()
+        if (seat := self.ctx.seat) is not None and not self.job.cancelled:
+            seat.gang.returned(seat)
+        else:
+            self.life.start(clock())
+        self.review()
+
+    def _setup(self) -> None:
+        if isinstance(self.task, Task):
+            self.task.setup(self.ctx)
+            self.was_set_up = True
+        restoring = self.restoring
+        if self.after_setup is not None:
+            self.after_setup()
+        if restoring and isinstance(self.task, Task):
+            self.task.restored(self.ctx)
+        self.data.flush()
+
+    def _teardown(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.console.flush)
+            stack.callback(self.data.close)
+            if self.was_set_up:
+                self.task.teardown(self.ctx)
+
+    def _terminate(self) -> None:
+        """The end travels on, and its senders need not wait for it."""
+        links = self.links
+        self.life.terminate()
+        self.meter.ended, self.meter.held_since = links.clock(), inf
+        for name in self.plan.datasets if self.meter.set_up != inf else ():
+            self.tell("dataset closed", name)
+        self.tell_state()
+        calls.refuse(self)
+        links.flush()
+        if not self.job.cancelled:
+            for port in self.ctx.ports.values():
+                for outlet in port.outlets:
+                    links.end_outlet(outlet)
+            for inlet in self.life.box.inlets:
+                links.refuse(inlet)
+        self.ctx.reports.outlets[0].end()
+        self.job.ended()
+
+    def _span(self, what: int | str, start: float) -> None:
+        if (spans := self.job.spans) is not None and len(spans) < MOST_SPANS:
+            spans.append((self.number, self.index, what, start, self.links.clock()))
+
+    def _call(self, what: str, call: Callable[[], None]) -> None:
+        self.links.lock.release()
+        try:
+            call()
+        except BaseException as error:
+            self._failed(error, what, None)
+        else:
+            self.links.lock.acquire()
+        self.links.flush()
+
+    def _failed(self, error: BaseException, what: str, round: int | None) -> None:
+        """Called without the lock, and returns with it."""
+        failure = None
+        if not self.job.cancelled:
+            self.failures += 1
+            if round is not None and self.plan.on_error == "continue":
+                logging.getLogger("granules").error("%s failed in %s", self, what, exc_info=error)
+            else:
+                settings = self.links.settings
+                place = f"{what} of {self}" + (f" on {settings.name}" if settings.remote else "")
+                failure = describe(error, place, self.plan.name, self.index, round)
+        summary = None if self.job.cancelled else summarise(error, f"{what} of {self}")
+        self.links.lock.acquire()
+        if summary is not None:
+            self.tell("error", summary)
+        if failure is not None:
+            self.job.fail(failure)
+
+    def is_over(self) -> bool:
+        return self.life.state is TERMINATE

@@ -1,0 +1,75 @@
+"""What the runtime lends a broker: a way to reach the other ranks over the transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+Packed: TypeAlias = tuple[Any, int, Sequence[Any]]
+"""A value as it travels, its size, and its large buffers, which still share the value's memory."""
+
+
+class Channel(Protocol):
+    """Values to one rank, in order. Once its capacity waits for credit, it is `full`."""
+
+    @property
+    def full(self) -> bool: ...
+
+    def put(self, value: Packed) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Listener(Protocol):
+    """Hears from the other ranks, with the lock held. It must not wait."""
+
+    def on_note(self, sender: int, note: tuple[Any, ...]) -> None: ...
+
+    def on_values(self, sender: int, name: Any, values: list[Any], size: int) -> None: ...
+
+    def on_room(self) -> None:
+        """A channel that was full has been given credit."""
+
+    def on_node(self, rank: int, joined: bool) -> None:
+        """In the host: a node has joined, or been lost."""
+
+
+class Channels(ABC):
+    """One rank's end. The host is rank 0, and a rank may send to itself.
+
+    `lock` must be held for all but the four methods that convert values.
+    """
+
+    rank: int
+    lock: AbstractContextManager[Any]
+    listener: Listener
+
+    @abstractmethod
+    def nodes(self) -> list[int]:
+        """In the host, the ranks of the nodes that are up."""
+
+    @abstractmethod
+    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
+        """Sends a note of built-in types, behind all the values that have been put."""
+
+    @abstractmethod
+    def open(self, rank: int, name: Any, capacity: int) -> Channel:
+        """A channel, under a name of built-in types that none of this rank's others has."""
+
+    @abstractmethod
+    def credit(self, sender: int, name: Any, total: int) -> None:
+        """Tells a channel's sender how many of its bytes have been dealt with, in all."""
+
+    @abstractmethod
+    def pack(self, value: Any) -> Packed: ...
+
+    @abstractmethod
+    def unpack(self, values: list[Any]) -> list[Any]: ...
+
+    @abstractmethod
+    def freeze(self, value: Any) -> bytes:
+        """A value in a form that may be stored, and that every later release can `thaw`."""
+
+    @abstractmethod
+    def thaw(self, data: bytes, classes: Mapping[str, type]) -> Any:
+        """`classes` are those of a `Selection`."""

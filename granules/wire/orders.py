@@ -1,0 +1,82 @@
+"""The host's requests to a node that may take time. Each is answered from a thread of its own."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from granules.wire.plan import JobPlan, Surroundings
+
+
+class Enter(NamedTuple):
+    """Take on the host's surroundings."""
+
+    surroundings: Surroundings
+
+
+class Survey(NamedTuple):
+    """Give a dataset's `Listing`, with the mode that was asked for."""
+
+    surroundings: Surroundings
+    maker: bytes
+    mode: str | None
+    instances: int
+
+
+class Deploy(NamedTuple):
+    """Build a job, and do not start it."""
+
+    plan: JobPlan
+
+
+class Replace(NamedTuple):
+    """Take a step with each `Replacement` of a job."""
+
+    job: int
+    step: Literal["start", "commit", "discard"]
+    stages: Sequence[int]
+
+
+class Count(NamedTuple):
+    """Give a job's counters, with or without the spans of its trace."""
+
+    job: int
+    spans: bool
+
+
+class Advance(NamedTuple):
+    """Move the virtual clock to a time, or to the next tick before it."""
+
+    until: float
+    one_tick: bool
+
+
+class Pause(NamedTuple):
+    """Let these stages start no more rounds. Name those still in one after `patience`."""
+
+    job: int
+    stages: Sequence[int]
+    patience: float
+
+
+class Outlast(NamedTuple):
+    """Wait for the end of the rounds that the last `Pause` could not wait for."""
+
+    job: int
+
+
+class Traffic(NamedTuple):
+    """Give the messages sent and received, if all has paused."""
+
+    job: int
+
+
+class Save(NamedTuple):
+    """Give each instance's part of a checkpoint."""
+
+    job: int
+
+
+class Commit(NamedTuple):
+    """The checkpoint is on disk, so write what it holds, unless that has been `applied`."""
+
+    job: int
+    applied: bool

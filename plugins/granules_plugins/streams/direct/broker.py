@@ -1,0 +1,66 @@
+"""The `direct` broker, as the runtime sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from granules import GranulesError
+from granules.plugin import Broker, Channels, Claim, Claimant, Keyed, Lease, Selection, Subscription
+from granules_plugins.streams.direct.endpoint import HOST, Endpoint
+from granules_plugins.streams.direct.host import DirectLease, HostEndpoint
+from granules_plugins.streams.direct.node import Inbox, NodeEndpoint
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+
+class DirectBroker(Broker):
+    withdraws = True
+
+    def attach(self, channels: Channels) -> None:
+        self.host, self.node = HostEndpoint(channels), NodeEndpoint(channels)
+        self.own: Endpoint = self.host if channels.rank == HOST else self.node
+        channels.listener = self.own
+
+    def open(self) -> None:
+        pass
+
+    def position(self) -> None:
+        return None
+
+    def lease(self, claim: Claim) -> Lease:
+        return DirectLease(self.host, claim)
+
+    def subscribe(
+        self, selection: Selection, position: Any, notify: Callable[[], None]
+    ) -> Subscription:
+        raise GranulesError("the direct broker carries only what a stage has claimed")
+
+    def subscribe_as(
+        self, claimant: Claimant, selection: Selection, position: Any, notify: Callable[[], None]
+    ) -> Subscription:
+        return Inbox(self.node, claimant, position, notify)
+
+    def publish(self, topic: str, values: Keyed) -> Future[None] | None:
+        return self.own.publish(topic, values)
+
+    def check(self, topic: str, values: Keyed) -> None:
+        self.own.check(topic, values)
+
+    def publish_once(
+        self, topic: str, values: Keyed, writer: str, first: int
+    ) -> Future[None] | None:
+        return self.host.publish_once(topic, values, writer, first)
+
+    def awaits(self, publishing: Future[None]) -> int | None:
+        delayed = self.own.delayed.get(publishing)
+        return delayed.full[0] if delayed and delayed.full else None
+
+    def end(self, topic: str) -> None:
+        with self.host.channels.lock:
+            self.host.close_topic(topic)
+
+    def close(self) -> None:
+        if hasattr(self, "own"):
+            self.own.close()

@@ -1,0 +1,110 @@
+"""Who subscribes to what, as one rank knows it, and which channel a value takes to each."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Final, NamedTuple, TypeAlias
+
+from granules.plugin import Channel
+from granules.plugin.topics import is_pattern, matcher, owner
+
+CAPACITY: Final = 1 << 20
+"""Bytes that may wait for one instance from one publishing process."""
+
+_MOST_CACHED: Final = 200_000
+
+Part: TypeAlias = tuple[int, int | None]
+"""A claim, and one of its instances or None for all."""
+
+Form: TypeAlias = tuple[bool, bool]
+"""How a subscriber wants its values: whether with their topics, and whether for a journal."""
+
+
+class Subscriber(NamedTuple):
+    """A stage. With a journal, all its `ranks` are the host's."""
+
+    claim: int
+    topic: str
+    ranks: Sequence[int]
+    form: Form
+
+
+class Target:
+    """A subscriber, with this rank's channels to it, which open at their first use."""
+
+    def __init__(self, subscriber: Subscriber, open: Callable[[Subscriber, int], Channel]) -> None:
+        self.subscriber, self.open, self.form = subscriber, open, subscriber.form
+        self.channels: dict[int, Channel] = {}
+        self.ended: set[int] = set()
+        self.turn = -1
+
+    def channel(self, index: int | None, key: str | int | None) -> Channel | None:
+        """With no index or key, instances take turns, and one that has no room is passed over."""
+        size, full = len(self.subscriber.ranks), None
+        if index is not None or key is not None:
+            return self._channel(owner(key, size) if index is None else index)  # type: ignore[arg-type]
+        for _ in range(size):
+            self.turn = (self.turn + 1) % size
+            if (channel := self._channel(self.turn)) is not None:
+                if not channel.full:
+                    return channel
+                full = channel
+        return full
+
+    def _channel(self, index: int) -> Channel | None:
+        if index in self.ended:
+            return None
+        if index not in self.channels:
+            self.channels[index] = self.open(self.subscriber, index)
+        return self.channels[index]
+
+
+Matches: TypeAlias = list[tuple[Target, int | None]]
+
+
+class Table:
+    def __init__(self) -> None:
+        self.targets: dict[int, Target] = {}
+        self.exact: dict[str, list[Target]] = {}
+        self.patterns: dict[Target, re.Pattern[str]] = {}
+        self.cache: dict[str, Matches] = {}
+
+    def add(self, target: Target) -> None:
+        self.targets[target.subscriber.claim], topic = target, target.subscriber.topic
+        if is_pattern(topic):
+            self.patterns[target] = matcher(topic)
+        else:
+            self.exact.setdefault(topic, []).append(target)
+        self.cache = {}
+
+    def remove(self, claim: int, index: int | None) -> None:
+        if (target := self.targets.get(claim)) is None:
+            return
+        if index is not None:
+            target.ended.add(index)
+            return
+        del self.targets[claim]
+        self.cache = {}
+        for channel in target.channels.values():
+            channel.close()
+        if self.patterns.pop(target, None) is None:
+            others = self.exact[target.subscriber.topic]
+            others.remove(target)
+            if not others:
+                del self.exact[target.subscriber.topic]
+
+    def matches(self, topic: str) -> Matches:
+        """Its subscribers, each with the index that the topic names, if it does."""
+        if (found := self.cache.get(topic)) is None:
+            if len(self.cache) >= _MOST_CACHED:
+                self.cache = {}
+            found = self.cache[topic] = list(self._matches(topic))
+        return found
+
+    def _matches(self, topic: str) -> Iterator[tuple[Target, int | None]]:
+        for target in self.exact.get(topic, ()):
+            yield target, None
+        for target, pattern in self.patterns.items():
+            if found := pattern.fullmatch(topic):
+                index = int(found["index"]) if pattern.groups else None
+                if index is None or index < len(target.subscriber.ranks):
+                    yield target, index

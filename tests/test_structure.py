@@ -1,0 +1,62 @@
+"""The rules of the source's shape that import-linter cannot hold."""
+
+import ast
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import grimp
+
+ROOT = Path(__file__).resolve().parents[1]
+TREES = {
+    file.relative_to(ROOT): ast.parse(file.read_text())
+    for folder in ("granules", "transports", "plugins", "apps")
+    for file in (ROOT / folder).rglob("*.py")
+}
+KERNEL_OBJECTS = {
+    "ballot", "barrier", "box", "census", "cycle", "grid", "inlet", "life", "outlet", "port",
+}  # fmt: skip
+FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+OTHERS = {"_asdict", "_current_frames", "_exit", "_fields", "_is_owned", "_make", "_replace"}
+
+
+def attributes(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    packages = "granules", "granules_transports", "granules_plugins", "granules_apps"
+    graph = grimp.build_graph(*packages, cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(TREES)
+
+
+def test_only_the_kernel_assigns_its_fields():
+    assigned = [
+        f"{path}:{node.lineno}"
+        for path, tree in TREES.items()
+        if path.parts[0] == "granules" and path.parts[1] != "kernel"
+        for node in attributes(tree)
+        if isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value).rpartition(".")[2] in KERNEL_OBJECTS
+    ]
+    assert assigned == []
+
+
+def test_no_file_reads_the_underscore_names_of_another():
+    foreign = []
+    for path, tree in TREES.items():
+        own = {node.attr for node in attributes(tree) if isinstance(node.ctx, ast.Store)}
+        own |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        own |= {node.name for node in ast.walk(tree) if isinstance(node, FUNCTIONS)}
+        used = {node.attr for node in attributes(tree)} - own - OTHERS
+        imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        used |= {alias.name for node in imports for alias in node.names}
+        foreign += [f"{path}: {name}" for name in used if name[0] == "_" and name[-2:] != "__"]
+    assert foreign == []
+
+
+def test_each_file_says_what_it_is_for_and_no_folder_is_crowded():
+    assert [path for path, tree in TREES.items() if not ast.get_docstring(tree)] == []
+    sizes = Counter(path.parent for path in TREES if path.name != "__init__.py")
+    assert {folder: size for folder, size in sizes.items() if size > 17} == {}
