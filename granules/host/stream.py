@@ -12,7 +12,7 @@ from typing import Any, Final, Self
 from granules.host.jobs.run import Runs
 from granules.kernel.schedule import seconds
 from granules.model.errors import GranulesError
-from granules.plugin.topics import check_topic, portable
+from granules.plugin.topics import check_topic, is_pattern, portable
 
 TURN: Final = 0.001
 """Seconds for which a coroutine that publishes may keep the event loop."""
@@ -24,7 +24,7 @@ class Stream:
     def __init__(self, runs: Runs, topic: str) -> None:
         self.topic = check_topic(topic)
         self._runs, self._cluster, self._broker = runs, runs.cluster, runs.broker.broker()
-        self._closed = False
+        self._closed, self._is_pattern = False, is_pattern(topic)
         self._turn_ends = -inf
 
     def __enter__(self) -> Self:
@@ -81,10 +81,11 @@ class Stream:
 
     def _send(self, value: Any, key: Any) -> Future[None] | None:
         self._cluster.check()
-        self._cluster.check_open()
-        if self._closed:
+        if self._closed or self._cluster.closed or self._is_pattern:
+            self._cluster.check_open()
+            check_topic(self.topic, published=True)
             raise GranulesError(f"the stream {self.topic!r} is closed")
-        return self._broker.publish(check_topic(self.topic, True), ((value, portable(key)),))
+        return self._broker.publish(self.topic, ((value, None if key is None else portable(key)),))
 
     def _give_up(self, publishing: Future[None]) -> None:
         if not self._broker.withdraws:

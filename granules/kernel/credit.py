@@ -8,6 +8,7 @@ admits a message of any size to an empty edge, and overshoots by at most one mes
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Final
 
 UNBOUNDED: Final = 1 << 62
@@ -59,6 +60,35 @@ class Outlet:
             self.listed = True
             self.unsent.append(self)
         return True
+
+    def shortcut(
+        self, plain: frozenset[type], most: int, emit: Callable[..., None]
+    ) -> Callable[..., None]:
+        """An `emit` that pushes small `plain` values here itself, and passes on all else.
+
+        It repeats `push`, as calling that would cost a stream of such values a fifth of its rate.
+        """
+        append, enlist = self.pending.append, self.unsent.append
+
+        def quick(
+            value: Any, key: Any = None, to: Any = None, final: Any = False, id: Any = None
+        ) -> None:
+            if (
+                type(value) in plain
+                and key is to is id is None
+                and not final
+                and self.emitted < self.mark
+                and (size := value.__sizeof__()) < most
+            ):
+                self.emitted += size
+                append(value)
+                if not self.listed:
+                    self.listed = True
+                    enlist(self)
+            else:
+                emit(value, key, to, final, id)
+
+        return quick
 
     def cut(self) -> tuple[list[Any], int]:
         """Takes the pending messages as a batch, with its size."""

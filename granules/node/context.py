@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from granules.kernel.credit import Inlet, Outlet
+from granules.kernel.credit import Inlet
 from granules.kernel.life import OPEN, TRIGGER
 from granules.kernel.mailbox import Taken
 from granules.kernel.routing import Misrouted
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class TaskContext(Collectives):
-    __slots__ = ("_box", "_data", "_only", "_rng", "_seen", "node", "ports", "reports")
+    __slots__ = ("_box", "_data", "_rng", "_seen", "emit", "node", "ports", "reports")
 
     def __init__(self, instance: Instance, data: Bindings) -> None:
         super().__init__(instance)
@@ -37,7 +37,7 @@ class TaskContext(Collectives):
         self.reports = EdgePort(instance, "reports", "same")
         self.reports.connect(instance.stage + instance.index, HOST, REPORT_WINDOW)
         self._box, self._data = instance.life.box, data
-        self._only: Outlet | None = None  # where all goes, if there is only one place
+        self.emit: Callable[..., None] = self._emit
         self._rng: Generator | None = None
         self._seen: set[Any] | None = None
 
@@ -125,7 +125,7 @@ class TaskContext(Collectives):
     def messages(self, edge: str | None = None, limit: int | None = None) -> list[Message]:
         return list(self._messages(self._take(edge, limit)))
 
-    def emit(
+    def _emit(
         self,
         value: Any,
         key: Any = None,
@@ -133,16 +133,6 @@ class TaskContext(Collectives):
         final: bool = False,
         id: Any = None,
     ) -> None:
-        # The commonest case comes first, as the calls below would halve its rate.
-        if (
-            (only := self._only) is not None
-            and type(value) in PLAIN
-            and key is to is id is None
-            and not final
-            and (size := value.__sizeof__()) < LARGE
-            and only.push(value, size)
-        ):
-            return
         instance, ports = self.instance, self.ports
         if instance.life.state is INITIALIZE:
             raise GraphError("setup cannot emit: use Schedule(at_start=True), and emit in run")
@@ -203,8 +193,8 @@ class TaskContext(Collectives):
         return [*own, *(() if to_host else self.ports.values())]
 
     def allow_emitting(self) -> None:
-        if len(self.ports) == 1:
-            self._only = next(iter(self.ports.values())).only()
+        if len(self.ports) == 1 and (only := next(iter(self.ports.values())).only()):
+            self.emit = only.shortcut(PLAIN, LARGE, self._emit)
 
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint. The keys belong to the stored format."""

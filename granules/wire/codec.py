@@ -16,7 +16,7 @@ from granules.wire import code
 Encoded: TypeAlias = tuple[Any, int, Sequence[Any]]
 """What goes in the frame, the bytes that the value counts for, and its buffers."""
 
-PLAIN: Final = frozenset({bool, bytes, complex, float, int, str, type(None)})
+PLAIN: Final = frozenset[type]({bool, bytes, complex, float, int, str, type(None)})
 LARGE: Final = 32 << 10
 OVERHEAD: Final = 64
 

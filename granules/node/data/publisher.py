@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Final
 
-from granules.kernel.state import INITIALIZE
+from granules.kernel.state import ACTIVATED, INITIALIZE
 from granules.model.errors import GraphError, NoSubscriber
 from granules.node.edges.port import EdgePort
 from granules.node.instance import Instance
@@ -19,11 +19,12 @@ MOST_TOPICS: Final = 10_000
 class Publisher:
     """With checkpoints, values wait in the host as reports do, and so are published once."""
 
-    __slots__ = ("broker", "dropped", "instance", "port")
+    __slots__ = ("broker", "dropped", "instance", "port", "topic")
 
     def __init__(self, instance: Instance, broker: NodeBroker) -> None:
         self.instance, self.broker = instance, broker
         self.dropped = 0
+        self.topic: object = self  # the last one, which need not be checked again
         self.port: EdgePort | None = None
         if instance.job.plan.checkpointed:
             self.port = EdgePort(instance, "publishes", "same")
@@ -31,44 +32,42 @@ class Publisher:
 
     def publish(self, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
         """It is called without the node's lock."""
-        instance, broker = self.instance, self.broker.broker()
-        if instance.life.state is INITIALIZE:
-            raise GraphError("setup cannot publish: use Schedule(at_start=True)")
-        check_topic(topic, published=True)
-        instance.check_live()
-        keyed = [(value, portable(key)) for value, key in values]
-        job = instance.job
-        if (self.port or job.claims) and (instance.number, topic) not in job.topics:
-            self._announce(topic)
-        before = self.broker.tally.bytes
+        instance, ends = self.instance, self.broker
+        if topic != self.topic:
+            self._begin(topic)
+        if instance.job.cancelled or instance.life.state is not ACTIVATED:
+            instance.check_live()
+        keyed, broker, tally = values, ends.built or ends.broker(), ends.tally
+        if len(values) > 1 or values[0][1] is not None:
+            keyed = [(value, portable(key)) for value, key in values]
+        tally.meter = instance.meter
         try:
             if self.port is not None:
                 broker.check(topic, keyed)
                 for value, key in keyed:
-                    self.port.put(self.port.outlets[0], *self.broker.pack((topic, value, key)))
+                    self.port.put(self.port.outlets[0], *ends.pack((topic, value, key)))
             elif publishing := broker.publish(topic, keyed):
-                self.broker.wait(instance, topic, publishing)
-            if instance.links.ready:  # a subscriber on this node
-                with instance.links.lock:
-                    instance.links.pool.fill()
+                ends.wait(instance, topic, publishing)
         except NoSubscriber:
             if not instance.life.stopped:
                 raise
             self.dropped += len(keyed)  # the stop has ended the subscriber's input
         else:
             instance.meter.published += len(keyed)
-            instance.meter.published_bytes += self.broker.tally.bytes - before
 
     def close(self) -> None:
         if self.dropped:
             message = "%s published %d values that no subscriber took, as its job had been stopped"
             logging.getLogger("granules").warning(message, self.instance, self.dropped)
 
-    def _announce(self, topic: str) -> None:
-        """Tells the host of a topic, which the job may subscribe to, or the application close."""
+    def _begin(self, topic: str) -> None:
+        """Checks a topic, and tells the host if the job subscribes to any or has checkpoints."""
         instance, job = self.instance, self.instance.job
-        with job.links.lock:
-            known = instance.number, topic if len(job.topics) < MOST_TOPICS else "*"
-            if known not in job.topics:
+        if instance.life.state is INITIALIZE:
+            raise GraphError("setup cannot publish: use Schedule(at_start=True)")
+        self.topic = check_topic(topic, published=True)
+        known = instance.number, topic if len(job.topics) < MOST_TOPICS else "*"
+        if (self.port or job.claims) and known not in job.topics:
+            with job.links.lock:
                 job.topics.add(known)
                 job.links.post(HOST, (PUBLISHES, job.id, *known))

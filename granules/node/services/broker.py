@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from granules.model.errors import Cancelled
 from granules.node.instance import Instance
 from granules.node.links import Links
+from granules.node.meter import Meter
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Packed
 from granules.wire.channels import Ends
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class _Tally(threading.local):
-    bytes = 0  # that this thread has packed
+    meter = Meter()  # of the instance that this thread publishes for
 
 
 class NodeBroker(Ends):
@@ -51,11 +52,13 @@ class NodeBroker(Ends):
 
     def pack(self, value: Any) -> Packed:
         packed = encode(value)
-        self.tally.bytes += packed[1]
+        self.tally.meter.published_bytes += packed[1]
         return packed
 
     def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         self.links.send(rank, frame, buffers)
+        if rank == self.rank and not self.links.pool.dispatching:
+            self.links.pool.fill()
 
     def wait(self, instance: Instance, topic: str, publishing: Future[None]) -> None:
         """Holds a round, without its slot, until the broker has the values."""

@@ -41,20 +41,20 @@ class ShmTransport(Transport):
         self.address: Any = (self._name, self._token)
         self._alarm, self._button = socket.socketpair()
         self._button.setblocking(False)
-        self._selector = selectors.DefaultSelector()
+        self.selector = selectors.DefaultSelector()
         self._addresses: dict[int, Any] = {}
         self._out: dict[int, Outbound] = {}
         self._in: tuple[Inbound, ...] = ()
         self._strangers: dict[socket.socket, None] = {}  # connected, and yet to greet
         self._behind: set[Outbound] = set()
-        self._lost: set[int] = set()
+        self.lost: set[int] = set()
         self._arrivals: list[Arrival] = []
         self._events: list[tuple[selectors.SelectorKey, int]] | None = None
-        self._glance_at = 0.0
+        self.glance_at = 0.0
         self._trim_at = inf
         self._asleep = False
-        self._watch(self._listener, self._accept)
-        self._watch(self._alarm, None)
+        self.watch(self._listener, self._accept)
+        self.watch(self._alarm, None)
 
     def connect(self, rank: int, address: Any) -> None:
         self._addresses[rank] = address
@@ -67,14 +67,14 @@ class ShmTransport(Transport):
             link.put_large(frame, buffers)
             if link.trim_at < self._trim_at:
                 self._trim_at = link.trim_at
-                self._stir()
+                self.stir()
         elif link.backlog or not link.ring.write(FRAME, frame):
             link.backlog.append((FRAME, frame))
         elif link.ring.words[ASLEEP]:
             link.ring_bell()
         if link.backlog and link not in self._behind:
             self._behind.add(link)
-            self._stir()
+            self.stir()
 
     def poll(self) -> Sequence[Arrival]:
         arrivals = self._arrivals
@@ -88,8 +88,8 @@ class ShmTransport(Transport):
                     self._drain(link)
         if self._behind:
             self._move_on()
-        if monotonic() >= self._glance_at:
-            self._glance()
+        if monotonic() >= self.glance_at:
+            self.glance()
         if not arrivals:
             return ()
         self._arrivals = []
@@ -105,10 +105,10 @@ class ShmTransport(Transport):
             # A writer that is behind looks again soon, which spares the reader a bell of its own.
             soon = _GLANCE if self._behind else self._trim_at - monotonic()
             soon = min(soon, inf if timeout is None else timeout, 86_400)
-            self._events = events = self._selector.select(max(soon, 0))
+            self._events = events = self.selector.select(max(soon, 0))
             if any(key.data is None for key, _ in events):
                 self._alarm.recv(4096)
-            self._glance_at = 0
+            self.glance_at = 0
         for link in links:
             link.ring.words[ASLEEP] = 0
         self._asleep = False
@@ -119,9 +119,9 @@ class ShmTransport(Transport):
 
     def close(self) -> None:
         self._button.close()
-        for key in list(self._selector.get_map().values()):
+        for key in list(self.selector.get_map().values()):
             key.fileobj.close()  # type: ignore[union-attr]
-        self._selector.close()
+        self.selector.close()
         for link in self._in:
             link.close()
         self._in, self._out, self._behind, self._events = (), {}, set(), None
@@ -129,32 +129,32 @@ class ShmTransport(Transport):
         if not self._name.startswith("\0"):
             os.unlink(self._name)
 
-    def _stir(self) -> None:
+    def stir(self) -> None:
         """Makes a thread in `wait` look again, as what it waits for has changed."""
         if self._asleep:
             self.wake()
 
-    def _watch(self, sock: socket.socket, on_ready: Callable[[], None] | None) -> None:
+    def watch(self, sock: socket.socket, on_ready: Callable[[], None] | None) -> None:
         sock.setblocking(False)
-        self._selector.register(sock, selectors.EVENT_READ, on_ready)
+        self.selector.register(sock, selectors.EVENT_READ, on_ready)
 
-    def _drop(self, sock: socket.socket) -> None:
-        self._selector.unregister(sock)
+    def drop(self, sock: socket.socket) -> None:
+        self.selector.unregister(sock)
         sock.close()
 
-    def _glance(self) -> None:
+    def glance(self) -> None:
         now = monotonic()
-        self._glance_at = now + _GLANCE
+        self.glance_at = now + _GLANCE
         events, self._events = self._events, None
         if events is None:
             if self._asleep:  # the sleeper watches the sockets, and must get its own bells
                 return
-            events = self._selector.select(0)
+            events = self.selector.select(0)
         for key, _ in events:
             if key.data is not None and key.fileobj.fileno() >= 0:  # type: ignore[union-attr]
                 key.data()
         if events:
-            self._stir()
+            self.stir()
         if now >= self._trim_at:
             for link in self._out.values():
                 if now >= link.trim_at:
@@ -174,15 +174,15 @@ class ShmTransport(Transport):
             link.drain(self._arrivals)
         except OSError:
             self._in = tuple(other for other in self._in if other is not link)
-            self._drop(link.sock)
+            self.drop(link.sock)
             link.close()
-            self._lose(link.rank)
+            self.lose(link.rank)
         if link.took_bells:
             link.took_bells = False
-            self._stir()
+            self.stir()
 
     def _open(self, rank: int) -> Outbound | None:
-        if rank in self._lost:
+        if rank in self.lost:
             return None
         name, token = self._addresses[rank][:2]
         sock = socket.socket(socket.AF_UNIX)
@@ -192,9 +192,9 @@ class ShmTransport(Transport):
             link = self._out[rank] = Outbound(sock, _GREETING.pack(token, self.rank))
         except OSError:
             sock.close()
-            self._lose(rank)
+            self.lose(rank)
             return None
-        self._watch(sock, partial(self._lose, rank))  # the reader never writes, so this is its end
+        self.watch(sock, partial(self.lose, rank))  # the reader never writes, so this is its end
         return link
 
     def _accept(self) -> None:
@@ -204,9 +204,9 @@ class ShmTransport(Transport):
                 if len(self._strangers) >= _MOST_STRANGERS:
                     oldest = next(iter(self._strangers))
                     del self._strangers[oldest]
-                    self._drop(oldest)
+                    self.drop(oldest)
                 self._strangers[sock] = None
-                self._watch(sock, partial(self._greet, sock))
+                self.watch(sock, partial(self._greet, sock))
                 self._greet(sock)
 
     def _greet(self, sock: socket.socket) -> None:
@@ -221,37 +221,37 @@ class ShmTransport(Transport):
         del self._strangers[sock]
         token, rank = _GREETING.unpack(data.ljust(_GREETING.size))
         # A wrong guess gets one try for each connection, and no answer to time.
-        if fds and token == self._token and rank not in self._lost:
+        if fds and token == self._token and rank not in self.lost:
             link = Inbound(sock, rank, fds[0])
             self._in += (link,)
-            self._selector.modify(sock, selectors.EVENT_READ, partial(self._listen, link))
-            self._stir()
+            self.selector.modify(sock, selectors.EVENT_READ, partial(self._listen, link))
+            self.stir()
         else:
-            self._drop(sock)
+            self.drop(sock)
         for fd in fds:
             os.close(fd)
 
     def _listen(self, link: Inbound) -> None:
         if not link.listen():
-            self._lose(link.rank)
+            self.lose(link.rank)
 
-    def _lose(self, rank: int) -> None:
+    def lose(self, rank: int) -> None:
         """Reports a peer lost, after all that it managed to send."""
         self._accept()
         for sock in list(self._strangers):
             self._greet(sock)
-        if rank in self._lost:
+        if rank in self.lost:
             return
-        self._lost.add(rank)
+        self.lost.add(rank)
         for link in self._in:
             if link.rank == rank:
                 with suppress(OSError):
                     link.drain(self._arrivals)
-                self._drop(link.sock)
+                self.drop(link.sock)
                 link.close()
         self._in = tuple(link for link in self._in if link.rank != rank)
         if out := self._out.pop(rank, None):
             self._behind.discard(out)
-            self._drop(out.sock)
+            self.drop(out.sock)
         self._arrivals.append((rank, None, ()))
-        self._stir()
+        self.stir()

@@ -68,12 +68,12 @@ class TcpTransport(ShmTransport):
         if public is None or doorway is None:
             self._port = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
             public = Address(*self._port.getsockname())
-            self._watch(self._port, self._take_callers)
+            self.watch(self._port, self._take_callers)
         else:
             self._port = socket.socket(socket.AF_UNIX)
             self._port.connect(doorway)
             self._port.sendall(public.route)
-            self._watch(self._port, self._take_passed)
+            self.watch(self._port, self._take_passed)
         self.address = public._replace(shm=self.address)
 
     def connect(self, rank: int, address: Address) -> None:
@@ -112,10 +112,10 @@ class TcpTransport(ShmTransport):
     def _server(self) -> ssl.SSLContext:
         return self._credentials.context(server=True)
 
-    def _glance(self) -> None:
-        super()._glance()
+    def glance(self) -> None:
+        super().glance()
         if self._links:  # their frames show only in the selector
-            self._glance_at = 0
+            self.glance_at = 0
             if (now := monotonic()) >= self._check_at:
                 self._check(now)
 
@@ -131,13 +131,13 @@ class TcpTransport(ShmTransport):
                         self._fail(link)
 
     def _dial(self, rank: int) -> Link | None:
-        if rank in self._lost:
+        if rank in self.lost:
             return None
         host, port, route, *_ = self._remote[rank]
         try:
             sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError:
-            self._lose(rank)
+            self.lose(rank)
             return None
         sock.setblocking(False)
         link = self._senders[rank] = Link(sock, self._spares, monotonic() + self._timeout)
@@ -153,14 +153,14 @@ class TcpTransport(ShmTransport):
     def _add(self, link: Link) -> None:
         tune(link.sock, self._timeout)
         self._links.add(link)
-        self._watch(link.sock, partial(self._serve, link))
-        self._glance_at, self._check_at = 0, min(self._check_at, monotonic() + _CHECK)
-        self._stir()
+        self.watch(link.sock, partial(self._serve, link))
+        self.glance_at, self._check_at = 0, min(self._check_at, monotonic() + _CHECK)
+        self.stir()
 
     def _aim(self, link: Link) -> None:
         link.watched_for_room = link.wants_write
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if link.wants_write else 0)
-        self._selector.modify(link.sock, events, self._selector.get_key(link.sock).data)
+        self.selector.modify(link.sock, events, self.selector.get_key(link.sock).data)
 
     def _take_callers(self) -> None:
         with suppress(OSError):
@@ -172,7 +172,7 @@ class TcpTransport(ShmTransport):
             for _ in range(MOST_STRANGERS // 4):
                 data, fds, _, _ = socket.recv_fds(self._port, 1, 1)
                 if not data:
-                    self._drop(self._port)
+                    self.drop(self._port)
                     return
                 for fd in fds:
                     self._admit(socket.socket(fileno=fd))
@@ -222,18 +222,18 @@ class TcpTransport(ShmTransport):
             if not link.is_connected():
                 return
             link.deadline = inf  # the machine answers, though its node may be busy
-            serve: Callable[[], None] = self._selector.unregister(link.sock).data
+            serve: Callable[[], None] = self.selector.unregister(link.sock).data
             try:
                 link.finish_dialling()
             finally:
                 if link.sock.fileno() >= 0:
-                    self._watch(link.sock, serve)
+                    self.watch(link.sock, serve)
                     link.watched_for_room = False
         link.handshake()
 
     def _identify(self, link: Link, hello: bytes) -> bool:
         caller, called = _HELLO.unpack(hello) if len(hello) == _HELLO.size else (-1, -1)
-        if called != self.rank or caller in self._lost:
+        if called != self.rank or caller in self.lost:
             return False
         del self._callers[link]
         link.rank = caller
@@ -245,13 +245,13 @@ class TcpTransport(ShmTransport):
             self._links.remove(link)
             self._callers.pop(link, None)
             if link.sock.fileno() >= 0:
-                self._drop(link.sock)
+                self.drop(link.sock)
             if link.rank is not None:
-                self._lose(link.rank)
+                self.lose(link.rank)
 
-    def _lose(self, rank: int) -> None:
+    def lose(self, rank: int) -> None:
         self._senders.pop(rank, None)
         for link in [link for link in self._links if link.rank == rank]:
             self._serve(link)
             self._fail(link)
-        super()._lose(rank)
+        super().lose(rank)

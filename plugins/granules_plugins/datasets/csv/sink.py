@@ -46,7 +46,7 @@ class CsvSink(LineSink):
     def heading(self) -> bytes:
         if not self._names or self._options.header is False:
             return b""
-        return self._encode(dict(zip(self._names, self._names, strict=True)))
+        return self.encode(dict(zip(self._names, self._names, strict=True)))
 
     def _settle(self, records: list[Any]) -> None:
         path = self.file.path
@@ -61,7 +61,7 @@ class CsvSink(LineSink):
                     f"{path}: a column cannot be named {odd[0]!r}, which would not read back"
                 )
             self._names = names
-            converted(path, records, self._encode)  # bad records must not leave their header
+            converted(path, records, self.encode)  # bad records must not leave their header
             heading = self.heading() if self.last_byte(descriptor) else b""
             self.output.append(descriptor, self.frame(descriptor, heading, 0)[0], 0)
 

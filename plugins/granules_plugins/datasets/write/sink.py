@@ -61,10 +61,10 @@ class LineSink(FileSink):
         self._checked = False
 
     def write(self, records: Any) -> None:
-        lines = converted(self.file.path, listed(self.file.path, records), self._encode)
+        lines = converted(self.file.path, listed(self.file.path, records), self.encode)
         self.hold(b"".join(lines), len(lines))
 
-    def _encode(self, record: Any) -> bytes:
+    def encode(self, record: Any) -> bytes:
         return (self._line(record) + "\n").encode(self.file.encoding)
 
     def heading(self) -> bytes:

@@ -55,7 +55,7 @@ class DirectBroker(Broker):
 
     def awaits(self, publishing: Future[None]) -> int | None:
         delayed = self.own.delayed.get(publishing)
-        return delayed.full[0] if delayed and delayed.full else None
+        return delayed.full[0] if delayed else None
 
     def end(self, topic: str) -> None:
         with self.host.channels.lock:

@@ -59,15 +59,13 @@ class Endpoint:
         if matches is None and (matches := self.table.cache.get(topic)) is None:
             with lock:
                 matches = self.table.matches(topic)
-        packed = [(self.pack(topic, value, matches), key) for value, key in values]
-        with lock:
-            for sent, (forms, key) in enumerate(packed):
-                route = self._route(topic, forms, key)
-                for target, channel in route:
-                    if channel.full:
-                        return self._delay(topic, packed[sent:], target)
-                for target, channel in route:
-                    channel.put(forms[target.form])
+        for sent, (value, key) in enumerate(values):
+            forms = self.pack(topic, value, matches)
+            with lock:
+                if (full := self._offer(topic, forms, key)) is None:
+                    continue
+            rest = [(self.pack(topic, v, matches), k) for v, k in values[sent + 1 :]]
+            return self._delay(topic, [(forms, key), *rest], full)
         return None
 
     def pack(self, topic: str, value: Any, matches: Matches) -> dict[Form, Packed]:
@@ -174,7 +172,23 @@ class Endpoint:
             )
         return route
 
-    def _delay(self, topic: str, packed: Sequence[Any], full: Target) -> Future[None]:
+    def _offer(
+        self,
+        topic: str,
+        forms: dict[Form, Packed],
+        key: str | int | None,
+        future: Future[None] | None = None,
+    ) -> int | None:
+        """Sends a value, unless its future is cancelled. Or else gives a claim that has no room."""
+        route = self._route(topic, forms, key)
+        for target, channel in route:
+            if channel.full:
+                return target.subscriber.claim
+        for target, channel in route if future is None or _commit(future) else ():
+            channel.put(forms[target.form])
+        return None
+
+    def _delay(self, topic: str, packed: Sequence[Any], full: int) -> Future[None]:
         from concurrent.futures import Future
 
         values = deque[Any](
@@ -182,23 +196,20 @@ class Endpoint:
             for forms, key in packed
         )
         future = Future[None]()
-        self.delayed = {other: one for other, one in self.delayed.items() if not other.cancelled()}
-        self.delayed[future] = _Delayed(topic, values, [full.subscriber.claim])
+        with self.channels.lock:
+            self.delayed[future] = _Delayed(topic, values, [full])
+            self.on_room()  # which may have come meanwhile
         return future
 
     def _retry(self, future: Future[None], delayed: _Delayed) -> bool:
         """Says whether it is over."""
         try:
             while delayed.values:
-                forms, key = delayed.values[0]
-                route = self._route(delayed.topic, forms, key)
-                delayed.full[:] = [t.subscriber.claim for t, channel in route if channel.full]
-                if delayed.full:
+                if (full := self._offer(delayed.topic, *delayed.values[0], future)) is not None:
+                    delayed.full[0] = full
                     return False
-                if not _commit(future):
+                if future.cancelled():
                     return True
-                for target, channel in route:
-                    channel.put(forms[target.form])
                 delayed.values.popleft()
             future.set_result(None)
         except GranulesError as error:

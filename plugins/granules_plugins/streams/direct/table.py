@@ -40,6 +40,8 @@ class Target:
     def channel(self, index: int | None, key: str | int | None) -> Channel | None:
         """With no index or key, instances take turns, and one that has no room is passed over."""
         size, full = len(self.subscriber.ranks), None
+        if size == 1:
+            return None if self.ended else self.channels.get(0) or self._channel(0)
         if index is not None or key is not None:
             return self._channel(owner(key, size) if index is None else index)  # type: ignore[arg-type]
         for _ in range(size):

@@ -47,7 +47,9 @@ def program(rt):
     rows = rt.submit(Located(), instances=2, datasets=stream("row.{index}"))
     wild = rt.submit(echo, instances=2, datasets=stream("r*1", topics=True))
     odd = rt.submit(echo, datasets=stream("odd*", topics=True))
-    rt.submit(source, instances=2, datasets={"out": dataset("stream", "row.{index}", mode="write")}).result()
+    rt.submit(
+        source, instances=2, datasets={"out": dataset("stream", "row.{index}", mode="write")}
+    ).result()
     asyncio.run(rt.stream("row.0").apublish("last"))
     rt.stream("row.0").close()
     rt.stream("row.1").publish("still open")
