@@ -7,12 +7,11 @@ whatever matches, and a slow reader holds the search back.
 from __future__ import annotations
 
 import glob
-import gzip
+import io
 import os
 import re
 import stat
 import warnings
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from itertools import compress, count, islice
@@ -21,28 +20,36 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import granules
 from granules import DatasetError, GranulesError, NoSubscriber, Task, dataset
 from granules_apps.jobs import attending
+from granules_plugins.datasets.packing import damage, packing
 
 if TYPE_CHECKING:
     from granules import Context, Runtime
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+STDIN = "/dev/stdin"
 PIECE = 1 << 20
 AHEAD = 3  # batches for each core
 OPENING = 8 << 10  # the cost of opening a file, in bytes searched
+_SPACE = r"[^\S\x1c-\x1f\x85\xa0\u2007\u202f]"
+_GRAPH = rf"(?!{_SPACE})[^\x00-\x1f\x7f-\x9f\udc80-\udcff]"
 _CLASSES = {
     "alnum": r"[^\W_]",
     "alpha": r"[^\W\d_]",
-    "blank": r"[ \t]",
-    "cntrl": r"[\x00-\x1f\x7f]",
+    "blank": r"[ \t\u1680\u2000-\u2006\u2008-\u200a\u205f\u3000]",
+    "cntrl": r"[\x00-\x1f\x7f-\x9f\u2028\u2029]",
     "digit": "[0-9]",
-    "graph": r"[^\x00-\x20\x7f]",
-    "print": r"[^\x00-\x1f\x7f]",
-    "punct": r"[!-/:-@\[-`{-~]",
-    "space": r"\s",
+    "graph": _GRAPH,
+    "print": r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\udc80-\udcff]",
+    "punct": rf"(?![^\W_]){_GRAPH}",
+    "space": _SPACE,
     "xdigit": "[0-9A-Fa-f]",
 }
-_ESCAPE_OR_SET = re.compile(r"\\.|\[(\^?+)(\]?+(?:\[:\w+:\]|\\.|[^]])*+)\]")
+# In a set, `\]` is a bracket as in Python if the set goes on, and else a backslash that ends it.
+_ESCAPE_OR_SET = re.compile(
+    r"\\.|\[(\^?+)(\]?+(?:\[:\w+:\]|\[[.=].[.=]\]|\\[^]]|\\\](?=(?:\\.|\[:|\[\]|[^[])*?\])|[^]])*+)\]"
+)
+_ELEMENT = re.compile(r"\[[.=](.)[.=]\]|(\\.)|\\\Z")
 _CLASS = re.compile(r"\[:(\w+):\]")
 
 
@@ -114,8 +121,13 @@ def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
 
 
 def _translate(found: re.Match[str]) -> str:
-    if not found[2] or not (names := _CLASS.findall(found[2])):
+    if not found[2]:
         return {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}.get(found[0], found[0])
+    if re.fullmatch(r":\w+:", found[2]) and found[2][1:-1] in (*_CLASSES, "lower", "upper"):
+        raise re.error(f"a class is written [{found[0]}]")
+    members = _ELEMENT.sub(lambda one: one[2] or re.escape(one[1] or "\\"), found[2])
+    if not (names := _CLASS.findall(members)):
+        return f"[{found[1]}{members}]"
     choices = []
     for name in names:
         if name in ("lower", "upper"):  # no letter beyond the first 2**17 has a case
@@ -125,7 +137,7 @@ def _translate(found: re.Match[str]) -> str:
             choices.append(_CLASSES[name])
         else:
             raise re.error(f"there is no class [:{name}:]")
-    if rest := _CLASS.sub("", found[2]):
+    if rest := _CLASS.sub("", members):
         choices.append(f"[\\{rest}]" if rest.startswith("^") else f"[{rest}]")
     return f"(?:(?!{'|'.join(choices)}).)" if found[1] else f"(?:(?={'|'.join(choices)}).)"
 
@@ -206,7 +218,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _named(name: str, output: os.stat_result | None) -> Iterator[Piece]:
-    name = "/dev/stdin" if name == "-" else name
+    name = STDIN if name == "-" else name
     matches = [] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if "**" in name:  # which has gone through the folders already
         matches = [match for match in matches if not os.path.isdir(match)]
@@ -216,25 +228,44 @@ def _named(name: str, output: os.stat_result | None) -> Iterator[Piece]:
 
 def _pieces(path: str, output: os.stat_result | None) -> Iterator[Piece]:
     try:
-        status, at = os.stat(path), 0
-        packed = path.lower().endswith(".gz")
+        status = os.stat(0 if path == STDIN else path)
         if stat.S_ISDIR(status.st_mode):
             for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
                 if not entry.is_symlink() and (entry.is_file() or entry.is_dir()):
                     yield from _pieces(entry.path, output)
         elif output and stat.S_ISREG(status.st_mode) and os.path.samestat(status, output):
             raise OSError("input file is also the output")
-        elif packed or not status.st_size or path.startswith(("/dev/", "/proc/")):
-            with gzip.open(path) if packed else open(path, "rb") as file:  # nodes cannot split it
-                while data := file.read(PIECE) + file.readline():
-                    yield Piece(path, at, at + len(data), False, data)
-                    at += len(data)
-            yield Piece(path, at, at, True, b"")
+        elif path == STDIN:  # opening it anew would fail for a socket, and rewind a file
+            with open(0, "rb", closefd=False) as file:
+                yield from _read_through(path, file)
+        elif packing(path) or not status.st_size or path.startswith(("/dev/", "/proc/")):
+            with (packing(path) or io).open(path, "rb") as file:
+                yield from _read_through(path, file)
         else:
             for at in range(0, status.st_size, PIECE):
                 yield Piece(path, at, min(at + PIECE, status.st_size), at + PIECE >= status.st_size)
-    except (OSError, EOFError, zlib.error) as error:
-        yield Piece(path, 0, 0, True, error=getattr(error, "strerror", None) or str(error))
+    except Exception as error:
+        cause = damage(path, error) or getattr(error, "strerror", None)
+        if not cause and not isinstance(error, OSError):
+            raise
+        yield Piece(path, 0, 0, True, error=cause or str(error))
+
+
+def _read_through(path: str, file: io.BufferedIOBase) -> Iterator[Piece]:
+    """The pieces of a file that nodes cannot split. What precedes an error is searched too."""
+    held, at = bytearray(), 0
+    try:
+        while chunk := file.read1(PIECE):
+            held += chunk
+            if len(held) >= PIECE and b"\n" in chunk:
+                cut = held.rindex(b"\n") + 1
+                yield Piece(path, at, at + cut, False, bytes(held[:cut]))
+                del held[:cut]
+                at += cut
+    except Exception:
+        yield Piece(path, at, at + len(held), False, bytes(held))
+        raise
+    yield Piece(path, at, at + len(held), True, bytes(held))
 
 
 def _search(regex: re.Pattern[str], folder: str, piece: Piece, count_only: bool) -> Found:

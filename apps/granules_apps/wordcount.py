@@ -38,6 +38,7 @@ def wordcount(
     runtime: Runtime | None = None,
     *,
     encoding: str = "utf-8",
+    on_malformed: str = "fail",
     progress: Callable[[int], object] | None = None,
     checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
 ) -> Counter[str]:
@@ -48,7 +49,9 @@ def wordcount(
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
-    text = dataset("text", *paths, encoding=encoding, blocks=True)
+    # A checkpoint knows a dataset by the options given to it, so the default is left unsaid.
+    lenient = {} if on_malformed == "fail" else {"on_malformed": on_malformed}
+    text = dataset("text", *paths, encoding=encoding, blocks=True, **lenient)
     counts: Counter[str] = Counter()
     words = 0
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:

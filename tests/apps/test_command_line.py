@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -158,3 +159,21 @@ def test_ctrl_c_exits_quietly_with_130():
     ):
         app.send_signal(signal.SIGINT)
         assert (app.stderr.read(), app.wait()) == (b"", 130)
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "advice", "result"),
+    [
+        ("wordcount", "é é\n".encode() + b"\xe9\n", "--on-malformed 'skip'", "2 é"),
+        ("wordcount", "abc abc".encode("utf-16-be"), "--encoding 'utf-16-be'", "2 abc"),
+        ("kmeans -k 1 --json", b"x,y\nwide,tall\n1,2\n", "--skip 2", "[[1.0, 2.0]]"),
+        ("kmeans -k 1 --json", b"0,1\n1.5,2.5\n", "--header", "[[1.5, 2.5]]"),
+        ("kmeans -k 1 --json", b"x;y\n1,234;2\n", "--decimal ','", "[[1.234, 2.0]]"),
+        ("kmeans -k 1 --json", b'"A" b\t7\n', "--no-quoting", "[[7.0]]"),
+    ],
+)
+def test_advice_names_a_flag_that_works(command, content, advice, result):
+    Path("given").write_bytes(content)
+    words = [*command.split(), "given", "--nodes", "1", "--transport", "inproc"]
+    assert advice in run(*words).stderr
+    assert result in run(*words, *shlex.split(advice)).stdout

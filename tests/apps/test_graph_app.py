@@ -13,6 +13,7 @@ from granules_apps.graph import UNREACHED, analyse
 
 GRAPH = [sys.executable, "-m", "granules_apps", "graph"]
 CLEAN = "1 2 0.5\n2 3 1.25\n1 3 2\n7 3 1\n"
+MARKET = "%%MatrixMarket matrix coordinate real symmetric\n% a remark\n"
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +104,13 @@ def test_edge_lists_as_people_save_them_give_the_clean_result(rt):
         ("floats.txt", re.sub(r"\S+", lambda cell: f"{float(cell[0]):.18e}", CLEAN)),
         ("packed.txt.gz", CLEAN),
         ("titled.csv", "Roads of 2024\n\n" * 3 + "from,to,km\n" + CLEAN.replace(" ", ",")),
+        ("spaces and decimal commas", CLEAN.replace(".", ",")),
+        ("quoted decimal commas", '1,2,"0,5"\n2,3,"1,25"\n1,3,2\n7,3,1\n'),
+        ("edge ids", "id,node1,node2,km\n0,1,2,0.5\n1,2,3,1.25\n2,1,3,2\n3,7,3,1\n"),
+        ("pandas", ",x,y,z\n0,1,2,0.5\n1,2,3,1.25\n2,1,3,2\n3,7,3,1\n"),
+        ("another order", 'n,Weight,Target,Source\n"a,9,9",0.5,2,1\nb,1.25,3,2\nc,2,3,1\nd,1,3,7'),
+        ("names in a comment", "# to from km\n2 1 0.5\n3 2 1.25\n3 1 2\n3 7 1\n"),
+        ("a comment that names nothing", "# to be checked\n" + CLEAN),
         ("joined.txt", CLEAN + CLEAN.replace(" ", ",")),
     ]:
         result = analyse("sssp", save(text, name), rt, source=1)
@@ -123,11 +131,13 @@ def test_bad_input_is_named_with_its_line(rt):
         (f"1 {2**63} 1\n1 -1 1\n", "both negative and above"),
         (many + "1 2 -3\n", "line 20001: the weight -3 is negative"),
         ("1 2 nan\n", "line 1: a weight must be a finite number"),
-        ("1 2 0,5\n", "line 1: a weight must be a finite number"),
+        ('1,2,"1,200"\n', "line 1: the weight '1,200' could be 1.2 or 1200"),
+        ('1,"2,000",1\n', "line 1: a vertex must be a whole number, not '2,000'"),
         ("1 2\n", "line 1: the edge has no weight"),
-        (",a,b\n0,1,2\n", "line 1: the columns must start with source, target"),
-        ("target,source,weight\n0,1,2\n", "line 1: the columns must start with source, target"),
-        ("%%MatrixMarket matrix\n2 2 1\n1 2 1\n", "Matrix Market"),
+        ("target,other,km\n0,1,2\n", "line 1: which of 'target, other, km' are an edge's ends"),
+        ("%%MatrixMarket matrix array real general\n2 2\n1\n", "must hold a square matrix"),
+        (MARKET + "2 2 2\n1 2 1\n", "has 1 entries, but states 2"),
+        (MARKET + "2 2 1\n1 3 1\n", "the vertex 3 is not in 1 to 2"),
         ("# nothing\n", "has no edges"),
         ("", "has no edges"),
         ("0 2 1\n", "the source 1 is no vertex"),
@@ -186,3 +196,15 @@ def test_killing_a_node_and_then_the_host_changes_no_distance(eventually, monkey
     with Runtime(nodes=2, threads=1, transport="inproc") as rt:
         result = analyse("bfs", "edges.txt", rt, source=0, checkpoint=Checkpoint("saved"))
     assert result.values.tolist() == list(range(length + 1))
+
+
+def test_a_matrix_market_file_gives_all_its_vertices_and_both_ways_if_symmetric(rt):
+    text = MARKET + "4 4 3\n2 1 0.5\n3 2 1\n4 4 3\n"
+    assert as_dict(analyse("sssp", save(text), rt, source=1)) == {1: 0, 2: 0.5, 3: 1.5, 4: np.inf}
+    text = MARKET.replace("symmetric", "general") + "3 3 1\n2 1 0.5\n"
+    assert as_dict(analyse("bfs", save(text), rt, source=2)) == {1: 1, 2: 0, 3: 2**63 - 1}
+
+
+def test_quoted_numbers_keep_their_grouped_digits(rt):
+    path = save('source,target,weight\n1,"2,004","1,200.5"\n')
+    assert as_dict(analyse("sssp", path, rt, source=1)) == {1: 0, 2004: 1200.5}

@@ -6,6 +6,7 @@ from hypothesis.extra.numpy import arrays
 
 from granules import DatasetError
 from granules_apps.kmeans.table import TableFormat, read_table
+from granules_plugins.datasets.packing import PACKINGS, pack
 
 POINTS = [[1.5, -2.0], [3.25, 4.0], [1234.5, 6.0]]
 
@@ -41,6 +42,12 @@ SPELLINGS = {
     "title with a number": "Survey 2024\nx y\n1.5 -2\n3.25 4\n1234.5 6\n",
     "padded title": "Survey,\nx,y\n1.5,-2\n3.25,4\n1234.5,6\n",
     "the separator that Excel declares": "sep=;\n1.5;-2\n3.25;4\n1234.5;6\n",
+    "ARFF": "% 1,2\n@relation r\n@attribute c {1,2,3}\n@data\n1.5,-2\n3.25,4\n1234.5,6\n",
+    "logger": '"TOA5","a","7","b"\nt,x,y\nTS,V,RN\n"","",Min\na,1.5,-2\nb,3.25,4\nc,1234.5,6\n',
+    "units": "x,y\n(m),(s)\n1.5,-2\n3.25,4\n1234.5,6\n",
+    "metadata": "site,height\nOslo,12\nx,y\n1.5,-2\n3.25,4\n1234.5,6\n",
+    "ids": "CustomerID,x,y\n17,1.5,-2\n4,3.25,4\n90,1234.5,6\n",
+    "ids named in a comment": "# id x y\n17 1.5 -2\n4 3.25 4\n90 1234.5 6\n",
     "title and no header": "Survey\n1.5,-2\n3.25,4\n1234.5,6\n",
     "comments": "# x y\n1.5 -2\n# 9 9\n3.25 4\n1234.5 6\n",
     "trailing separators": "x,y,\n1.5,-2,\n3.25,4,\n1234.5,6,\n",
@@ -127,6 +134,9 @@ def test_a_broken_table_is_refused_with_the_file_and_the_cause(read, content, me
         ("x;y\n1,234;2\n", {"decimal": "."}, [[1234, 2]]),
         ("x;y\n1.234;2\n", {"decimal": ","}, [[1234, 2]]),
         ("x\n1,5\n2,5\n", {"separator": ";"}, [[1.5], [2.5]]),
+        ("x,y\nwide,tall\n1,2\n", {"skip": 2}, [[1, 2]]),
+        ('n\tx\n"\t1\n"\t2\n', {"quoting": False}, [[1], [2]]),
+        ('n\tx\n"Blue" River\t1\n', {"quoting": False}, [[1]]),
         ("x,y\n1,2\n".encode("utf-16"), {"encoding": "utf-16"}, [[1, 2]]),
     ],
 )
@@ -169,3 +179,16 @@ def test_what_numpy_saves_reads_back_exactly(tmp_path_factory, points, separator
     names = separator.join("abcd"[: points.shape[1]]) if header else ""
     np.savetxt(path, points, delimiter=separator, header=names, comments="")
     assert np.array_equal(read_table(str(path)).rows, points)
+
+
+def test_a_column_that_counts_the_rows_is_left_out_unless_it_is_chosen(read):
+    content = "n,x\n" + "".join(f"{n},{n % 2}\n" for n in range(1, 21))
+    assert read(content)[:2] == [[1], [0]]
+    assert "left out as an id: column 1 (n)" in read.notes[0]
+    assert read(content, columns=["n", "x"])[:2] == [[1, 1], [2, 0]]
+
+
+@pytest.mark.parametrize("ending", PACKINGS)
+def test_a_packed_table_is_read(tmp_path, ending):
+    (path := tmp_path / f"points.csv{ending}").write_bytes(pack(str(path), b"x,y\n1,2\n"))
+    assert read_table(str(path)).rows.tolist() == [[1, 2]]

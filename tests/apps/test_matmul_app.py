@@ -12,6 +12,7 @@ import pytest
 from granules import Calibration, DatasetError, Runtime
 from granules_apps.matmul import matmul, plans, predict, tasks
 from granules_apps.matmul.matrices import Problem
+from granules_plugins.datasets.packing import pack, packing
 
 GRANULES = [sys.executable, "-m", "granules_apps"]
 SHAPES = [
@@ -145,7 +146,7 @@ def test_two_machines_multiply_without_the_files_and_calibrate_every_level():
         (b"1,2\n3,4\n", "b.npy: not a .npy file"),
         (b"PK\x03\x04", "b.npy: a zip"),
         (b"\x93NUMPY\x01", "b.npy: not a whole .npy file"),
-        (None, "b.npy: No such file"),
+        (None, "b.npy: no such file"),
     ],
 )
 def test_bad_input_is_named(content, message):
@@ -187,3 +188,13 @@ def test_the_command_multiplies_and_predicts_and_refuses_in_one_line():
     done = run("a.npy", "b.npy", "-o", "c.npy", "--predict", "--nodes", "1")
     assert re.fullmatch(rb"predicted [\d.]+ s: compute .*\nmeasured [\d.]+ s\n", done.stdout)
     assert np.array_equal(np.load("c.npy"), a @ b)
+
+
+def test_factors_and_the_product_may_be_packed(tmp_path):
+    a, saved = np.arange(6).reshape(2, 3), io.BytesIO()
+    np.save(saved, a)
+    (path := tmp_path / "a.npy.xz").write_bytes(pack(str(path), saved.getvalue()))
+    with Runtime(nodes=2) as rt:
+        assert np.array_equal(matmul(path, a.T, rt, out=tmp_path / "c.npy.zst"), a @ a.T)
+    with packing("c.npy.zst").open(tmp_path / "c.npy.zst") as file:
+        assert np.array_equal(np.load(file), a @ a.T)

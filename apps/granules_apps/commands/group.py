@@ -67,12 +67,13 @@ def _one_line(error: BaseException, options: list[str]) -> str:
 
     def as_flag(found: re.Match[str]) -> str:
         name, value = found.groups()
-        flags = {"True": f"--{name}", "False": f"--no-{name}", "": f"--{name}"}
-        return flags.get(value, f"--{name} {value}") if name in options else found[0]
+        flag = name.replace("_", "-")
+        plain = {"True": f"--{flag}", "False": f"--no-{flag}", "": f"--{flag}"}
+        return plain.get(value, f"--{flag} {value}") if name in options else found[0]
 
     cause, mark, advice = (str(error) or type(error).__name__).rpartition("; ")
     if mark and isinstance(error, DatasetError):
-        advice = re.sub(r"(?<= )(\w+)=('.'|\w*)", as_flag, advice)
+        advice = re.sub(r"(?<= )(\w+)=('[^']+'|\w*)", as_flag, advice)
     return printable(cause + mark + advice)
 
 

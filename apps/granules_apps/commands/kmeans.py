@@ -39,6 +39,14 @@ POSITIVE = click.IntRange(min=1)
 @click.option("--header/--no-header", default=None, help="Whether the first row holds names.")
 @click.option("--separator", metavar="CHAR", help="What parts the cells; or tab, or space.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
+@click.option(
+    "--skip",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Lines to pass over at the top.",
+)
+@click.option("--quoting/--no-quoting", default=None, help="Whether quotes enclose cells.")
 @encoding_option
 @checkpoint_options
 @runtime_options
@@ -60,7 +68,7 @@ def command(
     """Group the points in FILE into K clusters.
 
     FILE has a point in each row: .npy, CSV or columns split by white space, with or without a
-    header. Columns that hold no numbers are left out.
+    header. Ids, and columns that hold no numbers, are left out.
     """
     if (file is None) == (random is None):
         raise click.UsageError("give either a FILE or --random N")

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 @click.option("--top", type=click.IntRange(min=0), metavar="N", help="Only the N commonest words.")
 @click.option("--json", "as_json", is_flag=True, help="Print an object of words and their counts.")
 @encoding_option
+@click.option(
+    "--on-malformed",
+    type=click.Choice(["fail", "skip"]),
+    default="fail",
+    show_default=True,
+    help="What to do with a line that does not decode.",
+)
 @checkpoint_options
 @runtime_options
 def command(
@@ -29,6 +36,7 @@ def command(
     top: int | None,
     as_json: bool,
     encoding: str,
+    on_malformed: str,
     checkpoint: Checkpoint | None,
     start: Callable[[], Runtime],
 ) -> None:
@@ -40,7 +48,14 @@ def command(
         if checkpoint and _is_listed(checkpoint.path.resolve(), Path(path).resolve()):
             raise click.ClickException(f"{path}: holds --checkpoint, whose files would be counted")
     with start() as runtime, progress("Counting", "words") as show:
-        counts = wordcount(paths, runtime, encoding=encoding, progress=show, checkpoint=checkpoint)
+        counts = wordcount(
+            paths,
+            runtime,
+            encoding=encoding,
+            on_malformed=on_malformed,
+            progress=show,
+            checkpoint=checkpoint,
+        )
     words = ranked(counts, top)
     if as_json:
         output([json.dumps(dict(words))])

@@ -65,6 +65,7 @@ def analyse(
     listings = {"edges": find_listing(files["edges"], 2, algorithm == "sssp", note)}
     if vertices is not None:
         listings["vertices"] = find_listing(files["vertices"], 1, False, note)
+    undirected = undirected or listings["edges"].symmetric
     question = algorithm, paths["edges"], paths.get("vertices"), undirected, source, iterations
     task = Iterate(Question(*question), listings)
     datasets = {name: dataset("text", path, encoding=encoding) for name, path in paths.items()}

@@ -99,6 +99,15 @@ class Iterate(Task):
         pairs, weights = self.shares["edges"].take()
         pairs = pairs.view(kind)
         self.ids = distinct(np.concatenate(ctx.allgather(distinct(pairs))))
+        if sizes := self.listings["edges"].sizes:
+            count, stated = sizes
+            if (found := ctx.allreduce(len(pairs))) != stated:
+                raise DatasetError(f"{question.edges}: has {found} entries, but states {stated}")
+            if len(outside := self.ids[(self.ids < 1) | (self.ids > count)]):
+                raise DatasetError(
+                    f"{question.edges}: the vertex {outside[0]} is not in 1 to {count}"
+                )
+            self.ids = np.arange(1, count + 1)
         if question.vertices is not None:
             listed, _ = self.shares["vertices"].take()
             listed = distinct(np.concatenate(ctx.allgather(listed.view(kind))))

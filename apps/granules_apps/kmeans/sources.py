@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
-from tokenize import TokenError
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from granules import DatasetError, DatasetSpec, dataset
+from granules_apps.arrays import open_npy
 from granules_apps.kmeans.kernel import Floats, Rows
 from granules_apps.kmeans.table import TableFormat, read_table
 from granules_apps.kmeans.tasks import Share
+from granules_plugins.datasets.packing import unpacked_name
+from granules_plugins.datasets.paths import opened
 
 if TYPE_CHECKING:
     from granules import Context, Runtime
@@ -82,7 +84,7 @@ def open_points(points: Any, name: str, form: TableFormat, note: Callable[[str],
     if not _is_npy(path):
         table = read_table(path, form, note)
         return Source(path, len(table.rows), _checked(path, table.rows), table.names)
-    rows = _checked(path, _picked(path, _map_npy(path), form))
+    rows = _checked(path, _picked(path, open_npy(path), form))
     if form.columns or not path.lower().endswith(".npy"):
         return Source(path, len(rows), rows)
     datasets = {"points": dataset("npy", os.path.realpath(path))}
@@ -105,21 +107,10 @@ def _bounds(count: int, ctx: Context) -> tuple[int, int]:
 def _is_npy(path: str) -> bool:
     if not os.path.isfile(path):  # a pipe can be read only once
         return False
-    try:
-        with open(path, "rb") as file:
-            magic = file.read(6)
-    except OSError as error:
-        raise DatasetError(f"{path}: {error.strerror}") from None
-    if magic.startswith(b"PK\x03\x04"):
-        raise DatasetError(f"{path}: a spreadsheet or zip archive; save the points as CSV or .npy")
-    return magic == b"\x93NUMPY" or path.lower().endswith(".npy")
-
-
-def _map_npy(path: str) -> Rows:
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
-        raise DatasetError(f"{path}: not a whole .npy file of numbers ({error})") from None
+    with opened(path) as file:
+        return file.read(6) == b"\x93NUMPY" or unpacked_name(path).lower().endswith(
+            (".npy", ".npz")
+        )
 
 
 def _picked(name: str, array: Rows, form: TableFormat) -> Rows:

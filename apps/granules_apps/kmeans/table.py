@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -16,24 +16,23 @@ from numpy.typing import NDArray
 
 from granules import DatasetError
 from granules_plugins.datasets.csv.cells import is_missing, is_numeric, is_word, number, readings
-from granules_plugins.datasets.csv.layout import (
-    Layout,
-    Numbers,
-    Options,
-    Row,
-    counts_up,
-    find_layout,
-)
+from granules_plugins.datasets.csv.header import Row, counts_up
+from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
 from granules_plugins.datasets.csv.rows import ParseError, Rows
 from granules_plugins.datasets.options import text_encoding
+from granules_plugins.datasets.paths import naming
 from granules_plugins.datasets.text.blocks import TextFile
 
 BATCH_ROWS = 512
+FEWEST_COUNTED = 10
+"""With fewer rows than this, a column may count up by chance."""
+_SKIP = "if the table starts further down, pass skip= with the lines above it"
 INDEX_NAMES = ("", "#", "Unnamed: 0")
 YEARS = range(1900, 2101)
 
 # Not a spreadsheet's `#N/A`, a colour, or the `#` that heads a column of row numbers.
 _COMMENT = re.compile(r'^(```|\s*"?#(?![,;|\t"]\S|N/A|DIV/0!|[A-Z]+[!?]|[0-9a-fA-F]{6}\b))')
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z](Id|ID)")
 _TOTAL = re.compile(r"(grand )?(total[es]?|sum|summe|gesamt|mean|average)\b", re.IGNORECASE)
 
 
@@ -61,6 +60,12 @@ class TableFormat:
         default=None, validator=attrs.validators.in_((None, ".", ","))
     )
     encoding: str = "utf-8"
+    skip: int = attrs.field(
+        default=0, validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)]
+    )
+    """Lines to pass over at the top."""
+    quoting: bool | None = None
+    """False if quotes are plain text."""
 
     def chosen(self, path: str, names: Sequence[str]) -> list[int]:
         """Where `columns` are among `names`. A column with no name has an empty one."""
@@ -133,13 +138,18 @@ def read_table(
     """The table's columns of numbers. `note` is told what was left out."""
     form = form or TableFormat()
     file = TextFile(path, text_encoding(form.encoding))
-    if Path(path).is_fifo() or Path(path).is_char_device():  # which can be read only once
-        with open(path, "rb") as pipe, tempfile.NamedTemporaryFile() as copy:
-            shutil.copyfileobj(pipe, copy)
+    with ExitStack() as stack:
+        if Path(path).is_fifo() or Path(path).is_char_device():  # which can be read only once
+            copy = stack.enter_context(tempfile.NamedTemporaryFile())
+            with naming(path), open(path, "rb") as pipe:
+                shutil.copyfileobj(pipe, copy)
             copy.flush()
             file.path = copy.name
+        try:
             return _read(file, form, note)
-    return _read(file, form, note)
+        except DatasetError as error:
+            error.add_note("kmeans takes the options for a table as form=TableFormat(...)")
+            raise
 
 
 def _read(file: TextFile, form: TableFormat, note: Callable[[str], object]) -> Table:
@@ -180,11 +190,27 @@ def _read(file: TextFile, form: TableFormat, note: Callable[[str], object]) -> T
     for place, column in enumerate(used):
         table[:, place] = np.concatenate(column.parts)
     table = _without_total(path, table, last, note)
+    ids = [c for c, values in zip(used, table.T, strict=True) if _is_id(c.name, values)]
+    if ids and len(ids) < len(used) and not form.columns:
+        note(f"{path}: left out as an id: {', '.join(column.label for column in ids)}")
+        table = np.ascontiguousarray(table[:, [column not in ids for column in used]])
+        used = [column for column in used if column not in ids]
     return Table(table, tuple(column.name for column in used) if any(names) else ())
 
 
+def _is_id(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether a column of whole numbers is named as an id, or counts the rows."""
+    if _ID_NAME.fullmatch(name):
+        return bool((values % 1 == 0).all())
+    counts = len(values) >= FEWEST_COUNTED and values[0] in (0, 1)
+    return counts and bool((np.diff(values) == 1).all())
+
+
 def _layout(file: TextFile, form: TableFormat) -> Layout:
-    options, numbers = Options(form.separator, header=form.header), Numbers(_COMMENT)
+    options, numbers = (
+        Options(form.separator, form.skip, None, form.header, form.quoting),
+        Numbers(_COMMENT),
+    )
     layout = find_layout(file, options, numbers)
     if not layout.numeric:
         with closing(Rows(file, layout.dialect, layout.start, None)) as parser:
@@ -248,7 +274,8 @@ def _names(file: TextFile, layout: Layout) -> list[str]:
 
 
 def _decimal(file: TextFile, layout: Layout) -> str:
-    mark, columns = layout.decimal, layout.numeric
+    columns = layout.numeric
+    mark = layout.decimal(columns)
     for row in () if mark else layout.rows:
         for cell in (row.cells[at] for at in columns if at < len(row.cells)):
             # Files with semicolons come from places where a point groups thousands.
@@ -263,12 +290,16 @@ def _even_rows(parser: Rows, width: int, least: int) -> Iterator[tuple[int, list
     first, before = parser.line_number(0), 0
     try:
         for cells in parser.reader:
+            parser.unparsed = 0
+            if parser.reader.line_num > before + 1:
+                parser.check_joined(cells, before)
             # A lone `""` is how a single column spells an empty cell.
             if "".join(cells).strip() or (len(cells) == 1 and not parser.is_empty(cells)):
                 if len(cells) != width and width:
                     if "".join(cells[width:]).strip() or len(cells) < least:
                         count = f"{len(cells)} cell{'s' * (len(cells) != 1)}"
                         cause = f"a ragged row, with {count} instead of {width}"
+                        cause += f"; {_SKIP}" * (before < 100)
                         raise parser.file.error(first + before, cause)
                     cells = cells[:width] + [""] * (width - len(cells))
                 yield first + before, cells
@@ -299,6 +330,8 @@ def _cause(line: int, cell: str, layout: Layout, decimal: str) -> str:
         return "the cell is empty; fill it in, remove the row or choose columns="
     if line == layout.rows[0].line and not layout.header and is_word(cell):
         fix = "if this line holds names, pass header=True"
+    elif line == layout.rows[0].line and is_word(cell):
+        fix = f"if this line is no point, pass skip={line}"
     elif is_numeric(cell):
         fix = f"write it plainly, with {decimal!r} as its decimal mark, or choose columns="
     else:

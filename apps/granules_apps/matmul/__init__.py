@@ -8,7 +8,8 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
 import granules
-from granules_apps.matmul.matrices import InFile, Matrix, Problem, destination, map_npy
+from granules_apps.arrays import open_npy
+from granules_apps.matmul.matrices import InFile, Matrix, Problem, destination
 from granules_apps.matmul.plans import MOST_MAPS, InPlacePlan, RingPlan, StreamPlan
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def matmul(
                 finally:
                     job.cancel()
     if isinstance(product, InFile):
-        return map_npy(product.name)
+        return open_npy(product.name)
     return product.array.reshape(problem.shape)
 
 

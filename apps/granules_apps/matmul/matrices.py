@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from tokenize import TokenError
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,9 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from granules import DatasetError
+from granules_apps.arrays import open_npy
+from granules_plugins.datasets.packing import pack
+from granules_plugins.datasets.paths import compressed
 
 Matrix: TypeAlias = NDArray[Any]
 
@@ -30,7 +33,7 @@ def open_factor(given: Any, name: str) -> Factor:
     path = None
     if isinstance(given, str | os.PathLike):
         name = os.fspath(given)
-        given, path = map_npy(name), os.path.realpath(name)
+        given, path = open_npy(name), None if compressed(name) else os.path.realpath(name)
     if np.ma.isMaskedArray(given):
         raise DatasetError(f"{name}: is a masked array; fill it first")
     try:
@@ -42,24 +45,6 @@ def open_factor(given: Any, name: str) -> Factor:
     if array.ndim not in (1, 2):
         raise DatasetError(f"{name}: has shape {array.shape}; give a matrix or a vector")
     return Factor(name, array, path)
-
-
-def map_npy(path: str) -> Matrix:
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise DatasetError(f"{path}: not a regular file")
-        with open(path, "rb") as file:
-            magic = file.read(len(npy_format.MAGIC_PREFIX))
-        if magic.startswith(b"PK"):
-            raise DatasetError(f"{path}: a zip or .npz archive; save one array with numpy.save")
-        if magic != npy_format.MAGIC_PREFIX:
-            raise DatasetError(f"{path}: not a .npy file, as numpy.save writes them")
-        return np.asarray(npy_format.open_memmap(path, mode="r"))
-    except OSError as error:
-        raise DatasetError(f"{path}: {error.strerror}") from None
-    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
-        cause = str(error).partition("\n")[0]
-        raise DatasetError(f"{path}: not a whole .npy file of numbers ({cause})") from None
 
 
 class Problem:
@@ -146,6 +131,8 @@ def destination(problem: Problem, path: str | None) -> Iterator[InMemory | InFil
             file.truncate(offset + problem.m * problem.n * problem.dtype.itemsize)
         yield InFile(path, temporary, offset, problem.n)
         with _writing(path):
+            if compressed(path):
+                Path(temporary).write_bytes(pack(path, Path(temporary).read_bytes()))
             with suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
             os.replace(temporary, target)

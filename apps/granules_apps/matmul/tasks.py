@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from granules import Task
-from granules_apps.matmul.matrices import InFile, Matrix, as_matrices, map_npy
+from granules_apps.arrays import open_npy
+from granules_apps.matmul.matrices import InFile, Matrix, as_matrices
 
 if TYPE_CHECKING:
     from granules import Context
@@ -49,7 +50,7 @@ class InPlace(Task):
         self.factors, self.dtype, self.file = (a, b), dtype, file
 
     def run(self, ctx: Context) -> None:
-        a, b = as_matrices(*(map_npy(f) if isinstance(f, str) else f for f in self.factors))
+        a, b = as_matrices(*(open_npy(f) if isinstance(f, str) else f for f in self.factors))
         m, n = len(a), b.shape[1]
         rows, columns = part(m, ctx.index, ctx.size), slice(0, n)
         if by_columns(m, n, ctx.size):

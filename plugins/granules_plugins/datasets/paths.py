@@ -1,11 +1,9 @@
 """Turns the files, folders and globs that a user names into files to read or write."""
 
 import glob
-import gzip
 import os
 import re
 import stat
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedIOBase
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from granules import DatasetError
-from granules_plugins.datasets.packing import packing
+from granules_plugins.datasets.packing import damage, packing
 
 PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
 
@@ -167,14 +165,14 @@ def naming(path: str) -> Iterator[None]:
     """Turns the errors of reading a file into one line that names it."""
     try:
         yield
-    except EOFError:
-        raise DatasetError(f"{path}: the gzip file is truncated") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise DatasetError(f"{path}: not a valid gzip file ({error})") from None
     except FileNotFoundError:
         raise DatasetError(f"{path}: no such file or folder") from None
-    except OSError as error:
-        raise DatasetError(f"{path}: {(error.strerror or str(error)).lower()}") from None
+    except Exception as error:
+        if cause := damage(path, error):
+            raise DatasetError(f"{path}: {cause}") from None
+        if isinstance(error, OSError):
+            raise DatasetError(f"{path}: {(error.strerror or str(error)).lower()}") from None
+        raise
 
 
 def _flatten(given: Iterable[PathArgument]) -> Iterator[str]:

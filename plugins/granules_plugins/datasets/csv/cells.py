@@ -1,4 +1,4 @@
-"""What a cell holds: a number however it is spelled, a word, or nothing."""
+"""What a cell holds: a number however it is spelled, a word, a formula, or nothing."""
 
 import re
 from math import isfinite
@@ -14,6 +14,11 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 _DATUM = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,:/ T+-]*(?:[eE][-+]?\d+|[%Z])?")
+_FORMULA = re.compile(
+    r"'*(?![-+][\d.,]*\d\.?([eE][-+]?\d+)?%?\Z|[-+]\Z)(\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r])"
+)
+MAYBE_GUARDED = re.compile(r"'(\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]|\s+\Z)")
+"""Finds, in text that is not yet parsed, what `unguard` may have to shorten."""
 _AMOUNT = re.compile(r"[-+(]?[$€£¥]?\s?([-+]?[\d.,]+(?:\s[\d.,]+)*)\s?[$€£¥%]?[-)]?")
 
 
@@ -57,3 +62,12 @@ def is_missing(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return not is_missing(cell) and not is_numeric(cell)
+
+
+def guard(text: str) -> str:
+    """Puts `'` before text that a spreadsheet would run, or that `unguard` would shorten."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

@@ -5,6 +5,7 @@ from functools import partial
 
 from granules import DatasetError
 from granules.plugin import Partition, Sink
+from granules_plugins.datasets.csv.cells import unguard
 from granules_plugins.datasets.csv.layout import Options, find_layout
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows, row_starts
 from granules_plugins.datasets.options import refuse_unknown
@@ -13,7 +14,16 @@ from granules_plugins.datasets.text.base import LineDataset
 from granules_plugins.datasets.text.blocks import UNDECODED, Excerpt
 from granules_plugins.datasets.text.partitions import Span, SpanReader, split, targets
 
-_OPTIONS = ["columns", "delimiter", "encoding", "follow", "header", "on_malformed", "skip"]
+_OPTIONS = [
+    "columns",
+    "delimiter",
+    "encoding",
+    "follow",
+    "header",
+    "on_malformed",
+    "quoting",
+    "skip",
+]
 
 
 class CsvDataset(LineDataset):
@@ -26,6 +36,7 @@ class CsvDataset(LineDataset):
         skip: int = 0,
         columns: Sequence[str] | None = None,
         header: bool | None = None,
+        quoting: bool | None = None,
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
@@ -40,12 +51,13 @@ class CsvDataset(LineDataset):
             )
         if isinstance(skip, bool) or not isinstance(skip, int) or skip < 0:
             raise DatasetError(f"skip must be a number of lines, not {skip!r}")
-        if not isinstance(header, bool | None):
-            raise DatasetError(f"header must be True or False, not {header!r}")
+        for name, value in ("header", header), ("quoting", quoting):
+            if not isinstance(value, bool | None):
+                raise DatasetError(f"{name} must be True or False, not {value!r}")
         if header is False and columns is None:
             raise DatasetError("header=False needs columns=[...], to name the columns")
         super().__init__("csv", paths, encoding, on_malformed, follow)
-        self._options = Options(delimiter, skip, _names(columns), header)
+        self._options = Options(delimiter, skip, _names(columns), header, quoting)
         self.telling_lines = 1 if columns else 2
 
     def spans(self, instances: int) -> list[Partition]:
@@ -65,7 +77,7 @@ class CsvDataset(LineDataset):
         return Span(top, layout.start, None, layout.plain())
 
     def reader(self, span: Span, cursor: int | None) -> SpanReader:
-        return RowReader(span, cursor)
+        return RowReader(span, cursor, self._options.quoting)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.csv.sink import CsvSink
@@ -74,11 +86,11 @@ class CsvDataset(LineDataset):
 
 
 class RowReader(SpanReader):
-    def __init__(self, span: Span, cursor: int | None) -> None:
+    def __init__(self, span: Span, cursor: int | None, quoting: bool | None) -> None:
         super().__init__(span, cursor)
         self._file = span.file
         self._names: tuple[str, ...] = span.layout["names"]
-        dialect = Dialect(span.layout["delimiter"], span.layout["padded"])
+        dialect = Dialect(span.layout["delimiter"], span.layout["padded"], quoting=quoting)
         self._rows = Rows(span.file, dialect, self.cursor, span.end)
 
     def step(self, limit: int) -> list[dict[str, str]]:
@@ -86,14 +98,19 @@ class RowReader(SpanReader):
         reader = rows.reader
         records: list[dict[str, str]] = []
         lines = reader.line_num
-        stop = 0
+        stop = rows.unparsed = 0
         try:
             for row in reader:
                 if file.damaged and UNDECODED.search("".join(row)):
                     self._refuse(lines, f"not {file.encoding} text")
                 elif (len(row) == width > 0 and row[0].strip()) or self._is_record(row, lines):
+                    if rows.guarded:
+                        row = list(map(unguard, row))
                     records.append(dict(zip(names, row)))  # noqa: B905 (a keyword slows the call)
-                lines = reader.line_num
+                lines += 1
+                if lines != reader.line_num:
+                    rows.check_joined(row, lines - 1)
+                    lines = reader.line_num
                 stop = stop or rows.fed
                 if lines >= stop or len(records) == limit:
                     self.more = not rows.ended

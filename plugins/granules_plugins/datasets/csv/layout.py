@@ -7,19 +7,25 @@ are numbers says so, and then the numbers settle what a table of any text would 
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from granules_plugins.datasets.csv.cells import is_datum, is_missing, is_numeric, is_word, number
+from granules_plugins.datasets.csv import header as headers
+from granules_plugins.datasets.csv.cells import is_numeric, is_word, number, unguard
+from granules_plugins.datasets.csv.header import Row
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows
-from granules_plugins.datasets.text.blocks import UNDECODED, TextFile
+from granules_plugins.datasets.text.blocks import TextFile
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
+MOST_COMMENTS = 100_000
 SAMPLE_CHARACTERS = 32 << 10
 
 _SEP_LINE = re.compile(r'"?sep=([^"])"?[,;\t|]*', re.IGNORECASE)
+_REMARK = re.compile(r"#(?![,;\t|])|%[% ]|//")
+_ARFF_END = re.compile(r"\s*@data\s*", re.IGNORECASE)
 _QUOTED = re.compile(r'(?<![^,;\t|\n ])(?:"[^"]*(?:"|\Z))+')
 
 
@@ -30,6 +36,7 @@ class Options(NamedTuple):
     skip: int = 0
     columns: tuple[str, ...] | None = None
     header: bool | None = None
+    quoting: bool | None = None
 
 
 class Numbers(NamedTuple):
@@ -38,14 +45,6 @@ class Numbers(NamedTuple):
     comment: re.Pattern[str]
     leading: int = 0
     """How many columns at the left hold them, if that is known."""
-
-
-class Row(NamedTuple):
-    cells: list[str]  # stripped, and without empty ones at the end
-    width: int  # with them
-    line: int
-    end: int
-    after_gap: bool
 
 
 class Layout(NamedTuple):
@@ -60,16 +59,14 @@ class Layout(NamedTuple):
 
     @property
     def width(self) -> int:
-        return _usual_width(self.rows)
+        return headers.usual_width(self.rows)
 
     @property
     def numeric(self) -> list[int]:
-        return _numeric_columns(self.rows)
+        return headers.numeric_columns(self.rows)
 
-    @property
-    def decimal(self) -> str | None:
+    def decimal(self, columns: Sequence[int]) -> str | None:
         """The decimal mark that most numbers with only one reading use, if there are any."""
-        columns = self.numeric
         rows = self.rows[: 1 + 20_000 // (len(columns) or 1)]
         cells = (row.cells[at] for row in rows for at in columns if at < len(row.cells))
         marked = (cell for cell in cells if "." in cell or "," in cell)
@@ -83,8 +80,14 @@ class Layout(NamedTuple):
 
 
 def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None) -> Layout:
+    file.delimiters = options.delimiter or DELIMITERS + " " * bool(numbers)
     start, declared = _skip(file, options.skip)
-    delimiter, lines = options.delimiter or declared, _sample_lines(file, start)
+    options = options._replace(delimiter=options.delimiter or declared)
+    if not (numbers or options.columns or options.header):
+        if (below := _below_comments(file, start, options)) is None:
+            return Layout((), Dialect(","), start)
+        start = below
+    delimiter, lines = options.delimiter, _sample_lines(file, start, options)
     if lines and "\0" in lines[0]:
         raise file.error(
             file.line_number(start),
@@ -92,47 +95,150 @@ def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None
             "such as 'utf-16-le'",
         )
     if numbers:
-        return _table_of_numbers(file, start, delimiter, options.header, numbers)
+        return _table_of_numbers(file, start, options, numbers)
     if file.growing and not (delimiter or options.columns):
         wide = [any(candidate in line for candidate in DELIMITERS) for line in lines]
         if wide[-1:] == [True] and sum(wide) == 1 and len(lines) < 4:
             return Layout((), Dialect(","), start)  # a header, perhaps below a title
     delimiter = delimiter or _delimiter(file, start, lines)
-    dialect = Dialect(delimiter, _padded(lines, delimiter))
+    dialect = Dialect(delimiter, _padded(lines, delimiter), quoting=options.quoting)
     rows = _sample_rows(file, dialect, start, SAMPLE_ROWS)
     if options.columns or not rows:
         if rows and options.header is not False:
-            headed = options.header or tuple(rows[0].cells) == options.columns
+            headed = options.header or tuple(map(unguard, rows[0].cells)) == options.columns
             start = rows[0].end if headed else start
         return Layout(options.columns or (), dialect, start)
-    header = rows[0] if options.header else _header(file, rows)
-    _check_names(file, header)
-    return Layout(tuple(header.cells), dialect, header.end, header)
+    if not (options.delimiter or options.header) and all(row.width == 1 for row in rows):
+        _check_lone_column(file, start, lines)
+    header = rows[0] if options.header else headers.sure_header(file, rows)
+    headers.check_names(file, header)
+    return Layout(tuple(map(unguard, header.cells)), dialect, header.end, header)
 
 
-def _table_of_numbers(
-    file: TextFile, start: int, delimiter: str | None, headed: bool | None, numbers: Numbers
-) -> Layout:
+def _table_of_numbers(file: TextFile, start: int, options: Options, numbers: Numbers) -> Layout:
     def dialect_of(delimiter: str) -> Dialect:
-        return Dialect(delimiter, True, numbers.comment, tabs=delimiter == " ")
+        return Dialect(delimiter, True, numbers.comment, delimiter == " ", options.quoting)
 
+    delimiter, headed = options.delimiter, options.header
+    for line, end in takewhile(lambda pair: pair[0].lstrip()[:1] in "@%", _lines(file, start)):
+        if _ARFF_END.fullmatch(line):
+            start = end
     if delimiter is None:
-        samples = {c: _sample_rows(file, dialect_of(c), start, 100, False) for c in "\t;|, "}
+        dialects = {candidate: dialect_of(candidate) for candidate in "\t;|, "}
+        dialects["\t"] = dialects["\t"]._replace(quoting=False)  # or a stray quote would hide tabs
+        samples = {c: _sample_rows(file, d, start, 100, False) for c, d in dialects.items()}
         delimiter = _between_numbers(samples, numbers.leading)
     dialect = dialect_of(delimiter)
     rows = _sample_rows(file, dialect, start, 1000, strict=False)
-    columns = list(range(numbers.leading)) or _numeric_columns(rows)
+    columns = list(range(numbers.leading)) or headers.numeric_columns(rows)
     if not rows or not columns:
         return Layout((), dialect, start, rows=rows)
-    top = _first_data(rows, columns)
-    header = None if headed is False else _header_above(rows, top, columns, delimiter)
+    top = headers.first_data(rows, columns)
+    later = None if numbers.leading else headers.last_heading(rows)
+    if (
+        later
+        and later > top
+        and headers.is_names(rows[later])
+        and headers.starts_table(rows, later)
+    ):
+        top = later + 1  # the rows above it describe the table
+    header = None if headed is False else headers.header_above(rows, top, columns, delimiter)
     if header is None and headed:
         header = rows[min(top, len(rows) - 1)]
     if header is None:
+        names = _commented_names(file, start, dialect, rows[top:]) if headed is None else ()
         start = rows[top - 1].end if top else start
-        return Layout((), dialect, start, None, rows[:top], rows[top:])
+        return Layout(names, dialect, start, None, rows[:top], rows[top:])
     at = rows.index(header)
-    return Layout(tuple(header.cells), dialect, header.end, header, rows[:at], rows[at + 1 :])
+    first = top if headers.are_units(rows[at + 1 : top]) else at + 1
+    titles = rows[:at] + rows[at + 1 : first]
+    return Layout(tuple(header.cells), dialect, rows[first - 1].end, header, titles, rows[first:])
+
+
+def _commented_names(
+    file: TextFile, start: int, dialect: Dialect, rows: list[Row]
+) -> tuple[str, ...]:
+    """The names in a comment right above the data, where numpy and others put them."""
+    above = rows[0].line - file.line_number(start) if rows else 0
+    for line, _ in islice(_lines(file, start), max(above - 1, 0), above):
+        cells = line.lstrip("#% ").split(dialect.delimiter.strip() or None)
+        if line.startswith(("#", "%")) and len(cells) == rows[0].width and all(map(is_word, cells)):
+            return tuple(cell.strip(' "') for cell in cells)
+    return ()
+
+
+def _lines(file: TextFile, start: int) -> Iterator[tuple[str, int]]:
+    """Each line, and the place after it."""
+    with closing(file.blocks(start)) as blocks:
+        for block in blocks:
+            for count, line in enumerate(block.lines(), 1):
+                yield line, block.offset_after(count)
+
+
+def _below_comments(file: TextFile, start: int, options: Options) -> int | None:
+    """The place after the comments at the top, or None if a growing file does not yet show it.
+
+    The last of them are no comments if they fit the table: a header may start with `#` too.
+    """
+    block: list[tuple[str, int]] = []  # each comment, and its place
+    below = start
+    for line, end in islice(_lines(file, start), MOST_COMMENTS):
+        if _REMARK.match(line):
+            block.append((line, below))
+        elif line.strip(DELIMITERS + " ") or len(line) > SAMPLE_CHARACTERS:
+            break
+        below = end
+    if not block:
+        return start
+    prose = block[-1][0].startswith(("# ", "##", "%", "//")) or block[-1][0] == "#"
+    lines = _sample_lines(file, below, options)
+    if len(lines) < 2 and file.growing and prose and not any(map(str.isdigit, "".join(lines))):
+        return None
+    if not lines or _REMARK.match(lines[0]):
+        return start
+    delimiter = options.delimiter or _delimiter(file, below, lines)
+    dialect = Dialect(delimiter, _padded(lines, delimiter), quoting=options.quoting)
+    if not (rows := _sample_rows(file, dialect, below, SAMPLE_ROWS)):
+        return start
+    if prose and rows[0].width == 1 and len(block) > 1:
+        return below
+    if prose and headers.is_names(rows[0]) and not rows[0].cells[0][:1].isdigit():
+        spaced = delimiter + " " in block[-1][0] and not dialect.padded
+        if spaced or rows[0].width == 1 or headers.heads_numbers(rows[0], rows[1:]):
+            return below
+    for _, place in reversed(block):
+        found = _sample_rows(file, dialect, place, 1, strict=False)
+        if not found or not len(rows[0].cells) <= len(found[0].cells) <= rows[0].width:
+            break
+        below = place
+        if prose:
+            break
+    return below
+
+
+def _check_lone_column(file: TextFile, start: int, lines: list[str]) -> None:
+    """Raises if what has no delimiter in its first rows looks like a wider table all the same."""
+    top, *rows = [line.split() for line in lines] or [[]]
+    if len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1:
+        numeric = sum(all(map(is_numeric, column)) for column in zip(*rows, strict=True))
+        if numeric and (len(top) == len(rows[0]) or numeric > 2):
+            raise file.error(
+                file.line_number(start),
+                "cells may be separated by spaces; pass delimiter=' ' if they are, "
+                "or header=True if this is one column",
+            )
+    further = [line for line, _ in islice(_lines(file, start), 20 * SAMPLE_ROWS)]
+    for delimiter in DELIMITERS:
+        count = further[-1].count(delimiter)
+        even = takewhile(lambda line: line.count(delimiter) == count, reversed(further))  # noqa: B023
+        table = [line for line in even if '"' not in line]
+        if count and len(table) > 2 and any(map(is_numeric, table[0].split(delimiter))):
+            line = file.line_number(start) + len(further) - len(table)
+            raise file.error(
+                line,
+                f"a table starts here, below lines of one cell; pass skip={line - 1} to read it, "
+                "or header=True if this is one column",
+            )
 
 
 def _skip(file: TextFile, count: int) -> tuple[int, str | None]:
@@ -153,16 +259,18 @@ def _skip(file: TextFile, count: int) -> tuple[int, str | None]:
     return 0, None
 
 
-def _sample_lines(file: TextFile, start: int) -> list[str]:
+def _sample_lines(file: TextFile, start: int, options: Options) -> list[str]:
     """The first lines that are not blank, with each quoted cell reduced to one quote."""
     lines: list[str] = []
     size, whole = 0, True
     with closing(file.blocks(start)) as blocks:
         for block in blocks:
-            lines += block.lines()
+            lines += [line[: 1 << 20] for line in block.lines()]
             size, whole = size + len(block.text), block.last
             if size > SAMPLE_CHARACTERS:
                 break
+    if options.quoting is False:
+        lines = [line.replace('"', "'") for line in lines]
     if file.growing and (cells := _QUOTED.findall("\n".join(lines))) and cells[-1].count('"') % 2:
         whole = False  # the last row is still being written
     lines = [line for line in _QUOTED.sub('"', "\n".join(lines)).split("\n") if line.strip()]
@@ -194,7 +302,7 @@ def _between_numbers(samples: dict[str, list[Row]], leading: int) -> str:
     """The delimiter that leaves most digits in numbers. Spaces must also explain the others."""
     scores: dict[str, int] = {}
     for candidate, rows in samples.items():
-        split = [row.cells[: leading or None] for row in rows if row.width > 1]
+        split = [[c.strip('"') for c in r.cells[: leading or None]] for r in rows if r.width > 1]
         if candidate == " " and scores and not leading:
             words = [cell for cells in split[-20:][1:] for cell in cells if not is_numeric(cell)]
             if any(rival == "\t" or rival in word for rival in scores for word in words):
@@ -227,6 +335,9 @@ def _sample_rows(
     with closing(Rows(file, dialect, start, None)) as rows:
         try:
             for row in rows.reader:
+                rows.unparsed = 0
+                if strict and rows.reader.line_num > lines + 1:
+                    rows.check_joined(row, lines)
                 cells = [cell.strip() for cell in row]
                 while cells and not cells[-1]:
                     cells.pop()
@@ -239,127 +350,3 @@ def _sample_rows(
             if strict and not rows.unfinished(error):
                 raise rows.explain(error, lines) from None
     return sample
-
-
-def _header(file: TextFile, rows: list[Row]) -> Row:
-    """The row that names the columns. What is above it must plainly be a title."""
-    width = Counter(len(row.cells) for row in rows[1:] or rows).most_common(1)[0][0]
-    at = next(i for i, row in enumerate(rows) if len(row.cells) >= width)
-    first, header, below = rows[0], rows[at], rows[at + 1 :]
-    if at:
-        titles = all(len(row.cells) == 1 and not _data(row) for row in rows[:at])
-        set_apart = header.after_gap and not (below and below[0].after_gap)
-        if titles and _is_names(header) and (set_apart or _heads_numbers(header, below)):
-            return header
-        if _is_names(header) or len(first.cells) == 1:
-            raise file.error(
-                header.line,
-                f"this row has {len(header.cells)} cells, but line {first.line} has "
-                f"{len(first.cells)}; if a title is above the table, pass skip={header.line - 1}, "
-                f"or if line {first.line} is the header, check delimiter= and pass header=True",
-            )
-        header, below = first, rows[1:]  # the rows are ragged, which the reader reports
-    if numbers := _data(header) & set().union(*map(_data, below or [header])):
-        raise file.error(
-            header.line,
-            f"{header.cells[min(numbers)][:40]!r} looks like data, not a column's name; "
-            "pass columns=[...] if the file has no header, or header=True if this is it",
-        )
-    if len(below) > 1 and (len(below) > 2 or below[0].after_gap):
-        second = below[0]
-        if len(second.cells) >= width and _heads_numbers(second, below[1:]):
-            raise file.error(
-                second.line,
-                f"either this row or line {header.line} may be the header; "
-                f"pass skip={second.line - 1} for this one, or header=True for that one",
-            )
-    return header
-
-
-def _data(row: Row) -> set[int]:
-    return {at for at, cell in enumerate(row.cells) if is_datum(cell)}
-
-
-def _is_names(row: Row) -> bool:
-    missing = any(is_missing(cell) or cell in ("--", "\\N") for cell in row.cells if cell)
-    return all(row.cells[1:]) and not missing and not _data(row)
-
-
-def _heads_numbers(row: Row, below: list[Row]) -> bool:
-    """Whether the row is all names, above a column that is all numbers."""
-    return _is_names(row) and bool(below) and bool(set.intersection(*map(_data, below)))
-
-
-def _numeric_columns(rows: Sequence[Row]) -> list[int]:
-    """The columns that hold numbers, judged by the last rows, which are clear of any titles."""
-    last = [row.cells for row in rows if any(map(is_numeric, row.cells))][-50:]
-    votes = Counter(at for cells in last for at, cell in enumerate(cells) if is_numeric(cell))
-    return sorted(at for at, count in votes.items() if 2 * count >= max(votes.values()))
-
-
-def _usual_width(rows: Sequence[Row]) -> int:
-    return Counter(row.width for row in rows).most_common(1)[0][0]
-
-
-def counts_up(rows: Sequence[Row]) -> bool:
-    """Whether the first column numbers the rows."""
-    column = [row.cells[0] for row in rows]
-    runs = ([str(first + n) for n in range(len(rows))] for first in (0, 1))
-    return len(rows) > 1 and column in runs
-
-
-def _first_data(rows: list[Row], columns: list[int]) -> int:
-    """Where the data starts. Odd rows above a row of names are titles, numbers and all."""
-    first, named = None, False
-    for at, row in enumerate(rows):
-        values = [row.cells[c] if c < len(row.cells) else "" for c in columns if c < row.width]
-        numbers, words = sum(map(is_numeric, values)), sum(map(is_word, values))
-        whole = len(values) == len(columns) and 2 * (numbers + words) > len(columns)
-        if words == len(columns):
-            named = True
-        elif numbers and whole if words else any(values):
-            first = at if first is None or named else first
-            if named or numbers == len(columns):
-                break
-    return 1 if first is None else first
-
-
-def _header_above(rows: list[Row], top: int, columns: list[int], delimiter: str) -> Row | None:
-    """The row of names among those above the data, which starts at `top`."""
-    data = rows[top:] or rows
-    least, most = max(columns[-1] + 1, len(data[0].cells)), _usual_width(data)
-
-    def fits(row: Row) -> bool:
-        if row.width == most - 1 and delimiter != ",":  # R gives the row names no heading
-            return counts_up(data) and (delimiter != " " or most > 2)
-        return min(least, most) <= row.width and columns[-1] < len(row.cells) <= most
-
-    header = None
-    for row in reversed(rows[:top]):
-        # Of two such rows together the second is bad data, or units, and must not pass unseen.
-        together = header and row.line == header.line - 1 and not any(map(is_numeric, row.cells))
-        if fits(row) and (header is None or together):
-            header = row
-        elif header:
-            break
-    if header is None and top and delimiter != " ":
-        last = rows[top - 1]
-        return last if last.line == data[0].line - 1 and len(last.cells) > 1 else None
-    return header
-
-
-def _check_names(file: TextFile, header: Row) -> None:
-    if UNDECODED.search("".join(header.cells)):
-        raise file.error(
-            header.line,
-            f"the header is not {file.encoding} text; pass encoding= with the file's encoding, "
-            "such as 'cp1252' or 'utf-16'",
-        )
-    for name, count in Counter(header.cells).items():
-        if count > 1:
-            cause = f"are named {name[:40]!r}" if name else "have no name"
-            raise file.error(
-                header.line,
-                f"{count} columns {cause}; name them with columns=[...] and header=True, "
-                "or pass skip= if this is not the header",
-            )

@@ -9,10 +9,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from granules import DatasetError
-from granules_plugins.datasets.text.blocks import Block, TextFile
+from granules_plugins.datasets.csv.cells import MAYBE_GUARDED
+from granules_plugins.datasets.text.blocks import MOST_DELIMITERS, Block, TextFile
 from granules_plugins.datasets.text.partitions import Span, line_starts
 
 LONGEST_CELL = 64 << 20
+_PLAIN_QUOTES = "; if quotes are plain text in this file, pass quoting=False"
 
 
 def _own_parser() -> Any:
@@ -41,17 +43,28 @@ class Dialect(NamedTuple):
     """Finds where a comment starts in a line."""
     tabs: bool = False
     """Whether tabs count as spaces."""
+    quoting: bool | None = None
+    """Whether quotes enclose cells. None: they do, unless that would join rows that look whole."""
 
 
 class Rows:
-    """Parses from a place onward. Iterate over `reader`, which raises `ParseError`."""
+    """Parses from a place onward. Iterate over `reader`, which raises `ParseError`.
+
+    Set `unparsed` to 0 after a row, at least once in each block: that keeps a row within its limit.
+    """
 
     def __init__(self, file: TextFile, dialect: Dialect, start: int, end: int | None) -> None:
-        self.file = file
+        self.file, file.delimiters = file, file.delimiters or dialect.delimiter
         self.fed = 0
         """The lines up to the end of the block that is being parsed."""
         self.comments: list[int] = []
         """For each comment that was cut off, the lines that came before it."""
+        self.unparsed = 0
+        """The characters fed since a row last ended."""
+        self.guarded = False
+        """Whether a cell may have been written by `guard`."""
+        self._delimiters = 0
+        self._earlier: list[str] = []
         self._start, self._dialect = start, dialect
         self._blocks = file.blocks(start, end)
         self._block: Block | None = None
@@ -60,11 +73,19 @@ class Rows:
             chain.from_iterable(map(self._feed, self._blocks)),
             delimiter=dialect.delimiter,
             skipinitialspace=dialect.padded,
+            quoting=_parser.QUOTE_NONE if dialect.quoting is False else _parser.QUOTE_MINIMAL,
             strict=True,
         )
 
     def _feed(self, block: Block) -> list[str]:
-        self._block = block
+        self._delimiters *= self.unparsed > 0
+        self.unparsed += len(block.text)
+        if self.unparsed > 1 << 20:
+            self._delimiters += block.text.count(self._dialect.delimiter)
+            if self._delimiters > MOST_DELIMITERS:
+                raise self.file.too_wide(self.line_number(self.fed))
+        self._block, self._earlier = block, self._lines
+        self.guarded = self.guarded or bool(MAYBE_GUARDED.search(block.text))
         self._lines = io.StringIO(block.text, newline="").readlines()
         if comment := self._dialect.comment:
             for at, found in enumerate(map(comment.search, self._lines)):
@@ -98,6 +119,27 @@ class Rows:
             return False
         return '"' not in self._lines[self.reader.line_num - self.fed - 1]
 
+    def check_joined(self, row: list[str], lines: int) -> None:
+        """Checks a row of several lines, which follows the first `lines`.
+
+        Files with tabs or pipes often have no quoting, and then two stray quotes join whole rows.
+        """
+        delimiter = self._dialect.delimiter
+        if self._dialect.quoting or delimiter not in "\t|" or len(row) < 2:
+            return
+        parts = re.split("[\r\n]+", delimiter.join(row))
+        if any(part.count(delimiter) != len(row) - 1 for part in parts):
+            return
+        text = "".join(
+            (self._earlier + self._lines)[lines - self.fed :][: self.reader.line_num - lines]
+        )
+        if not (text.startswith('"') and text.rstrip().endswith('"') and f'"{delimiter}"' in text):
+            raise self.file.error(
+                self.line_number(lines),
+                f"quotes join {len(parts)} lines that each look like a row; pass quoting=False "
+                "if quotes are plain text in this file, or quoting=True if this is one row",
+            )
+
     def line_number(self, lines: int) -> int:
         """The number in the file of the line that follows the first `lines` parsed here."""
         return self.file.line_number(self._start) + lines
@@ -115,7 +157,7 @@ class Rows:
         line = self.line_number(lines)
         more = self.reader.line_num - lines - 1
         if "end of data" in str(error):
-            cause = "a quote opens in this row and is never closed"
+            cause = "a quote opens in this row and is never closed" + _PLAIN_QUOTES
         elif "field limit" in str(error):
             cause = (
                 f"a cell is longer than the limit of {LONGEST_CELL:,} characters; "
@@ -123,8 +165,9 @@ class Rows:
             )
         elif more:
             cause = f"a quote opens in this row and is not closed rightly on line {line + more}"
+            cause += _PLAIN_QUOTES
         else:
-            cause = 'text follows a closing quote; a quote inside quotes is written ""'
+            cause = "text follows a closing quote" + _PLAIN_QUOTES
         return self.file.error(line, cause)
 
     def close(self) -> None:
@@ -138,7 +181,7 @@ def row_starts(whole: Span, dialect: Dialect, offsets: Sequence[int]) -> Iterato
     misled by one in a bare cell, as in `5" disk`. Rows with no quotes at all need no parsing.
     """
     with closing(whole.file.chunks(whole.start)) as chunks:
-        quoted = any(b'"' in chunk for chunk in chunks)
+        quoted = dialect.quoting is not False and any(b'"' in chunk for chunk in chunks)
     if not quoted:
         yield from line_starts(whole.file, offsets)
         return
@@ -151,8 +194,10 @@ def row_starts(whole: Span, dialect: Dialect, offsets: Sequence[int]) -> Iterato
                 while rows.block_end < offset or (place := rows.place) < offset:
                     if next(reader, None) is None:
                         return
+                    rows.unparsed = 0
                     if rows.block_end < offset:
                         _finish_block(reader, rows.fed)
+                        rows.unparsed = 0
                 yield place
         except ParseError:
             return  # the reader of the last partition meets it too, and names its row

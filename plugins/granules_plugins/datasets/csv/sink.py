@@ -9,11 +9,14 @@ from typing import Any
 from uuid import UUID
 
 from granules import DatasetError
+from granules_plugins.datasets.csv.cells import guard
 from granules_plugins.datasets.csv.layout import DELIMITERS, Options, find_layout
+from granules_plugins.datasets.packing import unpacked_name
 from granules_plugins.datasets.records import converted, keys, listed, quoted
 from granules_plugins.datasets.text.blocks import TextFile
 from granules_plugins.datasets.write.sink import LineSink
 
+_BREAK = re.compile("[\r\n]").search
 _SCALARS = numbers.Number, Decimal, datetime.date, datetime.time, PurePath, UUID
 
 
@@ -24,14 +27,16 @@ class CsvSink(LineSink):
         super().__init__(file, writer, self._row)
         self._options = options
         self._names: tuple[str, ...] = ()
-        tabs = file.path.lower().removesuffix(".gz").endswith(".tsv")
+        tabs = unpacked_name(file.path).lower().endswith(".tsv")
         self._use(options.delimiter or ("\t" if tabs else ","))
 
     def _use(self, delimiter: str) -> None:
         self._delimiter = delimiter
-        # Whatever a reader might take for the delimiter, or for padding, is quoted too.
+        # Whatever a reader might take for the delimiter, padding or a comment is quoted too.
         empty = "|^$" if delimiter == " " else ""
-        self._awkward = re.compile(f'["\r\n{re.escape(DELIMITERS + delimiter)}]|^\\s{empty}').search
+        self._awkward = re.compile(
+            f'["\r\n{re.escape(DELIMITERS + delimiter)}]|^(\\s|#|%|//){empty}'
+        ).search
 
     def write(self, records: Any) -> None:
         records = listed(self.file.path, records)
@@ -87,11 +92,21 @@ class CsvSink(LineSink):
         except KeyError:
             self._check(record)
             raise
-        awkward = self._awkward
-        cells = ['"' + cell.replace('"', '""') + '"' if awkward(cell) else cell for cell in cells]
+        delimiter, awkward = self._delimiter, self._awkward
+        if self._options.quoting is False:
+            if not "".join(cells).strip() or re.search(
+                f"[\r\n{re.escape(delimiter)}]", "".join(cells)
+            ):
+                raise ValueError("an empty row, a delimiter or a line end needs quoting=True")
+            return delimiter.join(cells)
+        # Or a reader might take a lone cell for several, or one row for two.
+        every = (
+            " " in cells[0] if len(cells) == 1 else delimiter in "\t|" and _BREAK("".join(cells))
+        )
+        cells = ['"' + c.replace('"', '""') + '"' if every or awkward(c) else c for c in cells]
         if not any(cells):  # or it would be an empty row, which readers leave out
             cells[0] = '""'
-        return self._delimiter.join(cells)
+        return delimiter.join(cells)
 
     def _check(self, record: Any) -> None:
         given = keys(record)
@@ -103,9 +118,9 @@ class CsvSink(LineSink):
 
 def _text(value: object) -> str:
     if isinstance(value, str):
-        return value
+        return guard(value)
     if value is None:
         return ""
     if isinstance(value, _SCALARS) or getattr(value, "shape", None) == ():
-        return str(value)
+        return str(value) if isinstance(value, numbers.Number) else guard(str(value))
     raise ValueError(f"a cell cannot hold a {type(value).__name__}; convert it to a string")

@@ -22,11 +22,30 @@ from granules_plugins.datasets.paths import compressed, opened
 
 BLOCK = 64 << 10  # its lines stay in the cache: 16 KiB and 1 MiB were both a third slower
 LONGEST_LINE = 512 << 20
+MOST_DELIMITERS = 16 << 20  # in one row of a table
 
 # Encodings that keep no state, and in which the bytes of CR and LF mean nothing else.
 _BYTEWISE = re.compile(r"utf-8|ascii|iso8859-\d+|cp125\d|cp(437|850|866|932|949|950)|koi8-.|mac-.*")
 _OTHER_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # where str.splitlines would also split
 UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = {
+    b"\x1f\x8b\x08": "packed by gzip; give it a name that ends in .gz",
+    b"\xfd7zXZ\0": "packed by xz; give it a name that ends in .xz",
+    b"\x28\xb5\x2f\xfd": "packed by zstd; give it a name that ends in .zst",
+    **{b"BZh%d1AY&SY" % n: "packed by bzip2; give it a name that ends in .bz2" for n in range(10)},
+    b"\x04\x22\x4d\x18": "packed by lz4; unpack it first",
+    b"7z\xbc\xaf": "a 7z archive; unpack it first",
+    b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet or another Office file; save it as CSV or text",
+}
+_WIDE_TEXT = {  # how text starts in the encodings that are full of NULs
+    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
+    "utf-16": rb"\xff\xfe.\0|\xfe\xff\0",
+    "utf-32-le": rb"([^\0]\0\0\0){4}",
+    "utf-32-be": rb"(\0\0\0[^\0]){4}",
+    "utf-16-le": rb"([^\0]\0){4}",
+    "utf-16-be": rb"(\0[^\0]){4}",
+}
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
@@ -69,6 +88,10 @@ class TextFile:
 
     growing = False
     """Whether more may be written after its last line."""
+    delimiters = ""
+    """If it is a table, what may part its cells. A line of too many is refused as it is read."""
+    other_advice = ""
+    """What else its reader can do about bytes that do not decode."""
 
     def __init__(self, path: str, encoding: str, lenient: bool = False) -> None:
         self.path, self.encoding, self.lenient = path, encoding, lenient
@@ -91,7 +114,7 @@ class TextFile:
         """The text between two places, or with no `end` up to the end of the file."""
         with closing(self.chunks(start, end)) as chunks:
             pieces: list[bytes] = []
-            held = 0
+            held = cells = 0
             ahead = next(chunks, b"")
             while chunk := ahead:
                 ahead = next(chunks, b"")
@@ -103,9 +126,12 @@ class TextFile:
                 if not cut:
                     pieces.append(chunk)
                     held += len(chunk)
+                    cells += sum(map(chunk.count, self.delimiters.encode()))
+                    if cells > MOST_DELIMITERS:
+                        raise self.too_wide(self.line_number(start))
                     continue
                 data = b"".join([*pieces, chunk[:cut]])
-                pieces, held = [chunk[cut:]], len(chunk) - cut
+                pieces, held, cells = [chunk[cut:]], len(chunk) - cut, 0
                 yield Block(start, data, self._decode(data, start), last=not ahead)
                 start += len(data)
 
@@ -158,7 +184,25 @@ class TextFile:
     def error(self, line: int, cause: str) -> DatasetError:
         return DatasetError(f"{self.name}, line {line}: {cause}")
 
+    def too_wide(self, line: int) -> DatasetError:
+        return self.error(
+            line, f"the row has more than the limit of {MOST_DELIMITERS:,} delimiters"
+        )
+
+    def _check_start(self, data: bytes) -> None:
+        """Refuses a file that is plainly no text in this encoding, though it may decode."""
+        for magic, cause in _NOT_TEXT.items():
+            if data.startswith(magic):
+                raise DatasetError(f"{self.name}: the file is {cause}")
+        for encoding, pattern in _WIDE_TEXT.items() if self.encoding != "iso8859-1" else ():
+            if re.match(pattern, data, re.DOTALL):
+                raise self.error(1, f"the text is full of NULs; pass encoding={encoding!r}")
+
     def _decode(self, data: bytes, start: int) -> str:
+        if not start:
+            self._check_start(data)
+            if data.startswith(b"\0\0\0\0"):  # the hole left in a log that was cut while open
+                start, data = len(data) - len(rest := data.lstrip(b"\0")), rest
         try:
             text = data.decode("utf-8" if self._recoded else self.encoding)
         except UnicodeDecodeError as error:
@@ -199,7 +243,7 @@ class TextFile:
         return self.error(
             line,
             f"not {self.encoding} text ({cause}); pass encoding= with the file's encoding, "
-            "such as 'cp1252' or 'utf-16'",
+            f"such as 'cp1252' or 'utf-16'{self.other_advice}",
         )
 
     def _too_long(self, offset: int) -> DatasetError:

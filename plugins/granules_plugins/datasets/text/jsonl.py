@@ -47,6 +47,12 @@ class ValueReader(LineReader):
                 # Files that were joined end to end have byte-order marks in the middle.
                 values.append(_decode(line.removeprefix("\ufeff")))
             except (ValueError, RecursionError) as error:
+                if line.strip() in ("[", "{") and not self.file.lenient:  # skipping would lose all
+                    raise self.file.error(
+                        self.file.line_number(start) + at,
+                        "a JSON value goes on over several lines, but each must be on one; "
+                        "rewrite the file with one record on each line",
+                    ) from None
                 if line.strip():
                     self.refuse(start, at, _cause(error, line))
         return values
@@ -54,11 +60,9 @@ class ValueReader(LineReader):
 
 def _cause(error: Exception, line: str) -> str:
     if "\0" in line:
-        return "the text has NUL characters, as UTF-16 has when read without encoding="
+        return "the text has NUL characters"
     if not isinstance(error, json.JSONDecodeError):
         return f"not a JSON value that can be read ({error})"
-    if line.strip() in ("[", "{"):
-        return "a JSON value goes on over several lines, but each must be on one"
     return f"not a JSON value ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
 
 

@@ -14,7 +14,7 @@ from granules_plugins.datasets.text.blocks import TextFile
 
 PIECES_PER_INSTANCE = 16
 MOST_PIECES = 4096  # or one per instance, where that is more
-PACKING = 3  # about how many times smaller gzip makes text
+PACKING = 3  # about how many times smaller compression makes text
 
 Cutter: TypeAlias = Callable[[Sequence[int]], Iterable[int]]
 """Given rising offsets, finds a place at or soon after each where a record starts."""

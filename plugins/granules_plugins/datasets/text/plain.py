@@ -8,7 +8,7 @@ from granules.plugin import Sink
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.text.base import LineDataset
-from granules_plugins.datasets.text.blocks import UNDECODED, Block
+from granules_plugins.datasets.text.blocks import UNDECODED, Block, bytewise
 from granules_plugins.datasets.text.partitions import Span, SpanReader
 
 
@@ -26,10 +26,8 @@ class TextDataset(LineDataset):
     ) -> None:
         refuse_unknown("text", unknown, ["blocks", "encoding", "follow", "on_malformed"])
         super().__init__("text", paths, encoding, on_malformed, follow)
-        if blocks and (follow or on_malformed != "fail"):
-            raise DatasetError(
-                "dataset('text'): blocks= goes with neither follow= nor on_malformed="
-            )
+        if blocks and follow:
+            raise DatasetError("dataset('text'): blocks= does not go with follow=")
         self.blocks = blocks
 
     def reader(self, span: Span, cursor: int | None) -> SpanReader:
@@ -93,11 +91,16 @@ class BlockReader(LineReader):
     """A record is many whole lines with their ends, for work that has no need to split them."""
 
     def step(self, limit: int) -> list[Any]:
+        if bytewise(self.file.encoding):
+            self.file.other_advice = ", or on_malformed='skip' to leave out such lines"
         if (block := next(self._blocks, None)) is None:
             self.more = False
             return []
         self.cursor, self.more = block.end, not block.last
-        return [block.text] if block.text else []
+        text = block.text
+        if self.file.damaged and UNDECODED.search(text):
+            text = "".join(f"{line}\n" for line in self.records(block.lines(), block.start))
+        return [text] if text else []
 
 
 def _line(record: object) -> str:

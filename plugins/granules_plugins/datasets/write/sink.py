@@ -1,6 +1,5 @@
 """Sinks that append to a file."""
 
-import gzip
 import os
 from abc import abstractmethod
 from collections import deque
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from granules.plugin import Sink
+from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed
 from granules_plugins.datasets.records import converted, listed
 from granules_plugins.datasets.text.blocks import TextFile
@@ -53,7 +53,7 @@ class FileSink(Sink):
 
 
 class LineSink(FileSink):
-    """Writes the line that a function makes of each record. A flush to `.gz` is one member."""
+    """Writes the line that a function makes of each record. Each flush is packed by itself."""
 
     def __init__(self, file: TextFile, writer: str | None, line: Callable[[Any], str]) -> None:
         super().__init__(file.path, writer)
@@ -81,7 +81,7 @@ class LineSink(FileSink):
             data = b"\n" + data
         if compressed(self.file.path) and (data or not os.fstat(descriptor).st_size):
             self._checked = bool(data)
-            data = gzip.compress(data, 6, mtime=0)
+            data = pack(self.file.path, data)
         return data, b""
 
     def last_byte(self, descriptor: int) -> bytes:

@@ -165,7 +165,8 @@ def test_any_cells_read_back_equal(tmp_path, load_all, rows):
     write(CsvDataset(path), rows[1:])
     assert load_all(CsvDataset(path)) == rows
     with path.open(newline="", encoding="utf-8") as file:
-        assert list(csv.DictReader(file)) == rows
+        cells = [[cell.lstrip("'") for cell in row.values()] for row in csv.DictReader(file)]
+    assert cells == [[cell.lstrip("'") for cell in row.values()] for row in rows]
 
 
 def test_a_csv_that_is_there_keeps_its_layout(saved):

@@ -1,0 +1,34 @@
+"""Opens the .npy files that the apps are given."""
+
+import os
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from granules import DatasetError
+from granules_plugins.datasets.paths import compressed, opened
+
+
+def open_npy(path: str) -> NDArray[Any]:
+    """The file's array: mapped read-only or, if it is compressed, in memory."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise DatasetError(f"{path}: not a regular file")
+    with opened(path) as file:
+        magic = file.read(len(npy_format.MAGIC_PREFIX))
+        if magic.startswith(b"PK"):
+            raise DatasetError(f"{path}: a zip or .npz archive; save one array with numpy.save")
+        if magic != npy_format.MAGIC_PREFIX:
+            raise DatasetError(f"{path}: not a .npy file, as numpy.save writes them")
+        try:
+            if not compressed(path):
+                return np.asarray(npy_format.open_memmap(path, mode="r"))
+            file.seek(0)
+            array = npy_format.read_array(file)
+            file.read(1)  # the checksum is compared only at the end
+            return array
+        except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+            cause = str(error).partition("\n")[0]
+            raise DatasetError(f"{path}: not a whole .npy file of numbers ({cause})") from None
