@@ -239,7 +239,7 @@ def _pieces(path: str, output: os.stat_result | None) -> Iterator[Piece]:
             with open(0, "rb", closefd=False) as file:
                 yield from _read_through(path, file)
         elif packing(path) or not status.st_size or path.startswith(("/dev/", "/proc/")):
-            with (packing(path) or io).open(path, "rb") as file:
+            with packing(path).open(path) if packing(path) else open(path, "rb") as file:
                 yield from _read_through(path, file)
         else:
             for at in range(0, status.st_size, PIECE):

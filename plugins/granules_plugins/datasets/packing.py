@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 PACKINGS = {
     ".gz": "gzip",
@@ -12,15 +12,27 @@ PACKINGS = {
     ".xz": "lzma",
     ".zst": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
 }
-"""The module for each ending. Each has `open(path or binary file)` and `compress(data)`."""
+"""The module for each ending."""
 
 _TOOLS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
 
 
+class Packing(NamedTuple):
+    module: Any
+
+    def open(self, file: Any) -> Any:
+        """The unpacked bytes of a path or a binary file."""
+        stream = self.module.open(file)
+        # bz2 and lzma take a damaged stream after the first for the end of the file, in silence,
+        # and have no option to say so. A file that was appended to has many streams.
+        stream._buffer.raw._trailing_error = ()
+        return stream
+
+
 def packing(path: str) -> Any:
-    """The module that unpacks a file, or None if the file is plain."""
+    """The `Packing` of a file, or None if the file is plain."""
     name = PACKINGS.get(_ending(path))
-    return name and import_module(name)
+    return name and Packing(import_module(name))
 
 
 def unpacked_name(path: str) -> str:
@@ -29,8 +41,11 @@ def unpacked_name(path: str) -> str:
 
 def pack(path: str, data: bytes) -> bytes:
     """`data` in the form that is appended to a compressed file. Equal data gives equal bytes."""
+    module = packing(path).module
+    if _ending(path) == ".zst":
+        return bytes(module.compress(data, options={module.CompressionParameter.checksum_flag: 1}))
     options = {"compresslevel": 6, "mtime": 0} if _ending(path) == ".gz" else {}
-    return bytes(packing(path).compress(data, **options))
+    return bytes(module.compress(data, **options))
 
 
 def damage(path: str, error: BaseException) -> str | None:

@@ -177,7 +177,10 @@ def test_every_packing_is_appended_to_and_read(ending, tmp_path, load_all):
 @pytest.mark.parametrize("ending", PACKINGS)
 def test_a_damaged_or_misnamed_packed_file_is_named_as_such(ending, saved, load_all):
     packed = pack(f"a{ending}", TABLE.encode())
+    flipped = bytearray(packed)
+    flipped[len(packed) // 2] ^= 0xFF
     for content, name, cause in [
+        (packed + flipped + packed, f"a{ending}", "not a valid"),
         (packed[:-5], f"a{ending}", "file is truncated"),
         (b"plain text, not packed at all", f"a{ending}", "not a valid"),
         (packed, "a.txt", f"a name that ends in {ending}"),

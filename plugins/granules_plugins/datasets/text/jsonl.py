@@ -47,11 +47,11 @@ class ValueReader(LineReader):
                 # Files that were joined end to end have byte-order marks in the middle.
                 values.append(_decode(line.removeprefix("\ufeff")))
             except (ValueError, RecursionError) as error:
-                if line.strip() in ("[", "{") and not self.file.lenient:  # skipping would lose all
+                # Skipping bad lines is no advice for a file that is one indented document.
+                if line.strip() in ("[", "{") and not (start or at or self.file.lenient):
                     raise self.file.error(
-                        self.file.line_number(start) + at,
-                        "a JSON value goes on over several lines, but each must be on one; "
-                        "rewrite the file with one record on each line",
+                        1,
+                        f"{_cause(error, line)}; rewrite the file with one record on each line",
                     ) from None
                 if line.strip():
                     self.refuse(start, at, _cause(error, line))
@@ -63,6 +63,8 @@ def _cause(error: Exception, line: str) -> str:
         return "the text has NUL characters"
     if not isinstance(error, json.JSONDecodeError):
         return f"not a JSON value that can be read ({error})"
+    if line.strip() in ("[", "{"):
+        return "a JSON value goes on over several lines, but each must be on one"
     return f"not a JSON value ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
 
 

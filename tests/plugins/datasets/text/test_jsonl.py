@@ -65,3 +65,8 @@ def test_the_version_changes_with_the_file(kind, saved):
     assert dataset.partitions(1) == before
     saved('"a"\n"b"\n')
     assert dataset.partitions(1)[0].version != before[0].version
+
+
+def test_an_indented_document_is_not_advised_to_skip_its_lines(saved, load_all):
+    with pytest.raises(DatasetError, match=r"line 1: .*one record on each line$"):
+        load_all(JsonlDataset(saved('[\n  {"a": 1},\n  {"a": 2}\n]\n')))
