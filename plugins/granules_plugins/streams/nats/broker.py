@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
 from granules import DatasetError
 from granules.plugin import Broker, Selection, Subscription
-from granules_plugins.streams.nats.messages import END, encode, subject_of
+from granules_plugins.streams.nats.history import History
+from granules_plugins.streams.nats.log import Log, largest
+from granules_plugins.streams.nats.messages import END, Message, encode, subject_of
 from granules_plugins.streams.nats.options import parse
+from granules_plugins.streams.nats.writer import Writer
+
+Keyed: TypeAlias = Sequence[tuple[Any, str | int | None]]
 
 
 class NatsBroker(Broker):
-    """A position is a stream sequence, with the time at which that stream was made."""
+    """A position is a stream sequence, followed by the fields of the stream's `History`."""
 
     def __init__(self, **options: Any) -> None:
         self.options = parse(options)
@@ -21,31 +26,45 @@ class NatsBroker(Broker):
             raise DatasetError(
                 'the nats broker needs nats-py: run pip install ".[nats]" in a clone of Granules'
             )
-        from granules_plugins.streams.nats import connection, log, subscription
+        from granules_plugins.streams.nats import connection, subscription
 
         self.connection = connection.Connection(self.options)
-        self.log = log.Log(self.connection)
-        self._subscribe = partial(subscription.NatsSubscription, self.connection)
+        self.log = Log(self.connection)
+        self._subscribe = partial(subscription.NatsSubscription, self.log)
+        self._writer = lru_cache(4096)(partial(Writer, self.log))
 
     def open(self) -> None:
         self.connection.run(self.log.open).result()
 
-    def position(self) -> tuple[int, str]:
-        info = self.connection.run(
-            partial(self.connection.retry, "subscribing", self.connection.info)
-        ).result()
-        return info["state"]["last_seq"], info["created"]
+    def position(self) -> tuple[Any, ...]:
+        ask = partial(self.connection.retry, "subscribing", self.connection.info)
+        history = History.of(self.connection.run(ask).result())
+        return history.sequence, *history
 
     def subscribe(
         self, selection: Selection, position: Any, notify: Callable[[], None]
     ) -> Subscription:
         return self._subscribe(selection, position, notify)
 
-    def publish(self, topic: str, values: Sequence[tuple[Any, str | int | None]]) -> Future[None]:
-        messages = [encode(topic, value, key) for value, key in values]
-        return self.connection.run(
-            partial(self.log.store, subject_of(self.options.prefix, topic), messages)
-        )
+    def check(self, topic: str, values: Keyed) -> None:
+        """Raises what `publish` would for this topic or these values, and stores nothing.
+
+        It waits for the server only the first time, and for a value that seems too large.
+        """
+        subject, messages = self._encode(topic, values)
+        if largest(messages) > self.log.largest:
+            self.connection.run(partial(self.log.check, subject, messages)).result()
+
+    def publish(self, topic: str, values: Keyed) -> Future[None]:
+        return self.connection.run(partial(self.log.store, *self._encode(topic, values)))
+
+    def publish_once(self, topic: str, values: Keyed, writer: str, first: int) -> Future[None]:
+        """As `publish`, but value i is known as `(writer, first + i)`, and a repeat is left out.
+
+        A writer must give a topic its values in the order of their numbers.
+        """
+        subject, messages = self._encode(topic, values)
+        return self.connection.run(lambda: self._writer(writer, subject).store(messages, first))
 
     def end(self, topic: str) -> Future[None]:
         subject = f"{self.options.prefix}.{END}"
@@ -53,3 +72,7 @@ class NatsBroker(Broker):
 
     def close(self) -> None:
         self.connection.close()
+
+    def _encode(self, topic: str, values: Keyed) -> tuple[str, list[Message]]:
+        subject = subject_of(self.options.prefix, topic)
+        return subject, [encode(topic, value, key) for value, key in values]

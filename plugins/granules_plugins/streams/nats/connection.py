@@ -18,6 +18,7 @@ from nats import errors
 from nats.aio.client import Client
 
 from granules import DatasetError
+from granules_plugins.streams.nats.errors import NO_STREAM, Refusal, Transient
 from granules_plugins.streams.nats.options import Options
 
 T = TypeVar("T")
@@ -25,18 +26,12 @@ T = TypeVar("T")
 ANSWER: Final = 2
 """Seconds that a server has to answer, before the step is tried again."""
 
-NO_STREAM: Final = 10059
-_NOT_YET: Final = {10004, 10005, 10008, 10009, 10023, 10040, 10118}  # a cluster is regrouping
 
-
-class Transient(Exception):
-    """A failure that may pass."""
-
-
-class Refusal(DatasetError):
-    """JetStream's own error."""
-
-    code = 0
+_NOT_YET: Final = {
+    *(10004, 10005, 10008, 10009, 10023, 10040, 10118, 10194, 10202),  # a cluster is regrouping
+    10158,  # an earlier try of this message is still being replicated
+    10167,  # too many requests
+}
 
 
 TRANSIENT: Final = (Transient, errors.Error, OSError)

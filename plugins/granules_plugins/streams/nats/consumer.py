@@ -10,7 +10,8 @@ from typing import Any, Final
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from granules_plugins.streams.nats.connection import ANSWER, TRANSIENT, Connection, Transient
+from granules_plugins.streams.nats.connection import ANSWER, TRANSIENT, Connection
+from granules_plugins.streams.nats.errors import Transient
 from granules_plugins.streams.nats.messages import (
     END,
     size_of,

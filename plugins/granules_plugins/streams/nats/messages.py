@@ -4,12 +4,16 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NoReturn, TypeAlias
 from urllib.parse import quote, unquote
 
 from granules import DatasetError
 from granules_plugins.datasets.text.jsonl import json_line
 
+Message: TypeAlias = tuple[bytes, dict[str, str]]
+"""A body and its headers."""
+
+ID: Final = "Nats-Msg-Id"
 KEY: Final = "Granules-Key"
 NUMBER: Final = "Granules-Key-Number"
 TYPE: Final = "Content-Type"
@@ -17,6 +21,9 @@ BYTES: Final = "application/octet-stream"
 
 END: Final = "%end"
 """The subject, under the prefix, of the marks that close topics. No topic is escaped to it."""
+
+WRITER: Final = "%writer"
+"""Likewise the start of the subjects on which writers mark how far they have got."""
 
 LONGEST_SUBJECT: Final = 2048
 
@@ -32,7 +39,11 @@ def subject_of(prefix: str, topic: str) -> str:
             tokens.append(">")
             break
         tokens.append(_UNFIT.sub(lambda found: quote(found[0]), token) or "%")
-    if len((subject := ".".join(tokens)).encode()) > LONGEST_SUBJECT:
+    try:
+        size = len((subject := ".".join(tokens)).encode())
+    except UnicodeError:
+        raise DatasetError(f"the topic {topic[:40]!r} cannot be written in UTF-8") from None
+    if size > LONGEST_SUBJECT:
         raise DatasetError(f"the topic {topic[:40]!r}... is over {LONGEST_SUBJECT} bytes long")
     return subject
 
@@ -43,7 +54,7 @@ def topic_of(prefix: str, subject: str) -> str:
     return ".".join("" if token == "%" else unquote(token) for token in tokens)
 
 
-def encode(topic: str, value: Any, key: str | int | None) -> tuple[bytes, dict[str, str]]:
+def encode(topic: str, value: Any, key: str | int | None) -> Message:
     headers = {} if key is None else {KEY if isinstance(key, str) else NUMBER: str(key)}
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value), headers | {TYPE: BYTES}

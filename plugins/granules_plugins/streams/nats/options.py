@@ -43,6 +43,7 @@ class Options:
     replicas: int | None = None
     timeout: float = attrs.field(default=30, converter=_timeout)
     on_malformed: str = "fail"
+    on_lost: str = "fail"
     user: str | None = None
     password_file: str | None = None
     password_env: str | None = None
@@ -54,6 +55,7 @@ class Options:
 
     def __attrs_post_init__(self) -> None:
         skips(self.on_malformed)
+        _need(self.on_lost in ("fail", "skip"), "on_lost must be 'fail' or 'skip'")
         for field in attrs.fields(Options):
             value = getattr(self, field.name)
             if field.type in (str, str | None) and value is not field.default:

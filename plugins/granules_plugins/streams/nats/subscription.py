@@ -7,54 +7,47 @@ and before they are handed on. So are the marks that close topics, which a filte
 """
 
 import asyncio
+import logging
 import threading
 from base64 import b64decode
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from itertools import chain
 from math import inf
 from time import monotonic
-from typing import Any, Final
+from typing import Any
 
 from nats.aio.msg import Msg
 
 from granules import DatasetError
 from granules.plugin import Selection, Subscription
-from granules_plugins.streams.nats.connection import (
-    ANSWER,
-    TRANSIENT,
-    Connection,
-    Refusal,
-    Transient,
-)
+from granules_plugins.streams.nats.connection import ANSWER, TRANSIENT
 from granules_plugins.streams.nats.consumer import BATCH, IDLE, ROOM, Consumer
-from granules_plugins.streams.nats.messages import (
-    END,
-    decode,
-    key_of,
-    subject_of,
-    topic_of,
-)
-
-NO_MESSAGE: Final = 10037
+from granules_plugins.streams.nats.errors import Refusal, Transient
+from granules_plugins.streams.nats.history import History
+from granules_plugins.streams.nats.log import Log
+from granules_plugins.streams.nats.messages import END, WRITER, decode, key_of, subject_of, topic_of
 
 
 class NatsSubscription(Subscription):
     """Its coroutines run in the connection's loop. A lock guards what the node's threads see."""
 
     def __init__(
-        self,
-        connection: Connection,
-        selection: Selection,
-        position: Any,
-        notify: Callable[[], None],
+        self, log: Log, selection: Selection, position: Any, notify: Callable[[], None]
     ) -> None:
-        self.connection, self.selection, self.notify = connection, selection, notify
-        self.prefix, self.marks = connection.options.prefix, f"{connection.options.prefix}.{END}"
-        self.subject = subject_of(self.prefix, selection.topic)
-        self.at, self.created = position  # all up to here waits, has been taken, or is not ours
+        self.log, self.connection, self.selection, self.notify = (
+            log,
+            log.connection,
+            selection,
+            notify,
+        )
+        self.prefix = prefix = log.options.prefix
+        self.marks, self.writers = f"{prefix}.{END}", f"{prefix}.{WRITER}."
+        self.subject = subject_of(prefix, selection.topic)
+        self.at, created, *seen = position  # all up to `at` waits, has been taken, or is not ours
+        self.history = History(created, *(seen or [self.at]))
+        self.behind_since = inf  # when a replicated stream was first found to have gone back
         self.searched = self.at  # for marks
         self.last: float = inf
         self.consumer: Consumer | None = None
@@ -63,7 +56,7 @@ class NatsSubscription(Subscription):
         self.count = self.bytes = 0
         self.stopped = self.ended = self.closed = False
         self.failure: Exception | None = None
-        self.work = connection.run(self._follow)
+        self.work = log.connection.run(self._follow)
 
     def take(self, limit: int | None) -> list[Any]:
         taken: list[Any] = []
@@ -88,9 +81,9 @@ class NatsSubscription(Subscription):
         with self.lock:
             return bool(self.waiting or self.failure), not self.ended
 
-    def position(self) -> tuple[int, str]:
+    def position(self) -> tuple[Any, ...]:
         with self.lock:
-            return self.waiting[0][0][0] - 1 if self.waiting else self.at, self.created
+            return self.waiting[0][0][0] - 1 if self.waiting else self.at, *self.history
 
     def stop(self) -> None:
         self.stopped = True
@@ -134,16 +127,16 @@ class NatsSubscription(Subscription):
                 await self.consumer.pull()
             await self._settle([pair for pair in arrived if pair[0] > self.at])
         except TRANSIENT:
-            if (pulls := self.consumer) is not None:
+            if (consumer := self.consumer) is not None:
                 self.consumer = None
-                await pulls.close()
+                await consumer.close()
             raise
 
     async def _settle(self, arrived: list[tuple[int, Msg]]) -> None:
         stopped, reached = self.stopped, arrived[-1][0] if arrived else self.at
         info = await self.connection.info()
         tail = info["state"]["last_seq"]
-        self._check_stream(info)
+        await self._check_history(info)
         if tail < reached:
             raise Transient(f"the stream ends at sequence {tail}, but had reached {reached}")
         await self._find_end(tail)
@@ -157,22 +150,38 @@ class NatsSubscription(Subscription):
             info = await self.connection.info()
         reached = int(min(reached, self.last))
         gap = await self._find_gap(info["state"], arrived, reached)
-        self._hand_on(arrived, reached if gap is None else gap - 1)
         if gap is not None:
-            raise DatasetError(
-                f"messages for {self.subject} may be lost: {self.connection.stream_name} "
-                f"dropped sequence {gap} before it was read. Raise its limits"
-            )
+            self._hand_on(arrived, gap - 1)
+            self._lose(f"dropped sequence {gap} before it was read. Raise its limits")
+        self._hand_on([pair for pair in arrived if pair[0] > self.at], reached)
 
-    def _check_stream(self, info: dict[str, Any]) -> None:
-        if info["created"] != self.created:
-            # A restart can change the time that a server gives, but then older messages remain.
-            made, first = map(datetime.fromisoformat, (info["created"], info["state"]["first_ts"]))
-            if first >= made or not info["state"]["last_seq"]:
-                raise DatasetError(
-                    f"{self.connection.stream_name} has been made anew, "
-                    f"so what followed sequence {self.at} is lost"
-                )
+    async def _check_history(self, info: dict[str, Any]) -> None:
+        """Makes sure that sequences still mean what they did, or goes back to where they do."""
+        now, fault = History.of(info), await self.history.broken(self.log, info)
+        if fault is None:
+            with self.lock:
+                self.history, self.behind_since = now, inf
+            return
+        if now.sequence < self.history.sequence and info["config"]["num_replicas"] > 1:
+            self.behind_since = min(self.behind_since, monotonic())
+            if monotonic() < self.behind_since + self.log.options.timeout / 2:
+                raise Transient(f"the stream {fault}")  # a new leader may still be catching up
+        at = min(self.at, await self.history.shared_until(self.log, info))
+        self._lose(f"{fault}, so what followed sequence {self.at} is lost")
+        with self.lock:
+            for sequences, _, _ in self.waiting:
+                sequences[:] = [min(sequence, at + 1) for sequence in sequences]
+            self.at = self.searched = at
+            self.history, self.last = now, inf
+        raise Transient(f"the stream {fault}")  # for a new consumer
+
+    def _lose(self, how: str) -> None:
+        loss = f"messages for {self.subject} may be lost: {self.connection.stream_name} {how}"
+        if self.log.options.on_lost == "fail":
+            raise DatasetError(f'{loss}. To go on without them, give streams on_lost = "skip"')
+        logging.getLogger("granules.nats").warning("%s", loss)
+        self.skipped += 1
+        self.notify()
 
     async def _find_end(self, tail: int) -> None:
         while self.searched < min(tail, self.last):
@@ -184,13 +193,7 @@ class NatsSubscription(Subscription):
                 self.last = min(self.last, mark["seq"])
 
     async def _next(self, subject: str, after: int) -> Any:
-        try:
-            found = await self.connection.api("STREAM.MSG.GET", seq=after + 1, next_by_subj=subject)
-        except Refusal as refusal:
-            if refusal.code != NO_MESSAGE:
-                raise
-            return None
-        return found["message"]
+        return await self.log.get(seq=after + 1, next_by_subj=subject)
 
     async def _find_gap(
         self, state: dict[str, Any], arrived: list[tuple[int, Msg]], reached: int
@@ -199,9 +202,8 @@ class NatsSubscription(Subscription):
         dropped = range(self.at + 1, min(state["first_seq"], reached + 1))
         deleted: list[int] = []
         if state.get("num_deleted") and reached > self.at:
-            deleted = (await self.connection.info(deleted_details=True))["state"].get(
-                "deleted"
-            ) or []
+            state = (await self.connection.info(deleted_details=True))["state"]
+            deleted = state.get("deleted") or []
         seen = {sequence for sequence, _ in arrived} if dropped or deleted else ()
         gone = chain(dropped, sorted(n for n in deleted if self.at < n <= reached))
         return next((sequence for sequence in gone if sequence not in seen), None)
@@ -212,7 +214,7 @@ class NatsSubscription(Subscription):
         for sequence, message in arrived:
             if sequence > reached:
                 break
-            if message.subject == self.marks:
+            if message.subject == self.marks or message.subject.startswith(self.writers):
                 continue
             topic, headers, keyed = topic_of(self.prefix, message.subject), message.headers, False
             try:
