@@ -97,13 +97,10 @@ class Segment(mmap.mmap):
 
     @classmethod
     def create(cls, size: int) -> Self:
-        if hasattr(os, "memfd_create"):
-            fd = os.memfd_create("granules")
-        else:
-            import tempfile
-
-            with tempfile.TemporaryFile() as file:
-                fd = os.dup(file.fileno())
+        """Zeroed memory. Where there is no room for it, it raises `OSError`."""
+        if not hasattr(os, "memfd_create"):
+            return cls(_temporary_file(size))
+        fd = os.memfd_create("granules")
         try:
             os.ftruncate(fd, size)
         except BaseException:
@@ -114,3 +111,23 @@ class Segment(mmap.mmap):
     def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
         if hasattr(self, "fd"):
             close(self.fd)
+
+
+def _temporary_file(size: int) -> int:
+    """Its blocks are taken now: a write to a mapped hole on a full disk would be a SIGBUS."""
+    import tempfile
+
+    try:
+        with tempfile.TemporaryFile() as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                file.writelines(bytes(min(size - at, 1 << 20)) for at in range(0, size, 1 << 20))
+                file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{size:,} bytes of shared memory cannot be made in {tempfile.gettempdir()} "
+            f"({error.strerror}): set TMPDIR to a folder with more room",
+        ) from None

@@ -1,3 +1,5 @@
+import os
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -130,3 +132,14 @@ def test_a_job_that_cannot_start_says_why_in_one_line(mpi, ranks, message):
     done = mpi(ranks, "absent.py")
     assert done.returncode == 1
     assert [message in line for line in done.stderr.splitlines()] == [True]
+
+
+def test_a_rank_with_another_major_version_of_numpy_is_named(isolated, tmp_path):
+    (info := tmp_path / "other" / "numpy-9.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: numpy\nVersion: 9.0\n")
+    (tmp_path / "script.py").write_text("import granules\ngranules.Runtime()\n")
+    start = ["-m", "granules_apps", "mpi", tmp_path / "script.py"]
+    path = os.pathsep.join([str(info.parent), os.environ.get("PYTHONPATH", ".")])
+    other = ["-n", 1, "-env", "PYTHONPATH", path, sys.executable, *start]
+    done = isolated(MPIEXEC, *LOCAL, "-n", 2, sys.executable, *start, ":", *other)
+    assert done.returncode and re.search(r"MPI rank 2 on \S+ runs numpy 9\.x", done.stderr)

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
 from granules import Checkpoint, GranulesError, Runtime, Schedule, Task
 from granules_transports.ray import RayLauncher
+from granules_transports.ray.agent import Agent
 
 pytestmark = [pytest.mark.usefixtures("loopback_only"), pytest.mark.timeout(300)]
 
@@ -30,6 +32,11 @@ for line in sys.stdin:
     if line == "hold\\n":
         held = ray.util.placement_group([{"CPU": 2, "head": 1}])
         held.wait(60)
+    if line == "spread\\n":
+        held = ray.util.placement_group([{"CPU": 1}, {"CPU": 1}], "STRICT_SPREAD")
+        held.wait(60)
+    if line == "release\\n":
+        ray.util.remove_placement_group(held)
     if line == "remove\\n":
         ray.util.remove_placement_group(held)
         cluster.remove_node(second, allow_graceful=False)
@@ -130,6 +137,15 @@ def test_nodes_fill_the_cluster_meet_by_memory_within_a_machine_and_are_released
         eventually(lambda: cluster.free_cpus() == 0)
     assert host_state() == before and "ray" not in sys.modules
     eventually(lambda: all(map(gone, pids)) and cluster.free_cpus() == 4)
+
+
+def test_room_is_counted_on_each_machine(cluster, eventually):
+    cluster.ask("spread")
+    eventually(lambda: cluster.free_cpus() == 2)
+    with closing(Agent(cluster.address, {}, {"CPU": 2})) as agent:
+        assert agent.connect() == 0
+    cluster.ask("release")
+    eventually(lambda: cluster.free_cpus() == 4)
 
 
 class Sum(Task):

@@ -138,9 +138,9 @@ def test_the_secret_is_in_no_command_line_log_or_node(server, secret, tmp_path, 
     assert secret not in repr([seen, server.log.read_text(), caplog.text])
 
 
-@pytest.mark.parametrize("what", ["Python", "Granules"])
+@pytest.mark.parametrize("what", ["Python", "Granules", "numpy"])
 def test_another_version_is_named_beside_this_one(serve, connect, what):
-    patch = f"from granules_transports.standalone.protocol import *\nversions()[{what!r}] = '2.7'"
+    patch = f"from granules_transports.versions import *\nversions()[{what!r}] = '2.7'"
     server = serve(prelude=patch)
     with pytest.raises(GranulesError, match=rf"{server.address} runs {what} 2\.7, and this host ."):
         connect(server)

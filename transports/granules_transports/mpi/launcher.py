@@ -20,6 +20,7 @@ from granules.plugin import Launcher, NodeHandle, NodeOrder, Place
 from granules_transports.mpi import world
 from granules_transports.mpi.post import Address
 from granules_transports.mpi.transport import MpiTransport
+from granules_transports.versions import require_same
 
 PATIENCE: Final = 10.0
 _DISMISSED: Final = b""
@@ -66,6 +67,8 @@ class MpiLauncher(Launcher):
             raise GranulesError("only the script on rank 0 can have nodes on MPI")
         if isinstance(nodes, Sequence):
             raise GranulesError("nodes on MPI are given as a count, and not by address")
+        for process, seat in enumerate(seats):
+            require_same(f"MPI rank {process} on {seat.machine}", seat.versions)
         ranks = _ranks()
         with ranks.lock:
             free, wanted = sorted(ranks.free), nodes or len(ranks.free) or 1
@@ -79,7 +82,7 @@ class MpiLauncher(Launcher):
             self._processes = free[:wanted]
             ranks.free -= set(self._processes)
         places, chosen = [], [seats[process] for process in self._processes]
-        for machine, cpus, cores in chosen:
+        for machine, cpus, cores, _ in chosen:
             rivals = sum(s.machine == machine and not cpus.isdisjoint(s.cpus) for s in chosen)
             places.append(Place(machine, max(1, cores // rivals), rivals <= cores))
         return places

@@ -10,6 +10,7 @@ from granules import GranulesError, usable_cores
 from granules.plugin import Segment
 from granules_transports.mpi.parcel import borrow, lend, path
 from granules_transports.mpi.post import Post
+from granules_transports.versions import versions
 
 _MISSING: Final = 'MPI needs mpi4py: run `pip install ".[mpi]"` in a clone of Granules'
 
@@ -22,6 +23,7 @@ class Seat(NamedTuple):
     machine: str
     cpus: frozenset[int]
     cores: int
+    versions: dict[str, str]
 
 
 class World:
@@ -35,7 +37,7 @@ class World:
         cores = usable_cores()
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(cores)
         self.seats: list[Seat] = self.comm.gather(
-            Seat(mpi.Get_processor_name(), frozenset(cpus), cores)
+            Seat(mpi.Get_processor_name(), frozenset(cpus), cores, versions())
         )
         self.post = Post(mpi, self.comm, self._find_near())
         _joined = self

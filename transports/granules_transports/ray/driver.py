@@ -75,12 +75,14 @@ class Driver:
         }
         actor_class = ray.remote(ServerActor).options(**options, resources=custom)
 
-        def room(resources: dict[str, float]) -> int:
-            return min(int(resources.get(name, 0) / amount) for name, amount in needs.items())
+        from ray._private.state import available_resources_per_node as by_node  # a DeveloperAPI
 
-        free = ray.available_resources()
-        whole = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
-        self._say("cluster", free=free, room=min(whole, room(free)))
+        if address.startswith("ray://"):  # a Ray Client has to ask from inside the cluster
+            machines = ray.get(ray.remote(num_cpus=0)(by_node).remote())
+        else:
+            machines = by_node()
+        count = sum(room(free, needs) for free in machines.values())
+        self._say("cluster", free=ray.available_resources(), room=count)
         return ray, actor_class
 
     def _placed(self, key: int, answer: Future[dict[str, str]]) -> None:
@@ -92,6 +94,19 @@ class Driver:
     def _say(self, about: int | str, **news: Any) -> None:
         with self._saying, suppress(OSError):
             self._sock.sendall(json.dumps({"about": about, **news}).encode() + b"\n")
+
+
+def room(free: dict[str, float], needs: dict[str, float]) -> int:
+    """How many nodes fit on one machine. Ray counts resources in ten-thousandths."""
+    counts = []
+    for name, amount in needs.items():
+        have, need = round(free.get(name, 0) * 10_000), max(round(amount * 10_000), 1)
+        if name == "GPU" and amount < 1:  # a fraction must come from one device
+            devices, rest = divmod(have, 10_000)
+            counts.append(devices * (10_000 // need) + rest // need)
+        else:
+            counts.append(have // need)
+    return min(counts)
 
 
 def main(fd: int) -> None:

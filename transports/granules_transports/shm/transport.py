@@ -5,6 +5,7 @@ knows the receiver's address, and passes it a ring. Polling reads memory only. S
 once a millisecond, and are what a rank sleeps on, so others can join them in the selector.
 """
 
+import errno
 import os
 import selectors
 import socket
@@ -190,7 +191,11 @@ class ShmTransport(Transport):
             sock.settimeout(5)
             sock.connect(name)
             link = self._out[rank] = Outbound(sock, _GREETING.pack(token, self.rank))
-        except OSError:
+        except OSError as error:
+            if error.errno == errno.ENOSPC:  # the peer is not to blame, though it is lost to us
+                import logging
+
+                logging.getLogger("granules").error("%s", error.strerror)
             sock.close()
             self.lose(rank)
             return None

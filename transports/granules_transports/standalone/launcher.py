@@ -17,17 +17,11 @@ from typing import IO, Any, Final, cast
 
 from granules import GranulesError, NodeLost
 from granules.plugin import Launcher, NodeHandle, NodeOrder, Place
-from granules_transports.standalone.protocol import (
-    ROUTE_SIZE,
-    SERVER,
-    hear,
-    say,
-    split_address,
-    versions,
-)
+from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, hear, say, split_address
 from granules_transports.tcp.link import tune
 from granules_transports.tcp.tls import derive, find_secret
 from granules_transports.tcp.transport import Address
+from granules_transports.versions import require_same
 
 CONNECT_TIMEOUT: Final = 4.0
 
@@ -129,13 +123,11 @@ class _Machine:
             cause = getattr(error, "strerror", None) or error
             raise NodeLost(f"the node at {self.name} {doing}: {cause}") from None
         self.sock.settimeout(self.timeout)
-        for what, ours in versions().items():
-            if (theirs := hello["versions"].get(what)) != ours:
-                self._hang_up()
-                raise GranulesError(
-                    f"the node at {self.name} runs {what} {theirs}, and this host {ours}: "
-                    "they must be the same"
-                )
+        try:
+            require_same(f"the node at {self.name}", hello["versions"])
+        except GranulesError:
+            self._hang_up()
+            raise
         return hello
 
     def launch(self, order: NodeOrder) -> _Node:

@@ -5,15 +5,9 @@ node that it was made for. The server speaks first, so a host knows that it has 
 unpickles nothing: an order is opened only in the node that it starts.
 """
 
-import hashlib
 import json
-import sys
-from functools import cache
-from pathlib import Path
 from typing import IO, Any, Final
 
-import granules
-import granules_transports
 from granules import GranulesError
 
 ROUTE_SIZE: Final = 16
@@ -35,19 +29,6 @@ def hear(stream: IO[bytes]) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise ValueError("a message is no object")
     return message
-
-
-@cache
-def versions() -> dict[str, str]:
-    """What must be the same at both ends. Pickled code crashes another Python."""
-    digest = hashlib.sha256()
-    for package in granules, granules_transports:
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
-    return {
-        "Python": f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}",
-        "Granules": f"{granules.__version__} (build {digest.hexdigest()[:8]})",
-    }
 
 
 def split_address(address: str, default_host: str | None = None) -> tuple[str, int]:

@@ -16,9 +16,10 @@ from contextlib import suppress
 from typing import Any, Final
 
 from granules import GranulesError, usable_cores
-from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, split_address, versions
+from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, split_address
 from granules_transports.standalone.session import Doors, Session
 from granules_transports.tcp.tls import derive, find_secret
+from granules_transports.versions import versions
 
 MOST_STRANGERS: Final = 512
 
