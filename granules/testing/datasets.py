@@ -214,6 +214,14 @@ class DatasetSuite:
                 sink.write(dataset.join([records[record : record + 1]]))
                 sink.flush()
 
+    def test_a_rehearsal_takes_good_records_and_stores_none(self, sample: Sample) -> None:
+        blank = _blank(sample)
+        _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+        if (rehearsal := blank().rehearsal(0, 1)) is None:
+            skip("the dataset has no `rehearsal`")
+        _write(rehearsal, blank().join([sample.records[1:]]))
+        self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after a rehearsal")
+
     def test_it_exists_once_it_has_been_written(self, sample: Sample) -> None:
         if type(sample.build()).exists is Dataset.exists:
             skip("the dataset has no `exists` of its own")

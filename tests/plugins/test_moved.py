@@ -80,8 +80,6 @@ def test_every_kind_of_dataset_resumes_from_format_1(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     make_input()
-    for kind in "text", "csv", "jsonl":
-        os.rename(f"in/followed.{kind}", f"in/followed.{kind}.1")
     with VirtualRuntime() as rt:
         reports = submit(rt, checkpoint="saved").result(30)
         assert sorted(reports) == sorted((name, n) for name in inputs() for n in NUMBERS)

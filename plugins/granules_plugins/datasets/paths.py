@@ -56,6 +56,10 @@ class Paths:
             found.append((path, pattern))
         return tuple(found)
 
+    def folders(self) -> list[str]:
+        """For each name, the deepest folder above it that no wildcard stands for."""
+        return [fixed_folder(path, pattern) for path, pattern in self.patterns()]
+
     def exists(self) -> bool:
         """Whether any of the files is there. Paths that cannot be written count as there."""
         try:

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from granules_plugins.datasets.follow.listing import being_written
+from granules_plugins.datasets.sqlite.partitions import Version
+
 
 @pytest.fixture(scope="session")
 def load_all():
@@ -47,6 +50,13 @@ def saved(tmp_path):
     return save
 
 
+@pytest.fixture
+def local(saved):
+    with saved("x", ".probe").open() as probe:
+        if being_written(probe.fileno()) is None:
+            pytest.skip("this file system does not tell whether a file is open")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(__file__).parents[4] / "shared" / "data"
@@ -56,7 +66,7 @@ def real_data():
 
 
 def is_plain(value):
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, Version):
         return all(map(is_plain, value))
     if type(value) is dict:
         return all(map(is_plain, value.items()))

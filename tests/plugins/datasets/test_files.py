@@ -4,14 +4,6 @@ import time
 import pytest
 
 from granules_plugins.datasets.files import FilesDataset
-from granules_plugins.datasets.follow import new_files
-
-
-@pytest.fixture
-def local(saved):
-    probe = saved("x", ".probe")
-    if new_files.being_written(str(probe)) is None:
-        pytest.skip("this file system does not tell whether a file is open")
 
 
 @pytest.mark.parametrize("instances", [1, 4])
@@ -82,4 +74,4 @@ def test_the_cursor_forgets_files_that_are_gone(saved, tmp_path, tail):
     for path in paths:
         path.unlink()
     assert reader.take() + reader.take() == []
-    assert not any(reader.cursor.values())
+    assert not any([*reader.cursor["layers"], reader.cursor["missing"]])

@@ -4,6 +4,7 @@ import fcntl
 import glob
 import os
 import re
+import signal
 import stat
 import sys
 import time
@@ -12,8 +13,9 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from granules.plugin import Partition
-from granules_plugins.datasets.follow.watcher import Probe, Watch
+from granules_plugins.datasets.follow.watcher import Pace, Probe, Watch
 from granules_plugins.datasets.options import warn
+from granules_plugins.datasets.packing import PACKINGS
 from granules_plugins.datasets.paths import Paths, fixed_folder, naming
 
 Patterns: TypeAlias = tuple[tuple[str, str | None], ...]
@@ -23,19 +25,19 @@ ACTIVE_FILES = 32  # those looked at on every poll; the rest wait for a full lis
 COARSE_NS = 20_000_000  # file times move in ticks, so a second change in one tick may not show
 
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", "~")
-_ROTATED = re.compile(r"(.+?)(?:\.\d{1,3}|[._-]\d{4}-?\d\d-?\d\d[\d_T:.-]*)(?:\.gz)?")
+_ROTATED = re.compile(r"(.+?)(?:\.\d{1,3}|[._-]\d{4}-?\d\d-?\d\d[\d_T:.-]*)")
 _FS_IOC_GETVERSION = 0x80087601
 
 
 def shares(paths: Paths, instances: int) -> list[Partition]:
     paths.check_followable()
-    return one_each(instances)
+    return one_each(instances, folders=paths.folders())
 
 
-def one_each(instances: int) -> list[Partition]:
+def one_each(instances: int, **detail: object) -> list[Partition]:
     """A partition for each instance. Its reader picks its own among the files or rows that come."""
     return [
-        Partition(f"{index} of {instances}", 1, {"index": index, "of": instances})
+        Partition(f"{index} of {instances}", 1, {"index": index, "of": instances, **detail})
         for index in range(instances)
     ]
 
@@ -70,9 +72,31 @@ def identity(descriptor: int) -> tuple[int, int]:
     return found.st_ino, birth
 
 
+def being_written(descriptor: int) -> bool | None:
+    """Linux refuses a read lease on a file that is open for writing. None if it cannot tell."""
+    if sys.platform != "linux":
+        return None
+    try:
+        # A writer that comes while the lease is held sends a signal: let it be one that is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        # NFS answers the same whenever it has no delegation, but it has no inode generations.
+        return True if identity(descriptor)[1] else None
+    except OSError:
+        return None
+    return False
+
+
+def unpacked_name(path: str) -> str:
+    stem, ending = os.path.splitext(path)
+    return stem if ending.lower() in PACKINGS else path
+
+
 def rotated_from(path: str) -> str | None:
     """`app.log` for `app.log.1`, `app.log.2.gz` or `app.log-20240131`."""
-    folder, name = os.path.split(path)
+    folder, name = os.path.split(unpacked_name(path))
     found = _ROTATED.fullmatch(name)
     return found and os.path.join(folder, found[1])
 
@@ -148,6 +172,7 @@ class _Changes(Probe):
         self._polled: dict[str, Signature | None] = {}
         self._count = 0
         self._due = 0.0
+        self._pace = Pace()
 
     def look(self) -> object:
         stale = time.monotonic() >= self._due
@@ -159,7 +184,7 @@ class _Changes(Probe):
                 else:
                     stale = True
         if stale:
-            self._list()
+            self._pace.run(self._list)
         return self._count
 
     def _list(self) -> None:

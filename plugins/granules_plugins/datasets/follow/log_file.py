@@ -3,17 +3,26 @@
 Rotation changes a log's name, and copying its inode, so it is also known by checksums of its bytes.
 """
 
-import gzip
 import os
+import time
 import zlib
+from math import inf
 from typing import Any
 
-from granules_plugins.datasets.follow.listing import Signature, identity, signature
+from granules_plugins.datasets.follow.listing import (
+    Signature,
+    being_written,
+    identity,
+    rotated_from,
+    signature,
+)
 from granules_plugins.datasets.options import warn
+from granules_plugins.datasets.packing import packing
 from granules_plugins.datasets.paths import compressed, naming
 
 WINDOW = 4096  # the bytes compared, at the top of a file and before the place reached
 LONGEST_TOP = 1 << 20
+SETTLE = 2.0  # seconds that a closed file must stay unchanged, if its last line has no end
 
 
 class OpenFile:
@@ -33,13 +42,43 @@ class OpenFile:
     def top(self, size: int) -> bytes:
         return self.read(0, size)
 
+    def hole(self) -> int:
+        """The length of the NULs at the top.
+
+        A writer that keeps its own offset leaves them, once its file has been truncated.
+        """
+        start, size = 0, 1
+        while (chunk := self.read(start, size)) and not chunk.lstrip(b"\0"):
+            start, size = self._next_data(start + len(chunk)), 1 << 20
+        return start + len(chunk) - len(chunk.lstrip(b"\0"))
+
+    def _next_data(self, start: int) -> int:
+        try:
+            return os.lseek(self.descriptor, start, os.SEEK_DATA)
+        except OSError:
+            return start
+
+    def wait(self) -> float:
+        """The seconds until a last line with no line end may be taken as whole."""
+        quiet = time.time() - os.fstat(self.descriptor).st_mtime
+        if abs(quiet) < SETTLE:
+            return SETTLE - quiet
+        if (busy := being_written(self.descriptor)) is None:
+            return 0 if rotated_from(self.path) else inf
+        return SETTLE if busy else 0
+
     def key(self, lines: int) -> int | None:
         """A checksum of the first lines, which copying and packing keep; None until they exist."""
+        if hole := self.hole():
+            lines = 1  # no header follows a hole
         for size in WINDOW, LONGEST_TOP:
-            top = self.top(size)
-            found = [line for line in top.splitlines(True) if line.endswith((b"\n", b"\r"))]
-            if len(found) >= lines:
-                return zlib.crc32(b"\n".join(line.rstrip(b"\r\n") for line in found[:lines]))
+            top = self.read(hole, size)
+            found = top.splitlines()
+            unended = not top.endswith((b"\n", b"\r"))
+            if len(found) - unended >= lines:
+                return zlib.crc32(b"\n".join(found[:lines]))
+        if len(found) == lines and len(top) < LONGEST_TOP and (self.ended or not self.wait()):
+            return zlib.crc32(b"\n".join(found))
         return zlib.crc32(top) if len(top) == LONGEST_TOP or (top and self.ended) else None
 
     def close(self) -> None:
@@ -47,7 +86,7 @@ class OpenFile:
 
 
 class _Packed(OpenFile):
-    """Reads forward through what is there of a gzip file, keeping the last stretch."""
+    """Reads forward through what is there of a packed file, keeping the last stretch."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -58,7 +97,7 @@ class _Packed(OpenFile):
 
     def _rewind(self) -> None:
         self._raw.seek(0)
-        self._stream = gzip.GzipFile(fileobj=self._raw)
+        self._stream = packing(self.path).open(self._raw)
         self._start, self._held = 0, bytearray()
         self._dry = self._whole = False
 
@@ -80,6 +119,12 @@ class _Packed(OpenFile):
                 self._start += spare
         self.ended = self._whole and start + size >= self._start + len(self._held)
         return bytes(self._held[start - self._start : start - self._start + size])
+
+    def _next_data(self, start: int) -> int:
+        return start
+
+    def wait(self) -> float:
+        return inf  # its format marks its end
 
     def top(self, size: int) -> bytes:
         if len(self._top) < size:

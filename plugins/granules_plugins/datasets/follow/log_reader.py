@@ -3,14 +3,15 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from granules import DatasetError
 from granules.plugin import Batch, Reader
 from granules_plugins.datasets.follow.listing import Stats, signature, watch_paths
-from granules_plugins.datasets.follow.log_file import WINDOW, Log
+from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile
 from granules_plugins.datasets.follow.rotation import Tracker
-from granules_plugins.datasets.follow.watcher import Watch
+from granules_plugins.datasets.follow.watcher import Pace, Watch
 from granules_plugins.datasets.paths import Paths
 from granules_plugins.datasets.text.blocks import BLOCK, LONGEST_LINE, Excerpt, TextFile
 from granules_plugins.datasets.text.partitions import Span, SpanReader, warn_of_skipped
@@ -47,7 +48,7 @@ class LogReader(Reader):
         self, dataset: Format, share: dict[str, int], cursor: Any, notify: Callable[[], None]
     ) -> None:
         self._dataset, self._notify = dataset, notify
-        self._tracker = Tracker(dataset.paths.patterns(), share, dataset.telling_lines, cursor)
+        self._tracker = Tracker(dataset.paths, share, dataset.telling_lines, cursor)
         self._todo: deque[tuple[Log, int]] = deque()
         self._piece: _Piece | None = None
         self._size = BLOCK
@@ -55,6 +56,7 @@ class LogReader(Reader):
         self._first_skipped = ""
         self._failure: DatasetError | None = None
         self._news = True
+        self._pace = Pace()
         self._strays: Watch | None = None
         first = cursor is None and not share["index"]
         self._watch = watch_paths(dataset.paths, True, self._heard, first)
@@ -68,8 +70,10 @@ class LogReader(Reader):
             raise self._failure.with_traceback(None)
         records: list[Any] = []
         try:
-            if scanned := not self._todo:
-                self._scan()
+            scanned = not self._todo
+            if scanned and (wait := self._pace.run(self._scan)) < inf:
+                self._watch.again(wait)
+                return Batch([], self._tracker.cursor(), False)
             while self._todo and len(records) < (1 if limit is None else limit):
                 if self._piece or self._fetch():
                     records += self._parse(None if limit is None else limit - len(records))
@@ -110,26 +114,27 @@ class LogReader(Reader):
             self._todo.popleft()
             self._tracker.again = 0
             return False
-        back = min(log.offset, WINDOW)
+        offset = log.offset or file.hole()
+        back = min(offset, WINDOW)
         top = file.top(WINDOW)
-        data = file.read(log.offset - back, back + self._size)
+        data = file.read(start := offset - back, back + self._size)
         last, ended = len(data) < back + self._size, file.ended
         # Checked after the read, so that a truncation cannot fall between the two.
         if not log.fits(file, self._dataset.telling_lines):
             return self._start_over()
         if last:
             log.drained = signature(state)
-        first = back + (back > 0 and data[back - 1 : back + 1] == b"\r\n")
         stop = len(data) if ended else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        start, log.unended = log.offset - back, last and max(first, stop) < len(data)
+        if last and data[max(back, stop) :].strip(b"\0") and self._settled(log, file, state):
+            stop = len(data)
+        first = self._after_line_end(log, data[:stop], back) if log.offset else back
+        log.unended = last and max(first, stop) < len(data)
         lines = Excerpt(self._dataset.text(log.path), start + first, data[first:stop])
         span: Span | None = None
-        if lines.data and log.offset:
+        if log.offset and (lines.data or first > back):
             span = Span(lines, lines.start, None, log.layout)
-        elif lines.data and (span := self._dataset.first_span(lines)):
-            if span.layout != self._layout:  # files that are alike share one in the cursor
-                self._layout = span.layout
-            log.layout = self._layout
+        elif lines.data:
+            span = self._first_span(log, lines)
         if span is None:
             self._pass_on(log, last, stuck=True)
             return False
@@ -137,6 +142,43 @@ class LogReader(Reader):
         reader.first_skipped = self._first_skipped
         self._piece = _Piece(log, reader, top if start else data[:WINDOW], data, start, last)
         return True
+
+    def _settled(self, log: Log, file: OpenFile, state: os.stat_result) -> bool:
+        """Whether the file's writer has finished. If it may yet, the file is looked at again."""
+        if 0 < (wait := file.wait()) < inf:
+            log.drained = None
+            self._watch.again(wait)
+        return not wait and signature(os.fstat(file.descriptor)) == signature(state)
+
+    def _after_line_end(self, log: Log, data: bytes, at: int) -> int:
+        """Where the next line starts: the last one read may have lacked its end, or half of it."""
+        if data[at - 1 : at] in b"\r\n":
+            return at + (data[at - 1 : at + 1] == b"\r\n")
+        rest = b"".join(data[at:].splitlines(True)[:1])
+        if rest.rstrip(b"\r\n"):
+            text = self._dataset.text(log.path)
+            error = text.error(
+                text.line_number(log.offset),
+                "the line grew after it was read, when the file had been closed without a line "
+                f"end; write whole lines, and put a line end after byte {log.offset} to go on",
+            )
+            if not text.lenient:
+                raise error
+            self.skipped, self._first_skipped = self.skipped + 1, self._first_skipped or str(error)
+        return at + len(rest)
+
+    def _first_span(self, log: Log, lines: Excerpt) -> Span | None:
+        # After a hole, the writer has gone on where it was, and its header is in the rotated copy.
+        if lines.start and (layout := self._tracker.layout_before(log)):
+            span = Span(lines, 0, None, layout)
+        elif found := self._dataset.first_span(Excerpt(lines, 0, lines.data)):
+            span = found
+        else:
+            return None
+        if span.layout != self._layout:  # files that are alike share one in the cursor
+            self._layout = span.layout
+        log.layout = self._layout
+        return Span(lines, lines.start + span.start, None, log.layout)
 
     def _parse(self, limit: int | None) -> list[Any]:
         assert self._piece
@@ -147,6 +189,7 @@ class LogReader(Reader):
         stuck = offset == log.offset
         end = offset - start
         log.advance(offset, top, data[max(end - WINDOW, 0) : end])
+        self._tracker.advanced(log)
         if not more:
             reader.close()
             log.unended = last and end < len(data)

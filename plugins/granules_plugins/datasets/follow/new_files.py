@@ -1,34 +1,48 @@
-"""The reader of a followed `files` dataset: each file once, when it is whole."""
+"""The reader of a followed `files` dataset: it gives each file once, when it is whole.
 
-import fcntl
+A file is known by its inode, which a rename keeps and which picks its instance. A copy has another
+inode, so every instance also notes what each file is like, and whose it is.
+"""
+
 import os
-import signal
-import sys
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import closing, suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from granules import DatasetError
 from granules.plugin import Batch, Reader
+from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated
 from granules_plugins.datasets.follow.listing import (
     Listing,
     Signature,
-    identity,
+    being_written,
     signature,
     status,
     watch_paths,
 )
+from granules_plugins.datasets.follow.log_file import WINDOW, OpenFile
+from granules_plugins.datasets.follow.watcher import Pace
 from granules_plugins.datasets.paths import Paths
 
 HANDY = 16  # a file is much work, and nothing else happens to an instance during its round
 TAG = 8  # bytes
 RETRY = 0.25  # seconds, since nothing shows when a writer closes a file
+OTHERS, OURS, GIVEN = range(3)
+
+
+class _Seen(NamedTuple):
+    signature: Signature | None
+    tag: bytes
+    likeness: bytes  # a hash of its name, its size and its first and last bytes
+    since: float
 
 
 class NewFileReader(Reader):
-    """Its cursor has a tag for each file that it has given and that is still there."""
+    """Its cursor has, by tag, each file's likeness, time of writing and state."""
 
     def __init__(
         self,
@@ -38,52 +52,95 @@ class NewFileReader(Reader):
         cursor: Any,
         notify: Callable[[], None],
     ) -> None:
-        self._patterns, self._share, self._settle = paths.patterns(), share, settle
-        self._given = dict.fromkeys(_tags(cursor["given"] if cursor else b""))
-        self._missing = set(_tags(cursor["missing"] if cursor else b""))
-        self._known: dict[str, tuple[Signature | None, bytes, float]] = {}
-        self._ready: deque[tuple[str, bytes]] = deque()
-        self._watch = watch_paths(paths, False, notify, cursor is None and not share["index"])
+        self._patterns, self._folders = paths.patterns(), paths.folders()
+        self._share, self._settle, self._notify = share, settle, notify
+        saved = cursor or {"layers": (), "missing": b""}
+        if "given" in saved:  # format 1
+            saved = {**saved, "layers": (dict.fromkeys(_tags(saved["given"]), (b"", 0, GIVEN)),)}
+        self._layers: Layers = saved["layers"]
+        self._missing: bytes = saved["missing"]
+        self._roots: list[bytes] = saved.get("roots", [])
+        self._files: dict[bytes, tuple[bytes, int, int]] = merged(self._layers)
+        self._seen: dict[str, _Seen] = {}
+        self._ready: OrderedDict[str, _Seen] = OrderedDict()
+        self._pace, self._news = Pace(), True
+        self._watch = watch_paths(paths, False, self._heard, cursor is None and not share["index"])
+
+    def _heard(self) -> None:
+        self._news = True
+        self._notify()
 
     def read(self, limit: int | None) -> Batch:
-        if scanned := not self._ready:
-            self._scan()
+        if scanned := self._news or not self._ready:
+            self._watch.again(self._pace.run(self._scan))
         records: list[Path] = []
         while self._ready and len(records) < (HANDY if limit is None else limit):
-            path, tag = self._ready.popleft()
-            if signature(status(path)) != self._known[path][0]:
+            path, seen = self._ready.popitem(last=False)
+            if signature(status(path)) != seen.signature:
                 scanned = False
-            elif tag not in self._given:
-                self._given[tag] = None
+            elif (file := self._files[seen.tag])[2] != GIVEN:
+                self._files[seen.tag] = file = *file[:2], GIVEN
+                self._layers = layered(self._layers, {seen.tag: file})
                 records.append(Path(path))
-        cursor = {"given": b"".join(self._given), "missing": b"".join(sorted(self._missing))}
+        cursor = {"layers": self._layers, "missing": self._missing, "roots": self._roots}
         return Batch(records, cursor, bool(self._ready) or not scanned)
 
     def close(self) -> None:
         self._watch.close()
 
     def _scan(self) -> None:
-        before, self._known = self._known, {}
-        for path, found in Listing(self._patterns, logs=False).files.items():
-            known = before.get(path)
-            if known is None or known[0] != signature(found):
-                known = signature(found), _tag(path, found), time.monotonic()
-            _, tag, since = self._known[path] = known
-            ours = int.from_bytes(tag) % self._share["of"] == self._share["index"]
-            if ours and tag not in self._given:
-                if (wait := self._wait(path, found, since)) > 0:
+        self._news = False
+        files = Listing(self._patterns, logs=False).files
+        self._seen = {path: self._look(path, found) for path, found in files.items()}
+        self._ready = OrderedDict(
+            (path, seen) for path, seen in self._ready.items() if self._seen.get(path) is seen
+        )
+        missing = self._files.keys() - {seen.tag for seen in self._seen.values()}
+        originals = {self._files[tag][0]: self._files[tag] for tag in missing}
+        roots = [
+            self._look(path if os.path.isdir(path) else folder, None).tag
+            for (path, _), folder in zip(self._patterns, self._folders, strict=True)
+        ]
+        copied, self._roots = roots != self._roots, roots
+        for path, seen in self._seen.items():
+            written = files[path].st_mtime_ns
+            known = self._files.get(seen.tag)
+            # In the same folder, a file that is alike but was written later is a new one.
+            if not known and (like := originals.get(seen.likeness)):
+                known = like if copied or like[1] == written else None
+            ours = int.from_bytes(seen.tag) % self._share["of"] == self._share["index"]
+            state = known[2] if known else OURS if ours else OTHERS
+            self._files[seen.tag] = seen.likeness, written, state
+            if state == OURS and path not in self._ready:
+                if (wait := self._wait(path, files[path], seen.since)) > 0:
                     self._watch.again(wait)
                 else:
-                    self._ready.append((path, tag))
+                    self._ready[path] = seen
         # One listing can miss a file that is being renamed, so it takes two to forget one.
-        missing = self._given.keys() - {tag for _, tag, _ in self._known.values()}
-        for tag in missing & self._missing:
-            del self._given[tag]
-        self._missing = missing - self._missing
+        gone = missing.intersection(_tags(self._missing))
+        for tag in gone:
+            del self._files[tag]
+        self._missing, self._layers = b"".join(sorted(missing - gone)), (dict(self._files),)
+
+    def _look(self, path: str, found: os.stat_result | None) -> _Seen:
+        if (seen := self._seen.get(path)) and seen.signature == signature(found):
+            return seen
+        inode, birth, ends = found.st_ino if found else 0, 0, b""
+        with suppress(OSError, DatasetError), closing(OpenFile(path)) as file:
+            inode, birth = file.identity
+            if found:
+                ends = file.top(WINDOW) + file.read(max(found.st_size - WINDOW, 0), WINDOW)
+        name = relocated(path, self._folders, [""] * len(self._folders))
+        likeness = _hash(os.fsencode(f"{name} {found and found.st_size} ") + ends)
+        # The tag stays through a rename, unless a reused inode could not be told from one.
+        tag = _hash(os.fsencode(f"{inode} {birth or path}"))
+        return _Seen(signature(found), tag, likeness, time.monotonic())
 
     def _wait(self, path: str, found: os.stat_result, since: float) -> float:
         """The seconds until a file may be taken as whole."""
-        busy = being_written(path)
+        busy = None
+        with suppress(OSError), closing(OpenFile(path)) as file:
+            busy = being_written(file.descriptor)
         if busy:
             return RETRY
         # A rename sets the time of change but not that of writing. So does a chmod in mid-copy,
@@ -100,36 +157,5 @@ def _tags(joined: bytes) -> list[bytes]:
     return [joined[at : at + TAG] for at in range(0, len(joined), TAG)]
 
 
-def _tag(path: str, found: os.stat_result) -> bytes:
-    """Stays the same through a rename, unless a reused inode could not be told from one."""
-    inode, birth = found.st_ino, 0
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        pass
-    else:
-        inode, birth = identity(descriptor)
-        os.close(descriptor)
-    return blake2b(os.fsencode(f"{inode} {birth or path}"), digest_size=TAG).digest()
-
-
-def being_written(path: str) -> bool | None:
-    """Linux refuses a read lease on a file that is open for writing. None if it cannot tell."""
-    if sys.platform != "linux":
-        return None
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return None
-    try:
-        # A writer that comes while the lease is held sends a signal: let it be one that is ignored.
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except BlockingIOError:
-        # NFS answers the same whenever it has no delegation, but it has no inode generations.
-        return True if identity(descriptor)[1] else None
-    except OSError:
-        return None
-    finally:
-        os.close(descriptor)
-    return False
+def _hash(data: bytes) -> bytes:
+    return blake2b(data, digest_size=TAG).digest()

@@ -1,38 +1,52 @@
 """Keeps track of a partition's followed files as they are made, rotated, copied and packed.
 
 A `Log` stays with its inode for as long as that holds what was read. Otherwise it passes to a copy
-with a rotated name, and the file that it leaves is a new one. A copy is made before its original
-is truncated or removed, so a newcomer that may be one is held back for a while.
+with its own name or a rotated one, and the file that it leaves is a new one. A copy is made before
+its original is truncated or removed, so a newcomer that may be one is held back for a while.
 """
 
 import os
 import re
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
+from math import inf
 from typing import Any
 
+from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated
 from granules_plugins.datasets.follow.listing import (
     Listing,
-    Patterns,
     Signature,
     entries,
     rotated_from,
     signature,
     status,
+    unpacked_name,
 )
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile, open_file
+from granules_plugins.datasets.paths import Paths
 
 MOST_OPEN = 16
 GRACE = 5.0  # seconds that a likely copy is held back, and a removed file is kept open
 
 
 class Tracker:
-    def __init__(self, patterns: Patterns, share: dict[str, int], lines: int, cursor: Any) -> None:
-        self._patterns, self._share, self._lines = patterns, share, lines
-        self._named = {path: at for at, (path, pattern) in enumerate(patterns) if not pattern}
-        self._logs = [Log.restore(mark) for mark in cursor["files"]] if cursor else []
+    def __init__(self, paths: Paths, share: dict[str, int], lines: int, cursor: Any) -> None:
+        self._patterns, self._share, self._lines = paths.patterns(), share, lines
+        self._named = {path: at for at, (path, glob) in enumerate(self._patterns) if not glob}
+        self._folders = paths.folders()
+        self._logs: list[Log] = []
+        self._layers: Layers = ()
+        if cursor:
+            marks = cursor["files"] if "files" in cursor else merged(cursor["layers"]).values()
+            self._logs = list(map(Log.restore, marks))
+            for log in self._logs:
+                path = relocated(log.path, cursor.get("folders", ()), self._folders)
+                log.move(path, log.identity)
+        self._number()
         self._old: tuple[int, ...] | None = cursor["old"] if cursor else None
         self._open: dict[Log, OpenFile] = {}
         self._passed: dict[str, Signature | None] = {}  # not ours, for as long as they stay so
@@ -43,7 +57,19 @@ class Tracker:
         """The seconds after which to scan again, even with no news."""
 
     def cursor(self) -> dict[str, Any]:
-        return {"files": [log.mark() for log in self._logs], "old": self._old}
+        return {"layers": self._layers, "old": self._old, "folders": self._folders}
+
+    def advanced(self, log: Log) -> None:
+        self._layers = layered(self._layers, {self._numbers[log]: log.mark()})
+
+    def layout_before(self, log: Log) -> Any:
+        """The layout of the latest file that a log's path was rotated to."""
+        copies = (old for old in reversed(self._logs) if _related(old.path, log.path))
+        return next((old.layout for old in copies if old.layout), None)
+
+    def _number(self) -> None:
+        self._numbers = {log: number for number, log in enumerate(self._logs)}
+        self._layers = ({number: log.mark() for log, number in self._numbers.items()},)
 
     def file(self, log: Log) -> OpenFile | None:
         file = self._open.pop(log, None) or open_file(log.path)
@@ -69,14 +95,14 @@ class Tracker:
         files = listing.files | listing.rotated
         if self._old is None:  # logs that were rotated before the job began are not wanted
             self._old = tuple(_sum(file) for file in _opened(list(listing.rotated)))
-        homeless = [log for log in lost if not self._find_renamed(log, files)]
-        removed = [log for log in homeless if not self._find_copy(log)]
+        removed = self._find_copies(self._find_renamed(lost, files))
         gone = {log for log in removed if not self._lingers(log)}
         for log in gone:
             log.leave()
             self._release(log)
         self._logs = [log for log in self._logs if log not in gone]
         self._admit(files, listing)
+        self._number()
         self.strays = [self._open[log].descriptor for log in removed if log in self._open]
         self.strays += [log.path for log in self._logs if log.path not in files][-MOST_OPEN:]
         return [log for log in self._logs if log.drained != self._state(log)]
@@ -103,37 +129,58 @@ class Tracker:
         file = self.file(log)
         return file is not None and log.fits(file, self._lines)
 
-    def _find_renamed(self, log: Log, files: dict[str, os.stat_result]) -> bool:
-        inode = log.identity[0]
-        paths = [path for path, found in files.items() if found.st_ino == inode]
-        for file in _opened(paths or _holding(os.path.dirname(log.path), inode)):
-            if file.identity == log.identity and log.fits(file, self._lines):
-                log.move(file.path, file.identity)
-                return True
-        return False
+    def _find_renamed(self, lost: list[Log], files: dict[str, os.stat_result]) -> list[Log]:
+        """Moves logs to the new names of their files, and returns the others."""
+        listed, beside = _by_inode(files), cache(lambda folder: _by_inode(_stats(folder)))
+        left = []
+        for log in lost:
+            inode = log.identity[0]
+            for file in _opened(listed[inode] or beside(os.path.dirname(log.path))[inode]):
+                if file.identity == log.identity and log.fits(file, self._lines):
+                    log.move(file.path, file.identity)
+                    break
+            else:
+                left.append(log)
+        return left
 
-    def _find_copy(self, log: Log) -> bool:
-        """A copy may be packed or renamed during the search, which is then made again."""
-        searched = None
-        while True:
-            beside = entries(os.path.dirname(log.path))
-            paths = [path for path in beside if _related(path, log.path) and os.path.isfile(path)]
-            paths.sort(key=lambda path: (len(path), path))  # a packed copy may be half made
-            if paths == searched:
-                return False
-            if self._adopt(log, searched := paths):
-                return True
+    def _find_copies(self, lost: list[Log]) -> list[Log]:
+        """Moves logs to copies of their files, and returns the others.
 
-    def _adopt(self, log: Log, paths: list[str]) -> bool:
-        taken = {other.identity for other in self._logs}
-        for whole in True, False:
-            for file in _opened(paths):
+        A copy may be packed or renamed during the search, which is then made again.
+        """
+        taken = {log.identity for log in self._logs}
+        searched: dict[Log, list[str]] = {}
+        found: set[Log] = set()
+        todo = lost
+        while todo:
+            beside, again = cache(_by_original), []
+            for log in todo:
+                named = beside(os.path.dirname(log.path))
+                near = {*named[log.path], *named[rotated_from(log.path) or log.path]}
+                # A packed copy may be half made, so the shortest name comes first.
+                paths = sorted(near, key=lambda path: (len(path), path))
+                paths = [path for path in paths if _related(path, log.path)]
+                if paths == searched.get(log):
+                    continue
+                searched[log] = paths
+                if self._adopt(log, paths, taken):
+                    found.add(log)
+                else:
+                    again.append(log)
+            todo = again
+        return [log for log in lost if log not in found]
+
+    def _adopt(self, log: Log, copies: list[str], taken: set[tuple[int, int]]) -> bool:
+        for whole, paths in (True, [log.path, *copies]), (False, copies):
+            for file in _opened([path for path in paths if os.path.isfile(path)]):
                 if file.identity in taken or file.key(self._lines) != log.key:
                     continue
                 if log.fits(file, self._lines) or (
                     not whole and _sum(file) not in (self._old or ()) and _cut_back(log, file)
                 ):
                     self._release(log)
+                    taken.discard(log.identity)
+                    taken.add(file.identity)
                     log.move(file.path, file.identity)
                     return True
         return False
@@ -152,9 +199,14 @@ class Tracker:
     def _admit(self, files: dict[str, os.stat_result], listing: Listing) -> None:
         known = {(log.path, log.identity[0]) for log in self._logs}
         taken = {log.identity for log in self._logs}
-        alike: dict[int, list[Log]] = {}
+        alike: dict[tuple[int, str | None], list[Log]] = defaultdict(list)
+
+        def note(log: Log) -> None:
+            for name in log.path, rotated_from(log.path):
+                alike[log.key, name].append(log)
+
         for log in self._logs:
-            alike.setdefault(log.key, []).append(log)
+            note(log)
         self._passed = {path: was for path, was in self._passed.items() if path in files}
         self._waiting = {path: was for path, was in self._waiting.items() if path in files}
         first = len(self._logs)
@@ -169,15 +221,19 @@ class Tracker:
                     del self._logs[first:]
                     return
                 key = file.key(self._lines)
+                if key is None and files[path].st_size:  # its first line may never get an end
+                    self._soon(file.wait() or inf)
+                    key = file.key(self._lines)
                 if key is None or file.identity in taken:
                     continue
+                originals = [log for name in _originals(path) for log in alike[key, name]]
                 rotated = path in listing.rotated
                 if not self._owns(path, key) or (rotated and _sum(file) in (self._old or ())):
                     self._passed[path] = now
-                elif not self._held_back(file, now, alike.get(key, []), rotated):
+                elif not self._held_back(file, now, originals, rotated):
                     taken.add(file.identity)
                     self._logs.append(log := Log(path, file.identity, key))
-                    alike.setdefault(key, []).append(log)
+                    note(log)
                     self.file(log)
         self._logs[first:] = sorted(
             self._logs[first:],
@@ -202,8 +258,11 @@ class Tracker:
             self._waiting[file.path] = now, since
         left = since + GRACE - time.monotonic()
         if left > 0:
-            self.again = left if self.again is None else min(left, self.again)
+            self._soon(left)
         return left > 0
+
+    def _soon(self, delay: float) -> None:
+        self.again = delay if self.again is None else min(delay, self.again)
 
     def _may_copy(self, file: OpenFile, log: Log) -> bool:
         if not _related(file.path, log.path):
@@ -223,29 +282,49 @@ def _opened(paths: list[str]) -> Iterator[OpenFile]:
                 yield file
 
 
-def _holding(folder: str, inode: int) -> list[str]:
-    return [path for path in entries(folder) if (found := status(path)) and found.st_ino == inode]
+def _stats(folder: str) -> dict[str, os.stat_result]:
+    return {path: found for path in entries(folder) if (found := status(path))}
+
+
+def _by_inode(files: dict[str, os.stat_result]) -> dict[int, list[str]]:
+    paths = defaultdict(list)
+    for path, found in files.items():
+        paths[found.st_ino].append(path)
+    return paths
+
+
+def _by_original(folder: str) -> dict[str, list[str]]:
+    copies = defaultdict(list)
+    for path in entries(folder):
+        for original in _originals(path):
+            copies[original].append(path)
+    return copies
 
 
 def _sum(file: OpenFile) -> int:
-    return zlib.crc32(file.top(WINDOW))
+    return zlib.crc32(file.read(file.hole(), WINDOW))
 
 
 def _age(path: str) -> int:
     """Orders files of one time: `app.log.2` is older than `app.log.1`."""
-    found = re.search(r"\.(\d{1,3})(\.gz)?$", path)
+    found = re.search(r"\.(\d{1,3})$", unpacked_name(path))
     return -int(found[1]) - 1 if found else -(rotated_from(path) is not None)
+
+
+def _originals(copy: str) -> set[str]:
+    """The names that rotation might have made this one of."""
+    plain = unpacked_name(copy)
+    names = {plain, copy.removesuffix(".old"), rotated_from(copy) or copy}
+    for stem, ending in os.path.splitext(plain), (plain, ""):  # as in app-2.log
+        for found in re.finditer(r"[._-](?=\d[\d_T:.-]*$)", stem):
+            names.add(stem[: found.start()] + ending)
+    return names - {copy}
 
 
 def _related(copy: str, original: str) -> bool:
     """Whether one name is what rotation might make of the other."""
-    if copy == original:
-        return False
     log = rotated_from(original) or original
-    if rotated_from(copy) == log or copy in (f"{original}.gz", f"{original}.old"):
-        return True
-    stem, ending = map(re.escape, os.path.splitext(original))
-    return bool(re.fullmatch(rf"{stem}[._-]\d[\d_T:.-]*{ending}(\.gz)?", copy))
+    return copy != original and (original in _originals(copy) or rotated_from(copy) == log)
 
 
 def _cut_back(log: Log, copy: OpenFile) -> bool:
@@ -255,7 +334,7 @@ def _cut_back(log: Log, copy: OpenFile) -> bool:
     size = 0
     while chunk := copy.read(size, 1 << 20):
         size += len(chunk)
-    if size >= WINDOW and _sum(copy) != log.top:
+    if size >= WINDOW and zlib.crc32(copy.top(WINDOW)) != log.top:
         return False
     log.advance(size, copy.top(WINDOW), copy.read(max(size - WINDOW, 0), WINDOW))
     return True

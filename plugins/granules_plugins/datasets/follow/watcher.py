@@ -14,6 +14,7 @@ from math import inf
 PERIOD = 0.02
 SHARE_OF_A_CORE = 0.012
 LONGEST_PAUSE = 1.0
+CHEAP_SCAN = 0.1  # seconds of work
 
 _UNKNOWN = object()
 
@@ -29,6 +30,23 @@ class Probe(ABC):
         """Frees what it holds."""
 
 
+class Pace:
+    """Keeps the scans of a large folder to a share of the time, however often files arrive."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def run(self, scan: Callable[[], None]) -> float:
+        """Scans and returns infinity or, if it is too soon, returns the seconds to wait."""
+        if (wait := self._due - time.monotonic()) > 0:
+            return wait
+        began = time.thread_time()
+        scan()
+        cost = time.thread_time() - began
+        self._due = time.monotonic() + 4 * cost if cost > CHEAP_SCAN else 0
+        return inf
+
+
 class Watch:
     """Calls `notify` when the probe of `key` sees a change, and once when it first looks."""
 
@@ -42,7 +60,7 @@ class Watch:
         self._watcher.add(self)
 
     def again(self, delay: float = 0) -> None:
-        """Asks for a `notify` after a delay, news or not, once the probe can tell."""
+        """Asks for a `notify` after a delay, which may be infinite, once the probe can tell."""
         with self._watcher.changed:
             self.due = min(self.due, time.monotonic() + delay)
 

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -10,49 +11,74 @@ import numpy as np
 
 from granules import DatasetError
 from granules.plugin import Batch, Reader
+from granules_plugins.datasets.follow.cursors import layered, merged, relocated
 from granules_plugins.datasets.follow.listing import Listing, Signature, signature, watch_paths
 from granules_plugins.datasets.follow.log_file import OpenFile, open_file
+from granules_plugins.datasets.follow.watcher import Pace
 from granules_plugins.datasets.npy.header import BATCH_BYTES, Array, Header
 from granules_plugins.datasets.paths import Paths, compressed
 
 
 class ArrayFollower(Reader):
-    """Its cursor has, for each path, the rows read and a checksum of the last."""
+    """Its cursor has, for each file, the rows read and a checksum of the last.
+
+    A file goes by the path that it would have had when the job began, wherever its folder is now.
+    """
 
     def __init__(
-        self, paths: Paths, share: dict[str, int], cursor: Any, notify: Callable[[], None]
+        self, paths: Paths, share: dict[str, Any], cursor: Any, notify: Callable[[], None]
     ) -> None:
         self._patterns, self._share = paths.patterns(), share
-        self._places: dict[str, tuple[int, int]] = dict(cursor["files"]) if cursor else {}
+        self._folders = paths.folders()
+        self._layers = cursor.get("layers", [cursor.get("files")]) if cursor else ()
+        self._places: dict[str, tuple[int, int]] = merged(self._layers)
         self._drained: dict[str, Signature | None] = {}
+        self._todo: deque[tuple[str, Signature | None]] = deque()
         self._empty: Array = np.empty(0)
         self._watch = watch_paths(paths, True, notify, cursor is None and not share["index"])
+        self._pace = Pace()
 
     def read(self, limit: int | None) -> Batch:
-        files = Listing(self._patterns, logs=False).files
-        self._drained = {path: was for path, was in self._drained.items() if path in files}
-        self._places = {path: was for path, was in self._places.items() if path in files}
-        for path, found in files.items():
-            ours = zlib.crc32(os.fsencode(path)) % self._share["of"] == self._share["index"]
-            if not ours or self._drained.get(path) == signature(found):
-                continue
+        if scanned := not self._todo:
+            self._watch.again(self._pace.run(self._scan))
+        while self._todo:
+            path, state = self._todo.popleft()
             if compressed(path):
                 raise DatasetError(f"{path}: a packed array cannot be followed")
             if file := open_file(path):
                 with closing(file):
-                    rows = self._take(file, limit) if _has_header(file) else self._empty
+                    rows, last = self._take(file, limit)
                 if len(rows):
-                    return Batch(rows, {"files": dict(self._places)}, True)
-            self._drained[path] = signature(found)
-        return Batch(self._empty, {"files": dict(self._places)}, False)
+                    if not last:
+                        self._todo.appendleft((path, state))
+                    return Batch(rows, {"layers": self._layers}, True)
+            self._drained[path] = state
+        return Batch(self._empty, {"layers": self._layers}, not scanned)
 
     def close(self) -> None:
         self._watch.close()
 
-    def _take(self, file: OpenFile, limit: int | None) -> Array:
-        header = Header.read(file.descriptor, file.path)
+    def _name(self, path: str) -> str:
+        return relocated(path, self._folders, self._share.get("folders", self._folders))
+
+    def _scan(self) -> None:
+        files = Listing(self._patterns, logs=False).files
+        names = {self._name(path): path for path in files}
+        self._drained = {path: was for path, was in self._drained.items() if path in files}
+        self._places = {name: was for name, was in self._places.items() if name in names}
+        self._layers = (dict(self._places),)
+        for name, path in names.items():
+            ours = zlib.crc32(os.fsencode(name)) % self._share["of"] == self._share["index"]
+            if ours and self._drained.get(path) != (state := signature(files[path])):
+                self._todo.append((path, state))
+
+    def _take(self, file: OpenFile, limit: int | None) -> tuple[Array, bool]:
+        """The next rows, and whether they are the last that the file has now."""
+        if (header := Header.read(file.descriptor, file.path)) is None:
+            return self._empty, True
+        name = self._name(file.path)
         width, present = header.row_bytes, header.present(file.descriptor)
-        done, check = self._places.get(file.path, (0, 0))
+        done, check = self._places.get(name, (0, 0))
         start = header.size + done * width
         if done > present or (done and zlib.crc32(file.read(start - width, width)) != check):
             raise DatasetError(
@@ -62,12 +88,8 @@ class ArrayFollower(Reader):
         most = (1 << 30 if limit else BATCH_BYTES) // max(width, 1) or 1
         count = min(present - done, most, limit or most)
         if not count:
-            return self._empty
+            return self._empty, True
         data = bytearray(file.read(start, count * width))
-        self._places[file.path] = done + count, zlib.crc32(data[-width:])
-        return np.ndarray((count, *header.row), header.dtype, data)
-
-
-def _has_header(file: OpenFile) -> bool:
-    top = file.top(1 << 16)
-    return b"\n" in top[10:] or len(top) == 1 << 16
+        self._places[name] = done + count, zlib.crc32(data[-width:])
+        self._layers = layered(self._layers, {name: self._places[name]})
+        return np.ndarray((count, *header.row), header.dtype, data), done + count == present

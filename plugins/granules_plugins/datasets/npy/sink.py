@@ -29,10 +29,12 @@ class NpySink(FileSink):
             return
         if self._form is None:
             with self.output.locked() as descriptor:
-                if not os.fstat(descriptor).st_size:
+                if os.fstat(descriptor).st_size:
+                    self._form = _header(descriptor, self._path)
+                else:
                     header = Header.new(rows.dtype, rows.shape[1:])
                     self.output.append(descriptor, header.encode(self._path), 0)
-                self._form = Header.read(descriptor, self._path)
+                    self._form = header
         self.hold(self._cast(rows, self._form).tobytes(), len(rows))
 
     def frame(self, descriptor: int, data: bytes, records: int) -> tuple[bytes, bytes]:
@@ -40,7 +42,7 @@ class NpySink(FileSink):
         path, size = self._path, os.fstat(descriptor).st_size
         if not size:
             return self._form._replace(rows=records).encode(path) + data, b""
-        header = Header.read(descriptor, path)
+        header = _header(descriptor, path)
         if header[:2] != self._form[:2]:
             raise DatasetError(f"{path}: the file was replaced by one with other rows")
         if size < header.end:
@@ -81,7 +83,7 @@ class NpySink(FileSink):
                 if np.array_equal(cast, rows, nan) and np.array_equal(back, rows, nan):
                     return cast
         raise DatasetError(
-            f"{self._path}: its rows are {form.dtype} of shape {form.row}, which cannot hold "
+            f"{self._path}: its rows are {form.form}, which cannot hold "
             f"these, of {rows.dtype} and shape {rows.shape[1:]}"
         )
 
@@ -95,10 +97,16 @@ class ArrayReplacement(FileReplacement):
         header = Header.new(np.dtype(float), ())
         for path in models:
             with suppress(OSError, DatasetError), open(path, "rb") as file:
-                header = Header.new(*Header.read(file.fileno(), path)[:2])
+                header = Header.new(*_header(file.fileno(), path)[:2])
                 break
         with open(draft, "wb") as file:
             file.write(header.encode(draft))
+
+
+def _header(descriptor: int, path: str) -> Header:
+    if (header := Header.read(descriptor, path)) is None:
+        raise DatasetError(f"{path}: the file is truncated")
+    return header
 
 
 def _refuse_packed(path: str) -> None:

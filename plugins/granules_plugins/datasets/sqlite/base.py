@@ -5,7 +5,7 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -28,12 +28,14 @@ class Locked(Exception):
 class Database:
     """A connection that never waits inside SQLite, where no cancel could reach it."""
 
-    def __init__(self, path: str, write: bool = False) -> None:
-        self.path = path
+    def __init__(self, path: str, write: bool = False, at: str | None = None) -> None:
+        """With `at`, that file is opened in the place of `path`. "" is a temporary one."""
+        self.path, self._write = path, write
         if not write and not os.path.isfile(path):
             cause = "not a database file" if os.path.exists(path) else "no such file"
             raise DatasetError(f"{path}: {cause}")
-        address = f"file:{escape(os.fsencode(path))}?mode={'rwc' if write else 'ro'}"
+        location = escape(os.fsencode(path if at is None else at))
+        address = f"file:{location}?mode={'rwc' if write else 'ro'}"
         with self.naming():
             self.connection = sqlite3.connect(
                 address, uri=True, timeout=0, isolation_level=None, check_same_thread=False
@@ -44,10 +46,20 @@ class Database:
         try:
             yield
         except (sqlite3.Error, OverflowError) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+            code = getattr(error, "sqlite_errorcode", 0)
+            if code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
                 raise Locked from None
-            raise DatasetError(f"{self.path}: {error}") from None
+            if code != sqlite3.SQLITE_READONLY_ROLLBACK:
+                raise DatasetError(f"{self.path}: {error}") from None
+            if self._write:
+                raise DatasetError(
+                    f"{self.path}: a writer died in a transaction, and undoing that needs write "
+                    "permission; open the database once as a user who has it"
+                ) from None
+            # A dead writer left a hot journal, which the first read that may write rolls back.
+            with closing(Database(self.path, write=True)) as writable:
+                writable.rows("PRAGMA schema_version")
+            raise Locked from None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -65,7 +77,8 @@ class Database:
         try:
             self.patiently(lambda: self.rows("BEGIN IMMEDIATE"), timeout)
             yield
-            self.patiently(lambda: self.rows("COMMIT"), timeout)
+            if self.connection.in_transaction:
+                self.patiently(lambda: self.rows("COMMIT"), timeout)
         finally:
             self.connection.rollback()
 
@@ -90,7 +103,7 @@ class Database:
         return {name: (kind, sql) for name, kind, sql in sorted(rows)}
 
     def columns(self, table: str, schema: str = "main") -> list[str]:
-        """Those that can be written. None if there is no such table."""
+        """Those that can be written. There are none if it is missing."""
         rows = self.rows("SELECT name FROM pragma_table_info(?, ?)", [table, schema])
         return [name for (name,) in rows]
 
@@ -102,14 +115,19 @@ class Database:
         )
         return [statement for (statement,) in self.rows(sql, [table])]
 
+    def define(self, table: str, statements: list[str]) -> None:
+        """Makes a table, unless it is there."""
+        for statement in [] if self.columns(table) else statements:
+            self.rows(statement)
+
     def patiently(self, attempt: Callable[[], T], timeout: float) -> T:
         deadline = time.monotonic() + timeout
         while True:
             try:
                 return attempt()
-            except Locked:
+            except Locked as lock:
                 if time.monotonic() >= deadline:
-                    raise self.still_locked(timeout) from None
+                    raise self.still_locked(timeout) from lock
             time.sleep(PAUSE)
 
     def still_locked(self, timeout: float) -> DatasetError:
@@ -142,6 +160,8 @@ class Relation:
         """A name for the rowid that no column hides, if the rows have one."""
         self.alias: str | None = None
         """The INTEGER PRIMARY KEY."""
+        self.keys: list[str] = []
+        """The columns of the primary key."""
         self.never_reused = False
         if request.table is None:
             self.label, self.sql = "the query", f"(\n{request.query}\n)"
@@ -150,6 +170,11 @@ class Relation:
             self.label, self.sql = f"table {request.table!r}", f"main.{quote(request.table)}"
             self._describe_table(database, request.table)
         self.cursor = self._column(database, request.cursor)
+
+    @property
+    def sort_key(self) -> str:
+        # The plus drops the column's affinity, under which a bound might compare as another type.
+        return f"+{quote(self.cursor or self.names[0])} COLLATE BINARY"
 
     def bind(self, sql: str, *values: Any) -> tuple[str, Parameters]:
         """`SELECT`'s tail, with a value for each `\\0`, beside the query's own parameters."""
@@ -195,6 +220,8 @@ class Relation:
             )
         kind, definition = tables[name]
         self.names = database.names(f"SELECT * FROM {self.sql}")
+        keys = database.rows("SELECT name FROM pragma_table_info(?) WHERE pk", [name])
+        self.keys = [key for (key,) in keys]
         free = [word for word in ("rowid", "_rowid_", "oid") if not find(word, self.names)]
         if kind != "table" or not free:
             return
@@ -203,10 +230,9 @@ class Relation:
         except DatasetError:
             return
         self.rowid = free[0]
-        keys = database.rows("SELECT name FROM pragma_table_info(?) WHERE pk", [name])
         indexed = database.rows("SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'", [name])
         if len(keys) == 1 and not indexed:
-            self.alias = keys[0][0]
+            self.alias = self.keys[0]
             bare = re.sub(r"""(?s)'.*?'|".*?"|`.*?`|\[.*?]|--[^\n]*|/\*.*?\*/""", " ", definition)
             self.never_reused = bool(re.search(r"(?i)\bAUTOINCREMENT\b", bare))
 

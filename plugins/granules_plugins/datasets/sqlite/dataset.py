@@ -12,9 +12,10 @@ from granules_plugins.datasets.options import flag, refuse_unknown, seconds
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
 from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable
-from granules_plugins.datasets.sqlite.read import RangeReader, SnapshotReader, divide
+from granules_plugins.datasets.sqlite.partitions import divide
+from granules_plugins.datasets.sqlite.read import RangeReader, RowsReader, SnapshotReader
 from granules_plugins.datasets.sqlite.replace import TableReplacement
-from granules_plugins.datasets.sqlite.sink import TableSink
+from granules_plugins.datasets.sqlite.sink import TableRehearsal, open_table
 
 _OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout"]
 
@@ -58,9 +59,7 @@ class SqliteDataset(Dataset):
             )
         with closing(Database(request.path)) as database:
             if not self.follow:
-                return database.patiently(
-                    lambda: divide(database, request, instances), request.timeout
-                )
+                return divide(database, request, instances)
             with suppress(Locked):  # the readers check it too
                 check_followable(request, Relation(database, request))
         return one_each(instances)
@@ -70,6 +69,8 @@ class SqliteDataset(Dataset):
             return TableFollower(self._request, partition.detail, cursor, notify)
         if partition.detail["by"] == "rowid":
             return RangeReader(self._request, partition.detail, cursor, partition.weight)
+        if partition.detail["by"] == "rows":
+            return RowsReader(partition.detail, cursor)
         return SnapshotReader(self._request, partition.detail, cursor)
 
     def exists(self, instances: int) -> bool:
@@ -82,7 +83,11 @@ class SqliteDataset(Dataset):
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         table = self._table()
-        return TableSink(self._paths.output(index), table, writer, self._request.timeout)
+        return open_table(self._paths.output(index), table, writer, self._request.timeout)
+
+    def rehearsal(self, index: int, instances: int) -> Sink:
+        table, path = self._table(), self._paths.target(index)
+        return TableRehearsal(path, path, table, self._request.timeout)
 
     def replacement(self, name: str, instances: int) -> Replacement:
         return TableReplacement(self._paths, name, instances, self._table(), self._request.timeout)

@@ -2,7 +2,8 @@
 
 The cursor has the last value read, digests of the rows read that have it, and the number of rows
 below it. The digests tell a new row with that value from an old one, and show a rowid that has been
-reused or renumbered. The number shows a row that came in behind the cursor.
+reused or renumbered. The number shows a row that came in behind the cursor. Deletes can hide that,
+so the cursor also has the latest values read, and the highest rowid that the table had.
 """
 
 import os
@@ -26,6 +27,7 @@ from granules_plugins.datasets.sqlite.base import (
 )
 
 MOST_TIES = 10_000
+RECENT = 128  # values
 CHEAP = 0.002  # seconds of work that may be spent on counting after every commit
 _FIX = "give it an INTEGER PRIMARY KEY AUTOINCREMENT column"
 
@@ -50,6 +52,7 @@ class TableFollower(Reader):
     ) -> None:
         self._request, self._share = request, share
         self._cursor: dict[str, Any] = cursor or {"last": None, "ties": b"", "below": 0, "width": 0}
+        self._cursor = {"floor": self._cursor["last"], "recent": [], "top": None, **self._cursor}
         self._database = Database(request.path)
         self._inode = _inode(request.path)
         self._schema: int | None = None
@@ -70,6 +73,7 @@ class TableFollower(Reader):
                 handy = HANDY * (8 if self._relation.cursor else 1)
                 limit = handy if limit is None else min(limit, 1 << 62)
                 rows, cursor = self._next(limit)
+                self._check_behind()
                 if not (more := len(rows) == limit):
                     cursor = self._audit(cursor)
         except Locked:
@@ -119,7 +123,29 @@ class TableFollower(Reader):
             )
         width = len(self._relation.names)
         ties = b"".join(digest(row[:width]) for row in known)
-        return rows + later, {"last": last, "ties": ties, "below": below, "width": width}
+        cursor = {**self._cursor, "last": last, "ties": ties, "below": below, "width": width}
+        recent = cursor["recent"] + [row[-1] for row in (rows + later)[-RECENT - 1 :]]
+        if len(recent) > RECENT:
+            cursor["floor"] = recent[-RECENT - 1]
+        cursor["recent"] = recent[-RECENT:]
+        relation = self._relation
+        if relation.rowid and relation.cursor and relation.cursor not in relation.keys:
+            sql = f"SELECT max({relation.rowid}) FROM {relation.sql}"
+            cursor["top"] = self._database.value(sql)
+        return rows + later, cursor
+
+    def _check_behind(self) -> None:
+        """Looks behind the cursor for a row that was not read: close to it, or with a new rowid."""
+        key, rowid = _key(self._relation), self._relation.rowid
+        last, floor, recent, top = map(self._cursor.get, ("last", "floor", "recent", "top"))
+        if last is None:
+            return
+        above, values = ("", []) if floor is None else (f"AND {key} > \0", [floor])
+        near = self._select(f"{key} < \0 {above} LIMIT {RECENT + 1}", last, *values)
+        if Counter(row[-1] for row in near) - Counter(recent):
+            raise self._late(last)
+        if rowid and top and self._select(f"{rowid} > \0 AND +{key} < \0 LIMIT 1", top, last):
+            raise self._late(last)
 
     def _ties(self, last: Any, width: int) -> tuple[list[Any], list[Any]]:
         """The rows with the last value: those read, and those not. Added columns do not count."""
@@ -149,20 +175,24 @@ class TableFollower(Reader):
             self._watch.again(wait)
             return cursor
         began, relation, last = time.thread_time(), self._relation, cursor["last"]
-        key, name = _key(relation), relation.cursor or relation.alias or "rowid"
+        key, name = _key(relation), relation.cursor
         if relation.cursor and self._select(f"{key} ISNULL LIMIT 1"):
             raise self._error(f"has a row whose {name!r} is NULL, which a cursor never reaches")
         count = f"SELECT count(*) FROM {relation.sql}"  # with no WHERE it need not visit the rows
         ahead = self._database.value(*relation.bind(f"{count} WHERE {key} >= \0", last))
         below = self._database.value(*relation.bind(count)) - ahead
         if below > cursor["below"]:
-            raise self._error(
-                f"has a new row whose {name!r} is below {last!r}, which was already read; "
-                "follow a column that increases in the order of commits"
-            )
+            raise self._late(last)
         cost = time.thread_time() - began
         self._audit_due = time.monotonic() + 100 * cost if cost > CHEAP else 0
         return {**cursor, "below": below}
+
+    def _late(self, last: Any) -> DatasetError:
+        name = self._relation.cursor or self._relation.alias or "rowid"
+        return self._error(
+            f"has a new row whose {name!r} is below {last!r}, which was already read; "
+            "follow a column that increases in the order of commits"
+        )
 
     def _error(self, cause: str) -> DatasetError:
         return DatasetError(f"{self._request.path}: {self._relation.label} {cause}")

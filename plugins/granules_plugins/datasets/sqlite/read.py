@@ -1,94 +1,35 @@
-"""Reading SQLite without following it.
+"""The readers of SQLite partitions that are not followed.
 
 No lock is held between reads, since that would stop writers, and the job may be one. A table is
-paged by rowid. Anything else is first copied to a temporary table, which is paged instead.
+paged by rowid. Anything else is paged from a copy.
 """
 
-import re
+import pickle
 import time
-import zlib
 from abc import abstractmethod
-from itertools import pairwise
 from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Batch, Partition, Reader
-from granules_plugins.datasets.sqlite.base import (
-    HANDY,
-    PAUSE,
-    Database,
-    Locked,
-    Relation,
-    Request,
-    digest,
-    quote,
-)
-
-SAMPLE = 1000  # the rows that go into a version: all of them would double the time of a read
+from granules.plugin import Batch, Reader
+from granules_plugins.datasets.sqlite.base import HANDY, Database, Locked, Relation, Request, digest
 
 
-def divide(database: Database, request: Request, instances: int) -> list[Partition]:
-    with database.transaction():
-        relation = Relation(database, request)
-        count = database.value(*relation.bind(f"SELECT count(*) FROM {relation.sql}"))
-        if not count:
-            return []
-        pieces = min(instances, count)
-        cuts = [number * count // pieces for number in range(pieces + 1)]
-        if relation.rowid and not relation.cursor:
-            return _by_rowid(database, relation, cuts)
-        if re.search(r"(?i)\brandom(blob)?\s*\(", request.query or ""):  # it must run only once
-            return [Partition("all", count, {"by": "value", "from": None, "below": None})]
-        return _by_value(database, relation, cuts)
+class RowsReader(Reader):
+    """Reads a partition that holds its own rows. Its cursor is the number given."""
 
+    def __init__(self, detail: dict[str, Any], cursor: int | None) -> None:
+        self._names, self._cursor = detail["names"], cursor or 0
+        self._rows = pickle.loads(detail["rows"])
 
-def _by_rowid(database: Database, relation: Relation, cuts: list[int]) -> list[Partition]:
-    rowid, table = relation.rowid, relation.sql
-    starts = [database.value(f"SELECT min({rowid}) FROM {table}")]
-    for before, cut in pairwise(cuts[:-1]):
-        sql = f"SELECT {rowid} FROM {table} WHERE {rowid} >= ? ORDER BY {rowid} LIMIT 1 OFFSET ?"
-        starts.append(database.value(sql, [starts[-1], cut - before]))
-    (top,) = database.rows(f"SELECT *, {rowid} FROM {table} ORDER BY {rowid} DESC LIMIT 1")
-    schema = database.value("PRAGMA schema_version")
-    common = {"by": "rowid", "schema": schema, "top": (top[-1], digest(top))}
-    version = *_version(database, relation, cuts[-1]), digest(top)
-    ends = [*(start - 1 for start in starts[1:]), top[-1]]
-    return [
-        Partition(f"rowid {first}", high - low, {**common, "first": first, "last": last}, version)
-        for first, last, (low, high) in zip(starts, ends, pairwise(cuts), strict=True)
-    ]
+    def read(self, limit: int | None) -> Batch:
+        rows = self._rows[self._cursor : self._cursor + (limit or HANDY)]
+        self._cursor += len(rows)
+        self.progress = self._cursor / max(len(self._rows), 1)
+        records = [dict(zip(self._names, row, strict=True)) for row in rows]
+        return Batch(records, self._cursor, self._cursor < len(self._rows))
 
-
-def _by_value(database: Database, relation: Relation, cuts: list[int]) -> list[Partition]:
-    """Ranges of one column's values: unlike row numbers, they stay put while others write."""
-    bounds: list[Any] = []
-    if inner := ", ".join(str(cut + 1) for cut in cuts[1:-1]):
-        key = _key(relation)
-        ranked = f"SELECT {key} AS k, row_number() OVER (ORDER BY {key}) AS n FROM {relation.sql}"
-        sql = f"SELECT k FROM ({ranked}) WHERE n IN ({inner}) AND k NOTNULL ORDER BY n"
-        bounds = list(dict.fromkeys(row[0] for row in database.rows(*relation.bind(sql))))
-    version = _version(database, relation, cuts[-1])
-    return [
-        Partition(f"range {number}", 1, {"by": "value", "from": low, "below": high}, version)
-        for number, (low, high) in enumerate(pairwise([None, *bounds, None]))
-    ]
-
-
-def _version(database: Database, relation: Relation, count: int) -> tuple[int, bytes]:
-    """Made of the rows alone, so that writing to another table leaves it as it is."""
-    with database.naming():
-        sql, values = relation.bind(f"SELECT * FROM {relation.sql} LIMIT {SAMPLE}")
-        rows = database.connection.execute(sql, values)
-        return count, digest([relation.names, *map(_sketch, rows)])
-
-
-def _sketch(row: tuple[Any, ...]) -> bytes:
-    return digest([zlib.crc32(value) if isinstance(value, bytes) else value for value in row])
-
-
-def _key(relation: Relation) -> str:
-    # The plus drops the column's affinity, under which a bound might compare as another type.
-    return f"+{quote(relation.cursor or relation.names[0])} COLLATE BINARY"
+    def close(self) -> None:
+        self._rows = []
 
 
 class _Pager(Reader):
@@ -107,7 +48,6 @@ class _Pager(Reader):
             self._locked_since = self._locked_since or time.monotonic()
             if time.monotonic() - self._locked_since > self.request.timeout:
                 raise self.database.still_locked(self.request.timeout) from None
-            time.sleep(PAUSE)  # the caller tries again at once, and would spin
             return Batch([], self.cursor, True)
         self.cursor, self._locked_since = batch.cursor, None
         return batch
@@ -186,7 +126,7 @@ class SnapshotReader(_Pager):
 
     def _copy(self) -> Relation:
         database, relation = self.database, Relation(self.database, self.request)
-        key, low, high = _key(relation), self.detail["from"], self.detail["below"]
+        key, low, high = relation.sort_key, self.detail["from"], self.detail["below"]
         tests = [f"{key} >= \0"] * (low is not None) + [f"{key} < \0"] * (high is not None)
         sql = f"INSERT INTO temp._granules_rows SELECT * FROM {relation.sql}"
         if tests:

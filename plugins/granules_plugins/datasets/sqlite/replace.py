@@ -2,12 +2,19 @@
 
 import os
 from contextlib import closing
+from functools import partial
 
 from granules import DatasetError
 from granules.plugin import Sink
 from granules_plugins.datasets.paths import Paths
 from granules_plugins.datasets.sqlite.base import Database, fold, quote
-from granules_plugins.datasets.sqlite.sink import WRITERS, WRITERS_DEFINITION, TableSink
+from granules_plugins.datasets.sqlite.sink import (
+    WRITERS,
+    WRITERS_DEFINITION,
+    TableRehearsal,
+    TableSink,
+    open_table,
+)
 from granules_plugins.datasets.write.replace import FileReplacement
 
 
@@ -17,12 +24,17 @@ class TableReplacement(FileReplacement):
             paths,
             f"{name}/{fold(table)!r}",
             instances,
-            lambda path, writer: TableSink(path, table, writer, timeout),
+            lambda path, writer: open_table(path, table, writer, timeout),
         )
         self._table, self._timeout = table, timeout
 
     def draft_sink(self, draft: str, target: str, writer: str | None) -> Sink:
-        return DraftSink(draft, target, self._table, writer, self._timeout)
+        database, prepare = Database(target, True, draft), partial(self._prepare, draft, target)
+        return TableSink(database, self._table, writer, self._timeout, prepare)
+
+    def draft_rehearsal(self, draft: str, target: str) -> Sink:
+        prepare = partial(self._prepare, draft, target)
+        return TableRehearsal(target, draft, self._table, self._timeout, prepare)
 
     def install(self, draft: str, target: str) -> None:
         with closing(Database(target, write=True)) as database:
@@ -62,29 +74,26 @@ class TableReplacement(FileReplacement):
             database.rows(WRITERS_DEFINITION)
             database.rows(f"INSERT INTO main.{WRITERS} SELECT * FROM draft.{WRITERS}")
 
+    def _prepare(self, draft: str, target: str, first: tuple[str, ...]) -> None:
+        """Gives the draft the old table's defaults and constraints, if the records suit it."""
+        if os.path.exists(target):
+            with closing(Database(target)) as old:
+                statements = old.patiently(lambda: self._model(old, first), self._timeout)
+            with closing(Database(draft, write=True)) as new, new.writing(self._timeout):
+                new.define(self._table, statements)
 
-class DraftSink(TableSink):
-    """Takes the target's definition, with its defaults and constraints, if the records suit it."""
-
-    def __init__(
-        self, draft: str, target: str, table: str, writer: str | None, timeout: float
-    ) -> None:
-        super().__init__(draft, table, writer, timeout)
-        self._target, self.place = target, f"{target}, table {table!r}"
-
-    def columns(self, first: tuple[str, ...]) -> list[str]:
-        if not super().columns(first) and os.path.exists(self._target):
-            with closing(Database(self._target)) as target:
-                statements = target.patiently(lambda: self._model(target, first), self.timeout)
-            with self.database.writing(self.timeout):
-                for statement in [] if self.database.columns(self.table) else statements:
-                    self.database.rows(statement)
-        return super().columns(first)
-
-    def _model(self, target: Database, first: tuple[str, ...]) -> list[str]:
-        columns, statements = target.columns(self.table), target.definitions(self.table)
+    def _model(self, old: Database, first: tuple[str, ...]) -> list[str]:
+        columns, statements = old.columns(self._table), old.definitions(self._table)
         if columns and not statements:
-            raise DatasetError(f"{self.place}: a view cannot be replaced")
+            raise DatasetError(f"{old.path}: {self._table!r} is a view, which cannot be replaced")
         given, known = set(map(fold, first)), set(map(fold, columns))
         untyped = columns and statements[0].endswith(f" ({', '.join(map(quote, columns))})")
-        return statements if given == known or (given < known and not untyped) else []
+        if given != known and (untyped or not given < known):
+            return []
+        if "sqlite_sequence" in old.tables():  # AUTOINCREMENT never gives a key twice
+            sql = (
+                "SELECT quote(name), quote(seq) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE"
+            )
+            for name, last in old.rows(sql, [self._table]):
+                statements.append(f"INSERT INTO sqlite_sequence VALUES ({name}, {last})")
+        return statements

@@ -1,13 +1,17 @@
-"""Writing to a table."""
+"""Writing rows to a table, or only checking that they could be written."""
 
+import os
+import re
+from collections.abc import Callable
+from contextlib import closing
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from granules import DatasetError
 from granules.plugin import Sink
 from granules_plugins.datasets.records import converted, keys, listed, quoted
-from granules_plugins.datasets.sqlite.base import Database, fold, quote
+from granules_plugins.datasets.sqlite.base import Database, Locked, fold, quote
 
 MOST_HELD = 100_000  # rows, past which a write flushes
 LAST_WAIT = 1.0  # seconds that `close` gives a lock which a flush has already waited for
@@ -18,26 +22,37 @@ WRITERS_DEFINITION = (
 )
 
 
+Row: TypeAlias = tuple[tuple[str, ...], tuple[Any, ...]]
+Prepare: TypeAlias = Callable[[tuple[str, ...]], None]
+"""Called with the keys of the first record, before the table is looked at."""
+
+
 class TableSink(Sink):
     """Holds rows until a flush, so that the database is locked only while they are inserted."""
 
-    def __init__(self, path: str, table: str, writer: str | None, timeout: float) -> None:
-        self.place = f"{path}, table {table!r}"
-        self.table, self._writer, self.timeout = table, writer, timeout
-        self._held: list[tuple[tuple[str, ...], tuple[Any, ...]]] = []
+    def __init__(
+        self,
+        database: Database,
+        table: str,
+        writer: str | None,
+        timeout: float,
+        prepare: Prepare | None = None,
+    ) -> None:
+        self._database, self._table, self._writer, self._timeout = database, table, writer, timeout
+        self._place, self._prepare = f"{database.path}, table {table!r}", prepare
+        self._held: list[Row] = []
         self._checked: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._waited = self._inserted = False
-        self.database = Database(path, write=True)
+        self._waited = False
         try:
             if writer is not None:
-                self.done = self.database.patiently(self._stored, timeout)
+                self.done = database.patiently(self._stored, timeout)
         except BaseException:
-            self.database.close()
+            database.close()
             raise
         self._total = self.done
 
     def write(self, records: Any) -> None:
-        rows = converted(self.place, listed(self.place, records), _row)
+        rows = converted(self._place, listed(self._place, records), _row)
         if new := [names for names in dict(rows) if names not in self._checked]:
             self._check(new)
         self._held += [(self._checked[names], values) for names, values in rows]
@@ -45,64 +60,73 @@ class TableSink(Sink):
             self.flush()
 
     def flush(self) -> None:
-        self._commit(self.timeout)
+        self._commit(self._timeout)
 
     def close(self) -> None:
         try:
-            self._commit(min(LAST_WAIT, self.timeout) if self._waited else self.timeout)
+            self._commit(min(LAST_WAIT, self._timeout) if self._waited else self._timeout)
         finally:
-            self.database.close()
+            self._database.close()
 
-    def columns(self, first: tuple[str, ...]) -> list[str]:
-        """The table's columns, if it is there. `first` has the keys of the first record."""
-        return self.database.patiently(lambda: self.database.columns(self.table), self.timeout)
+    def _columns(self) -> list[str]:
+        return self._database.patiently(lambda: self._database.columns(self._table), self._timeout)
 
     def _check(self, shapes: list[tuple[str, ...]]) -> None:
-        first = self._held[0][0] if self._held else shapes[0]
-        columns = self.columns(first) or list(first)
+        first = next(iter(self._checked), shapes[0])
+        if self._prepare:
+            self._prepare(first)
+        columns = self._columns() or list(first)
         for names in shapes:
             if len(set(map(fold, names))) < len(names):
-                raise DatasetError(f"{self.place}: the keys {quoted(names)} name a column twice")
+                raise DatasetError(f"{self._place}: the keys {quoted(names)} name a column twice")
             self._refuse_unknown(names, columns)
         self._checked.update(zip(shapes, shapes, strict=True))
 
     def _refuse_unknown(self, names: tuple[str, ...], columns: list[str]) -> None:
         known = set(map(fold, columns))
         if unknown := [name for name in names if fold(name) not in known]:
-            raise DatasetError(f"{self.place}: no column {unknown[0]!r}; it has {quoted(columns)}")
+            raise DatasetError(f"{self._place}: no column {unknown[0]!r}; it has {quoted(columns)}")
 
     def _stored(self) -> int:
-        if WRITERS not in self.database.tables():
+        if WRITERS not in self._database.tables():
             return 0
         sql = f"SELECT done FROM {WRITERS} WHERE writer = ? AND target = ?"
-        return int(self.database.value(sql, [self._writer, self.table]) or 0)
+        return int(self._database.value(sql, [self._writer, self._table]) or 0)
 
     def _commit(self, timeout: float) -> None:
         if not self._held:
             return
-        database = self.database
         self._waited = True
         try:
-            database.patiently(lambda: database.rows("BEGIN IMMEDIATE"), timeout)
-            try:
-                self._insert()
-            except DatasetError as error:  # trying again would fail again, and block later rows
-                count, self._held = len(self._held), []
-                raise DatasetError(f"{error}; none of these {count} row(s) was written") from None
-            database.patiently(lambda: database.rows("COMMIT"), timeout)
-        except BaseException:
-            # A cancel may interrupt just after the commit, and `close` must not repeat it.
-            if not database.connection.in_transaction and self._inserted:
-                self._held = []
-            self._inserted = False
-            database.connection.rollback()
-            raise
+            self._store(timeout)
+        except DatasetError as error:
+            if isinstance(error.__cause__, Locked):
+                raise
+            # Trying again would fail again, and block later rows.
+            count, self._held = len(self._held), []
+            raise DatasetError(f"{error}; none of these {count} row(s) was written") from None
         self._total += len(self._held)
-        self._held, self._waited, self._inserted = [], False, False
+        self._held, self._waited = [], False
 
-    def _insert(self) -> None:
-        database, table = self.database, quote(self.table)
-        if not (columns := database.columns(self.table)):
+    def _store(self, timeout: float) -> None:
+        database, inserted = self._database, False
+        with database.writing(timeout):
+            try:
+                database.rows("PRAGMA defer_foreign_keys = ON")  # rows may come in any order
+                self._insert(database)
+                self._count()
+                inserted = True
+                database.patiently(lambda: database.rows("COMMIT"), timeout)
+            except BaseException as error:
+                # A cancel may interrupt just after the commit, and `close` must not repeat it.
+                committed = inserted and not database.connection.in_transaction
+                if committed and not isinstance(error, DatasetError):
+                    self._held = []
+                raise
+
+    def _insert(self, database: Database) -> None:
+        table = quote(self._table)
+        if not (columns := database.columns(self._table)):
             # Columns with no type keep each value as it is given.
             columns = list(self._held[0][0])
             database.rows(f"CREATE TABLE {table} ({', '.join(map(quote, columns))})")
@@ -112,13 +136,56 @@ class TableSink(Sink):
             sql = f"INSERT INTO {table} ({', '.join(map(quote, names))}) VALUES ({marks})"
             with database.naming():
                 database.connection.executemany(sql, map(itemgetter(1), rows))
-        if self._writer is not None:
-            if self._stored() != self._total:
-                raise DatasetError(f"{self.place}: another process is writing as {self._writer!r}")
-            database.rows(WRITERS_DEFINITION)
-            row = [self._writer, self.table, self._total + len(self._held)]
-            database.rows(f"INSERT OR REPLACE INTO {WRITERS} VALUES (?, ?, ?)", row)
-        self._inserted = True
+
+    def _count(self) -> None:
+        if self._writer is None:
+            return
+        if self._stored() != self._total:
+            raise DatasetError(f"{self._place}: another process is writing as {self._writer!r}")
+        self._database.rows(WRITERS_DEFINITION)
+        row = [self._writer, self._table, self._total + len(self._held)]
+        self._database.rows(f"INSERT OR REPLACE INTO {WRITERS} VALUES (?, ?, ?)", row)
+
+
+class TableRehearsal(TableSink):
+    """Inserts rows into the database `at`, and rolls them back.
+
+    That cannot show a clash with earlier rows that still wait for a checkpoint, so a table with
+    unique keys also gets a temporary twin that keeps them. Foreign keys are not checked, since a
+    row's parent may be waiting too.
+    """
+
+    def __init__(
+        self, path: str, at: str, table: str, timeout: float, prepare: Prepare | None = None
+    ) -> None:
+        super().__init__(Database(path, write=True, at=""), table, None, timeout, prepare)
+        self._at = at
+
+    def _real(self) -> "closing[Database]":
+        at = self._at if os.path.exists(self._at) else ""
+        return closing(Database(self._database.path, write=True, at=at))
+
+    def _columns(self) -> list[str]:
+        with self._real() as real:
+            return real.patiently(lambda: real.columns(self._table), self._timeout)
+
+    def _store(self, timeout: float) -> None:
+        with self._real() as real:
+            if not real.patiently(lambda: real.columns(self._table), timeout):
+                return
+            real.patiently(lambda: real.rows("BEGIN IMMEDIATE"), timeout)
+            self._insert(real)
+            statements = real.definitions(self._table)
+        if re.search(r"(?i)\b(UNIQUE|PRIMARY)\b", " ".join(statements)):
+            with self._database.writing(timeout):
+                self._database.define(self._table, statements)
+                self._insert(self._database)
+
+
+def open_table(path: str, table: str, writer: str | None, timeout: float) -> TableSink:
+    database = Database(path, write=True)
+    database.rows("PRAGMA foreign_keys = ON")
+    return TableSink(database, table, writer, timeout)
 
 
 def _row(record: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:

@@ -59,6 +59,11 @@ class LineDataset(Dataset):
     def exists(self, instances: int) -> bool:
         return self.paths.exists()
 
+    def rehearsal(self, index: int, instances: int) -> Sink:
+        from granules_plugins.datasets.write.sink import rehearsing
+
+        return rehearsing(self.sink(index, instances))
+
     def replacement(self, name: str, instances: int) -> Replacement:
         from granules_plugins.datasets.write.replace import FileReplacement
 

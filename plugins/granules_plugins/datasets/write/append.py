@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from tempfile import TemporaryFile
 from typing import Any
 
 from granules import DatasetError
@@ -46,25 +47,19 @@ class Appender:
 
     def append(self, descriptor: int, data: bytes, records: int, header: bytes = b"") -> None:
         """Adds `data` at the end, and then puts `header` over the start."""
-        start = os.fstat(descriptor).st_size
         if self._writer is None:
-            try:
-                _write(descriptor, data)
-            except OSError:  # a full disk must not leave half a record
-                os.ftruncate(descriptor, start)
-                raise
-            _overwrite(descriptor, header)
+            _extend(descriptor, data, header)
             return
         if self._counts.get(self._writer, 0) != self.done:
             raise DatasetError(f"{self.path}: another process is writing as {self._writer!r}")
         self._counts[self._writer] = self.done + records
+        start = os.fstat(descriptor).st_size
         self._save(descriptor, {"start": start, "header": header.hex()}, data)
         self.done += records
         self._finish(descriptor, data, header)
 
     def _finish(self, descriptor: int, data: bytes, header: bytes) -> None:
-        _write(descriptor, data)
-        _overwrite(descriptor, header)
+        _extend(descriptor, data, header)
         os.fsync(descriptor)
         self._save(descriptor, None, b"")
 
@@ -92,13 +87,34 @@ class Appender:
         state = json.dumps({"format": 1, "done": self._counts, "append": append})
         mode = os.fstat(descriptor).st_mode & 0o666  # it holds records, so it is as private
         new = self._journal + "-new"
-        with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-            file.writelines([state.encode(), b"\n", data])
-            file.flush()
-            os.fsync(file.fileno())
+        created = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        try:
+            with open(created, "wb") as file:
+                file.writelines([state.encode(), b"\n", data])
+                file.flush()
+                os.fsync(created)
+        except OSError:  # it would keep a full disk full
+            os.unlink(new)
+            raise
         os.replace(new, self._journal)
         if append is not None:  # if the other rename is lost, recovery finds the append whole
             sync(os.path.dirname(self.path))
+
+
+class Rehearser(Appender):
+    """Shows a sink the file as it is, but makes none and appends nothing."""
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        if os.path.exists(self.path):
+            with super().locked() as descriptor:
+                yield descriptor
+        else:
+            with naming(self.path), TemporaryFile(dir=os.path.dirname(self.path)) as empty:
+                yield empty.fileno()
+
+    def append(self, descriptor: int, data: bytes, records: int, header: bytes = b"") -> None:
+        pass
 
 
 def journal_of(path: str) -> str:
@@ -127,13 +143,14 @@ def _lock(descriptor: int) -> None:
             pause = min(pause * 2, 0.005)
 
 
-def _write(descriptor: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[os.write(descriptor, left) :]
-
-
-def _overwrite(descriptor: int, header: bytes) -> None:
+def _extend(descriptor: int, data: bytes, header: bytes) -> None:
+    size, left = os.fstat(descriptor).st_size, memoryview(data)
+    try:
+        while left:
+            left = left[os.write(descriptor, left) :]
+    except BaseException:  # a full disk or a cancel must not leave half a record
+        os.ftruncate(descriptor, size)
+        raise
     if header:
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags & ~os.O_APPEND)  # or Linux appends it

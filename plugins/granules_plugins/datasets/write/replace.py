@@ -16,6 +16,7 @@ from granules import DatasetError
 from granules.plugin import Replacement, Sink
 from granules_plugins.datasets.paths import Paths, naming
 from granules_plugins.datasets.write.append import Appender, journal_of, sync
+from granules_plugins.datasets.write.sink import rehearsing
 
 
 class FileReplacement(Replacement):
@@ -45,6 +46,10 @@ class FileReplacement(Replacement):
         with closing(self._sink_at(target, writer)) as installed:
             return _Committed(target, installed.done)
 
+    def rehearsal(self, index: int) -> Sink | None:
+        draft = self._draft(target := self._paths.target(index))
+        return self.draft_rehearsal(draft, target) if os.path.exists(draft) else None
+
     def commit(self) -> None:
         drafts = {target: self._draft(target) for target in self._targets()}
         if waiting := [target for target, draft in drafts.items() if os.path.exists(draft)]:
@@ -71,6 +76,9 @@ class FileReplacement(Replacement):
 
     def draft_sink(self, draft: str, target: str, writer: str | None) -> Sink:
         return self._sink_at(draft, writer)
+
+    def draft_rehearsal(self, draft: str, target: str) -> Sink:
+        return rehearsing(self._sink_at(draft, None))
 
     def fill(self, draft: str, models: list[str]) -> None:
         """Makes an empty draft a valid file of no records, like the first of `models` that is."""

@@ -11,7 +11,7 @@ from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed
 from granules_plugins.datasets.records import converted, listed
 from granules_plugins.datasets.text.blocks import TextFile
-from granules_plugins.datasets.write.append import Appender
+from granules_plugins.datasets.write.append import Appender, Rehearser
 
 MOST_HELD = 8 << 20  # bytes, past which a write flushes
 
@@ -22,6 +22,7 @@ class FileSink(Sink):
         self.done = self.output.done
         self._held: list[bytes] = []
         self._bytes = self._records = 0
+        self._rehearsed = False
 
     @abstractmethod
     def frame(self, descriptor: int, data: bytes, records: int) -> tuple[bytes, bytes]:
@@ -35,6 +36,8 @@ class FileSink(Sink):
             self.flush()
 
     def flush(self) -> None:
+        if self._rehearsed:  # one flush has shown what is wrong with the file, if anything is
+            self._held, self._bytes, self._records = [], 0, 0
         if not self._held:
             return
         with self.output.locked() as descriptor:
@@ -47,9 +50,17 @@ class FileSink(Sink):
                 if self.output.done == before:  # neither the file nor the journal has them
                     self._held, self._records = held, records
                 raise
+        self._rehearsed = isinstance(self.output, Rehearser)
 
     def close(self) -> None:
         self.flush()
+
+
+def rehearsing(sink: Sink) -> Sink:
+    """Makes a new `FileSink` check its records and drop them."""
+    assert isinstance(sink, FileSink)
+    sink.output = Rehearser(sink.output.path, None)
+    return sink
 
 
 class LineSink(FileSink):

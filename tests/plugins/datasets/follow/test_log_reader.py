@@ -1,4 +1,4 @@
-import gzip
+import os
 import random
 import shutil
 import subprocess
@@ -10,8 +10,9 @@ import pytest
 
 from granules import DatasetError, Runtime, dataset
 from granules_plugins.datasets.csv.dataset import CsvDataset
-from granules_plugins.datasets.follow import rotation
+from granules_plugins.datasets.follow import log_file, rotation
 from granules_plugins.datasets.npy.dataset import NpyDataset
+from granules_plugins.datasets.packing import PACKINGS, packing
 from granules_plugins.datasets.text.jsonl import JsonlDataset
 from granules_plugins.datasets.text.plain import TextDataset
 
@@ -21,8 +22,19 @@ def append(path, data):
         file.write(data.encode() if isinstance(data, str) else data)
 
 
-def pack(path):
-    path.with_name(path.name + ".gz").write_bytes(gzip.compress(path.read_bytes()))
+def pack(path, ending=".gz"):
+    packed = path.with_name(path.name + ending)
+    packed.write_bytes(packing(packed.name).compress(path.read_bytes()))
+
+
+def age(path):
+    os.utime(path, (1e9, 1e9))
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A slow machine must not make a half line look finished."""
+    monkeypatch.setattr(log_file, "SETTLE", 1000)
 
 
 @pytest.fixture
@@ -113,13 +125,14 @@ def test_a_log_rewritten_with_the_same_top_is_read_again(saved, tail):
     assert len(reader.take()) == 2002
 
 
-def test_a_rotated_log_that_is_packed_is_not_read_twice(log, followed, tail):
+@pytest.mark.parametrize("ending", PACKINGS)
+def test_a_rotated_log_that_is_packed_is_not_read_twice(ending, log, followed, tail):
     reader = tail(followed)
     assert reader.take() == ["one"]
     old = log.rename(f"{log}.1")
     assert reader.take() == []
     append(old, "two\n")
-    pack(old)
+    pack(old, ending)
     found = reader.take()
     old.unlink()
     assert found + reader.take() == ["two"]
@@ -140,6 +153,80 @@ def test_a_last_line_that_never_ends_is_mentioned(saved, tails, caplog):
     assert reader.take() == ["whole"]
     reader.close()
     assert "data.txt: the last record has no end" in caplog.text
+
+
+@pytest.mark.parametrize("ending", PACKINGS)
+def test_a_packed_file_is_read_as_it_is_written(ending, saved, tail):
+    reader, found = tail(TextDataset(path := saved("", f"a{ending}"), follow=True)), []
+    for byte in packing(path.name).compress(b"one\ntwo"):
+        append(path, bytes([byte]))
+        found += reader.take()
+    assert found == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "records"),
+    [
+        (TextDataset, "only", ["only"]),
+        (JsonlDataset, "1\n2", [1, 2]),
+        (CsvDataset, "k,v\na,b", [{"k": "a", "v": "b"}]),
+    ],
+)
+def test_a_last_line_with_no_end_comes_once_its_writer_has_gone(
+    kind, text, records, local, saved, tails, monkeypatch
+):
+    monkeypatch.setattr(log_file, "SETTLE", 0.05)
+    (reader,) = tails(kind(path := saved(""), follow=True))
+    with path.open("a") as writer:
+        print(text, end="", file=writer, flush=True)
+        age(path)
+        assert reader.take() == records[:-1]
+    assert reader.wait_for(1) == records[-1:]
+    append(path, "\r\n" + text.splitlines()[-1] + "\n")
+    assert reader.take() == records[-1:]
+
+
+def test_a_line_that_grows_after_it_was_read_is_malformed(local, saved, tail):
+    age(path := saved("ha"))
+    strict = tail(TextDataset(path, follow=True))
+    lenient = tail(TextDataset(path, follow=True, on_malformed="skip"))
+    assert strict.take() == lenient.take() == ["ha"]
+    append(path, "lf\nnext\n")
+    assert lenient.take() == ["next"]
+    with pytest.raises(DatasetError, match=r"line 1: the line grew.*after byte 2"):
+        strict.take()
+    strict.close()
+    path.write_text("ha\nlf\nnext\n")
+    assert strict.take() == ["lf", "next"]
+
+
+@pytest.mark.parametrize("rows", [1, 3000])
+@pytest.mark.parametrize("kind", [TextDataset, CsvDataset])
+def test_the_hole_that_a_truncation_leaves_is_passed_over(kind, rows, tmp_path, tail):
+    reader, found = tail(kind(log := tmp_path / "app.log", follow=True)), []
+    lines = [f"a{n},b" for n in range(4 * rows)]
+    with log.open("w") as writer:
+        writer.write("k,v\n")
+        for turn in range(4):
+            print(*lines[turn * rows :][:rows], sep="\n", file=writer, flush=True)
+            found += reader.take()
+            shutil.copy(log, old := log.with_name(f"app.log.{9 - turn}"))
+            os.truncate(log, 0)
+            if turn % 2:
+                pack(old)
+                old.unlink()
+    if kind is CsvDataset:
+        found = ["k,v", *(f"{row['k']},{row['v']}" for row in found)]
+    assert found + reader.take() == ["k,v", *lines]
+
+
+def test_a_log_that_is_replaced_by_a_longer_copy_goes_on(log, followed, tail, saved):
+    reader = tail(followed)
+    assert reader.take() == ["one"]
+    os.replace(saved("one\ntwo\n", ".copy"), log)
+    assert reader.take() == ["two"]
+    os.replace(saved("other\n", ".copy"), log)
+    assert reader.take() == ["other"]
 
 
 def test_logs_rotated_before_the_start_are_left_alone(log, tail):

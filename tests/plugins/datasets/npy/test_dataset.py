@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import sys
 from contextlib import closing
 
@@ -7,16 +8,9 @@ import numpy as np
 import pytest
 
 from granules import DatasetError
-from granules_plugins.datasets.npy import dataset as npy
 from granules_plugins.datasets.npy.dataset import NpyDataset
 
 POINTS = np.arange(60.0).reshape(20, 3)
-
-
-@pytest.fixture(params=["mapped", "copied"], autouse=True)
-def both_ways(request, monkeypatch):
-    if request.param == "mapped":
-        monkeypatch.setattr(npy, "SMALLEST_MAPPING", 1)
 
 
 def dumped(array, save=np.save):
@@ -113,3 +107,52 @@ def test_a_file_replaced_after_it_was_split_is_an_error(saved):
     saved(dumped(POINTS[:5]))
     with pytest.raises(DatasetError, match="the file changed"):
         dataset.open(partition, None, lambda: None)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_saving_the_file_again_changes_no_batch_and_fails_the_next(order, tmp_path):
+    np.save(path := tmp_path / "a.npy", np.ones((400_000, 2), order=order))
+    os.utime(path, (1, 1))
+    dataset = NpyDataset(path)
+    (partition,) = dataset.partitions(1)
+    with closing(dataset.open(partition, None, lambda: None)) as reader:
+        batch = reader.read(300_000).records
+        np.save(path, np.zeros((400_000, 2), order=order))
+        assert batch.all()
+        with pytest.raises(DatasetError, match="the file changed"):
+            reader.read(None)
+    with pytest.raises(DatasetError, match="the file changed"):
+        dataset.open(partition, None, lambda: None)
+
+
+def test_a_file_may_grow_while_it_is_read(saved):
+    dataset = NpyDataset(saved(dumped(POINTS), "a.npy"))
+    with closing(dataset.open(dataset.partitions(1)[0], None, lambda: None)) as reader:
+        with closing(dataset.sink(0, 1)) as sink:
+            sink.write(POINTS)
+        np.testing.assert_array_equal(reader.read(None).records, POINTS)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize(
+    "names", [["温度" * 40], ["é" * 90], [f"feature_{n}" for n in range(4000)]], ids=len
+)
+def test_any_header_is_read_followed_and_appended_to(names, tmp_path, load_all, tails):
+    rows = np.ones(2, [(name, "f4") for name in names])
+    np.save(tmp_path / "old.npy", rows)
+    for path, count in (tmp_path / "old.npy", 4), (tmp_path / "new.npy", 2):
+        with closing(NpyDataset(path).sink(0, 1)) as sink:
+            sink.write(rows)
+        (follower,) = tails(NpyDataset(path, follow=True))
+        theirs = np.load(path, max_header_size=1 << 20)
+        for found in theirs, load_all(NpyDataset(path)), follower.take():
+            assert (len(found), found[-1].dtype) == (count, rows.dtype)
+
+
+def test_a_followed_file_waits_for_the_rest_of_its_header(saved, tails):
+    (reader,) = tails(NpyDataset(saved(b"", "a.npy"), follow=True))
+    for size in 3, 9, 50:
+        saved(dumped(POINTS)[:size], "a.npy")
+        assert reader.take() == []
+    saved(dumped(POINTS), "a.npy")
+    np.testing.assert_array_equal(reader.take(), POINTS)

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from granules import DatasetError, Runtime, dataset
+from granules_plugins.datasets.sqlite import partitions
 from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 
 
@@ -87,7 +88,8 @@ def test_a_vacuum_that_renumbers_rows_stops_the_read(path, db, rows):
             reader.read(5)
 
 
-def test_a_changed_query_is_not_resumed(path, db, rows):
+def test_a_changed_query_is_not_resumed(path, db, rows, monkeypatch):
+    monkeypatch.setattr(partitions, "MOST_CARRIED", 0)
     source = SqliteDataset(path, table="v")
     (partition,) = source.partitions(1)
     with closing(source.open(partition, None, None)) as reader:
@@ -148,8 +150,9 @@ def test_a_mistyped_path_creates_nothing(follow, path):
     assert list(path.parent.iterdir()) == []
 
 
-@pytest.mark.parametrize("table", "tv")
-def test_a_read_of_a_locked_database_returns_and_goes_on_later(table, path, db, rows):
+@pytest.mark.parametrize("table", "tw")
+def test_a_read_of_a_locked_database_returns_and_goes_on_later(table, path, db, rows, monkeypatch):
+    monkeypatch.setattr(time, "sleep", pytest.fail)
     source = SqliteDataset(path, table=table)
     with closing(source.open(source.partitions(1)[0], None, None)) as reader:
         db.execute("BEGIN EXCLUSIVE")
@@ -245,6 +248,110 @@ def test_autoincrement_allows_any_delete_update_or_vacuum(path, db, tail):
         assert ns(reader.take()) == [n]
         db.execute(change)
         assert reader.take() == []
+
+
+@pytest.fixture(params=["carried", "too many to carry"])
+def either_size(request, monkeypatch):
+    if request.param != "carried":
+        monkeypatch.setattr(partitions, "MOST_CARRIED", 0)
+
+
+def read_all(source, parts, between=lambda: None):
+    found = []
+    for partition in parts:
+        with closing(source.open(partition, None, None)) as reader:
+            found += reader.read(None).records
+        between()
+    return found
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT DISTINCT word FROM words",
+        "SELECT word, count(*) AS n FROM words GROUP BY word",
+        "SELECT word FROM words UNION SELECT 'b'",
+        "SELECT n FROM t ORDER BY s, n LIMIT 9",
+    ],
+)
+def test_a_split_query_gives_what_sqlite_does(query, path, db, rows, either_size):
+    db.execute("CREATE TABLE words (word COLLATE NOCASE)")
+    db.executemany("INSERT INTO words VALUES (?)", "aBcAbC")
+    source = SqliteDataset(path, query=query)
+    found = [tuple(row.values()) for row in read_all(source, source.partitions(3))]
+    assert found == db.execute(query).fetchall()
+
+
+def test_a_view_that_draws_random_values_gives_each_row_once(path, db, rows, either_size):
+    db.execute("CREATE VIEW drawn AS SELECT random() AS r, n FROM t")
+    source = SqliteDataset(path, table="drawn")
+    assert sorted(ns(read_all(source, source.partitions(4)))) == ns(rows)
+
+
+@pytest.mark.parametrize(
+    "source", [{"query": "SELECT s, n FROM t"}, {"table": "t", "cursor": "s"}, {"table": "swapped"}]
+)
+def test_rows_come_once_while_the_column_that_orders_them_changes(
+    source, path, db, rows, either_size
+):
+    db.executescript("UPDATE t SET s = n; CREATE TABLE swapped (s, n PRIMARY KEY) WITHOUT ROWID")
+    db.execute("INSERT INTO swapped SELECT s, n FROM t")
+    source = SqliteDataset(path, **source)
+    flip = "UPDATE t SET s = 49 - s; UPDATE swapped SET s = 49 - s"
+    found = read_all(source, source.partitions(2), lambda: db.executescript(flip))
+    assert sorted(ns(found)) == ns(rows)
+
+
+@pytest.mark.parametrize("table", "tvw")
+def test_the_version_changes_with_any_row(table, path, db, rows):
+    def version():
+        return SqliteDataset(path, table=table).partitions(2)[0].version
+
+    for name in "tw":
+        db.executemany(f"INSERT INTO {name} VALUES (?, 0)", [(n,) for n in range(50, 3000)])
+    before = version()
+    assert version() == before
+    db.executescript("UPDATE t SET s = 1 WHERE n = 2000; UPDATE w SET s = 1 WHERE n = 2000")
+    assert version() != before
+
+
+@pytest.mark.parametrize(
+    ("table", "late"), [("t", 0.5), ("t", 998.5), ("v", 998.5), ("w", 998.5), ("w", 900.5)]
+)
+def test_deleting_rows_does_not_hide_one_that_came_late(table, late, path, db, rows, tail):
+    target = "w" if table == "w" else "t"
+    db.executemany(f"INSERT INTO {target} VALUES (?, 0)", [(n,) for n in range(50, 1000)])
+    reader = tail(SqliteDataset(path, table=table, cursor="n", follow=True))
+    assert len(reader.take(300)) == 1000
+    db.execute(f"DELETE FROM {target} WHERE n % 10 = 3")
+    assert reader.take() == []
+    db.executescript(f"INSERT INTO {target} VALUES ({late}, 0); DELETE FROM {target} WHERE n = 950")
+    with pytest.raises(DatasetError, match="'n' is below 999"):
+        reader.take()
+
+
+KILLED = """
+import os, sqlite3, sys
+db = sqlite3.connect(sys.argv[1])
+db.execute("PRAGMA cache_size = 1")
+db.executemany("INSERT INTO t VALUES (0, ?)", [("x" * 1000,)] * 300)
+os._exit(1)
+"""
+
+
+def test_what_a_dead_writer_left_half_done_is_rolled_back(path, db, rows, tails, load_all):
+    def kill_a_writer():
+        subprocess.run([sys.executable, "-c", KILLED, path], check=False)
+
+    kill_a_writer()
+    assert path.with_name(f"{path.name}-journal").exists()
+    assert load_all(SqliteDataset(path, table="t")) == rows
+    (reader,) = tails(SqliteDataset(path, table="t", follow=True))
+    assert reader.take() == rows
+    kill_a_writer()
+    assert reader.take() == []
+    db.execute("INSERT INTO t VALUES (50, 0)")
+    assert ns(reader.wait_for(1)) == [50]
 
 
 WRITER = """

@@ -185,3 +185,11 @@ def test_a_table_keeps_its_definition_and_its_neighbours(tmp_path, read):
         assert read(path) == [{"id": 1, "n": 5, "s": "x"}]
         assert db.execute("SELECT * FROM child").fetchall() == [(1,)]
         assert db.execute("SELECT count(*) FROM sqlite_master").fetchall() == [(3,)]
+
+
+def test_autoincrement_gives_no_key_twice(tmp_path, read):
+    with closing(sqlite3.connect(path := tmp_path / "a.sqlite")) as db:
+        db.execute("CREATE TABLE t (id INTEGER PRIMARY KEY AUTOINCREMENT, n)")
+    for key in 1, 2:
+        drafted(path, [{"n": 0}]).commit()
+        assert read(path) == [{"id": key, "n": 0}]

@@ -138,11 +138,12 @@ def test_a_bare_record_is_refused(bare, path):
 )
 def test_a_bad_record_refuses_its_call_and_no_other(name, bad, message, tmp_path, read):
     path = tmp_path / name
-    with closing(make(path).sink(0, 1)) as sink:
-        sink.write(records(path, 2))
-        with pytest.raises(DatasetError, match=message):
-            sink.write([record(path, 7), bad])
-        sink.write(records(path, 2, 4))
+    for sink in make(path).rehearsal(0, 1), make(path).sink(0, 1):
+        with closing(sink):
+            sink.write(records(path, 2))
+            with pytest.raises(DatasetError, match=message):
+                sink.write([record(path, 7), bad])
+            sink.write(records(path, 2, 4))
     assert read(path) == records(path, 4)
 
 
@@ -245,6 +246,82 @@ def test_two_live_sinks_of_one_writer_are_refused(path, read):
     with pytest.raises(DatasetError, match="another process is writing as 'a'"):
         stale.close()
     assert read(path) == records(path, 1)
+
+
+def test_a_row_needs_its_parent_by_the_end_of_the_round(tmp_path, read):
+    with closing(sqlite3.connect(path := tmp_path / "a.sqlite")) as db:
+        db.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, parent REFERENCES t)")
+    family = [{"id": 1, "parent": 2}, {"id": 2, "parent": None}]
+    with closing(make(path).sink(0, 1)) as sink:
+        sink.write([{"parent": 9}])
+        with pytest.raises(DatasetError, match=r"FOREIGN KEY.*none of these 1 row"):
+            sink.flush()
+        sink.write(family)
+    assert read(path) == family
+
+
+def test_a_rehearsal_makes_no_file(path):
+    with closing(make(path).rehearsal(0, 1)) as rehearsal:
+        for _ in range(2):
+            rehearsal.write(records(path, 2))
+            rehearsal.flush()
+    assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.npy", "a.sqlite"])
+def test_a_rehearsal_is_bound_by_the_old_columns_unless_it_replaces_them(name, tmp_path):
+    write(make(path := tmp_path / name), records(path, 1))
+    other = [[1]] if name == "a.npy" else [{"other": 1}]
+    with closing(make(path).rehearsal(0, 1)) as rehearsal, pytest.raises(DatasetError):
+        rehearsal.write(other)
+    (replacement := make(path).replacement("job", 1)).start()
+    with closing(replacement.rehearsal(0)) as rehearsal:
+        rehearsal.write(other)
+        rehearsal.flush()
+        with pytest.raises(DatasetError):
+            rehearsal.write(records(path, 1))
+
+
+@pytest.mark.parametrize("bad", [{"n": 1}, {"n": 2}, {"n": None}, {"n": -1}, {"n": 13}])
+def test_a_rehearsal_breaks_the_constraints_that_the_sink_does(bad, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "a.sqlite")) as db:
+        db.executescript("""
+            CREATE TABLE t (n NOT NULL CHECK (n > 0)); CREATE UNIQUE INDEX once ON t (n);
+            CREATE TRIGGER lucky BEFORE INSERT ON t WHEN new.n = 13
+                BEGIN SELECT raise(ROLLBACK, 'unlucky'); END;
+            INSERT INTO t VALUES (1)""")
+    errors = []
+    for sink in make(path).rehearsal(0, 1), make(path).sink(0, 1):
+        with closing(sink):
+            sink.write([{"n": 2}])
+            sink.flush()
+            sink.write([{"n": 3}, bad])
+            with pytest.raises(DatasetError) as caught:
+                sink.flush()
+            errors.append(str(caught.value))
+            sink.write([{"n": 3}])
+    assert errors[0] == errors[1]
+
+
+FILLER = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+sink = make(sys.argv[1]).sink(0, 1, "w")
+for n in range(1000):
+    sink.write([record(sys.argv[1], n)])
+    sink.flush()
+"""
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.text.gz", "a.npy"])
+def test_a_full_disk_leaves_whole_records_and_loses_none(name, tmp_path, read):
+    path = tmp_path / name
+    filler = subprocess.run([sys.executable, "-c", KINDS + FILLER, path], capture_output=True)
+    assert b"file too large" in filler.stderr
+    whole = read(path)
+    with closing(make(path).sink(0, 1, "w")) as sink:
+        assert whole == records(path, sink.done - 1)
+        assert read(path) == records(path, sink.done)
 
 
 VICTIM = """
