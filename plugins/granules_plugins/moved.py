@@ -10,11 +10,11 @@ _DATASETS: Final = {
     "jsonl": "text.jsonl",
     "npy": "npy.dataset",
     "npy_header": "npy.header",
-    "spans": "text.partitions",
+    "spans": "lines.partitions",
     "sqlite": "sqlite.dataset",
     "sqlite_base": "sqlite.base",
     "text": "text.plain",
-    "textfile": "text.blocks",
+    "textfile": "lines.blocks",
 }
 
 MOVED: Final = {

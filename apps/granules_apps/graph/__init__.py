@@ -16,8 +16,8 @@ from granules_apps.graph.algorithms import UNREACHED
 from granules_apps.graph.edges import Array, find_listing
 from granules_apps.graph.tasks import Iterate, Part, Question
 from granules_apps.jobs import attending
+from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.options import text_encoding
-from granules_plugins.datasets.text.blocks import TextFile
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Job, Runtime

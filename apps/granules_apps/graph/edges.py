@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from granules_plugins.datasets.csv.cells import number, readings
 from granules_plugins.datasets.csv.header import counts_up
 from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
-from granules_plugins.datasets.text.blocks import TextFile
+from granules_plugins.datasets.lines.blocks import TextFile
 
 Array: TypeAlias = NDArray[Any]
 

@@ -19,9 +19,9 @@ from granules_plugins.datasets.csv.cells import is_missing, is_numeric, is_word,
 from granules_plugins.datasets.csv.header import Row, counts_up
 from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
 from granules_plugins.datasets.csv.rows import ParseError, Rows
+from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.options import text_encoding
 from granules_plugins.datasets.paths import naming
-from granules_plugins.datasets.text.blocks import TextFile
 
 BATCH_ROWS = 512
 FEWEST_COUNTED = 10

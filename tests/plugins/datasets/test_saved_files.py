@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from granules import DatasetError
 from granules_plugins.datasets.csv import rows as csv_rows
 from granules_plugins.datasets.csv.dataset import CsvDataset
+from granules_plugins.datasets.lines import blocks
 from granules_plugins.datasets.packing import PACKINGS, pack, packing
-from granules_plugins.datasets.text import blocks
 from granules_plugins.datasets.text.jsonl import JsonlDataset
 from granules_plugins.datasets.text.plain import TextDataset
 

@@ -8,11 +8,11 @@ from granules.plugin import Partition, Sink
 from granules_plugins.datasets.csv.cells import unguard
 from granules_plugins.datasets.csv.layout import Options, find_layout
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows, row_starts
+from granules_plugins.datasets.lines.blocks import UNDECODED, Excerpt
+from granules_plugins.datasets.lines.partitions import Span, SpanReader, split, targets
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.text.base import LineDataset
-from granules_plugins.datasets.text.blocks import UNDECODED, Excerpt
-from granules_plugins.datasets.text.partitions import Span, SpanReader, split, targets
 
 _OPTIONS = [
     "columns",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from granules_plugins.datasets.csv.cells import is_datum, is_missing, is_numeric, is_word
-from granules_plugins.datasets.text.blocks import UNDECODED, TextFile
+from granules_plugins.datasets.lines.blocks import UNDECODED, TextFile
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[°%²³µ$€£].*|\w{1,3}/\w{1,3}|[kcm]?[mgsl]|[km]?[VW]|[hk]?Pa|k?Hz|deg ?[CF]?"

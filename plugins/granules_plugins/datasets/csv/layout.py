@@ -16,7 +16,7 @@ from granules_plugins.datasets.csv import header as headers
 from granules_plugins.datasets.csv.cells import is_numeric, is_word, number, unguard
 from granules_plugins.datasets.csv.header import Row
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows
-from granules_plugins.datasets.text.blocks import TextFile
+from granules_plugins.datasets.lines.blocks import TextFile
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50

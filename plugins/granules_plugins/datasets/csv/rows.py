@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from granules import DatasetError
 from granules_plugins.datasets.csv.cells import MAYBE_GUARDED
-from granules_plugins.datasets.text.blocks import MOST_DELIMITERS, Block, TextFile
-from granules_plugins.datasets.text.partitions import Span, line_starts
+from granules_plugins.datasets.lines.blocks import MOST_DELIMITERS, Block, TextFile
+from granules_plugins.datasets.lines.partitions import Span, line_starts
 
 LONGEST_CELL = 64 << 20
 _PLAIN_QUOTES = "; if quotes are plain text in this file, pass quoting=False"

@@ -11,9 +11,9 @@ from uuid import UUID
 from granules import DatasetError
 from granules_plugins.datasets.csv.cells import guard
 from granules_plugins.datasets.csv.layout import DELIMITERS, Options, find_layout
+from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import unpacked_name
 from granules_plugins.datasets.records import converted, keys, listed, quoted
-from granules_plugins.datasets.text.blocks import TextFile
 from granules_plugins.datasets.write.sink import LineSink
 
 _BREAK = re.compile("[\r\n]").search

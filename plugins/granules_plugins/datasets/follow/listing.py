@@ -15,7 +15,7 @@ from typing import TypeAlias
 from granules.plugin import Partition
 from granules_plugins.datasets.follow.watcher import Pace, Probe, Watch
 from granules_plugins.datasets.options import warn
-from granules_plugins.datasets.packing import PACKINGS
+from granules_plugins.datasets.packing import unpacked_name
 from granules_plugins.datasets.paths import Paths, fixed_folder, naming
 
 Patterns: TypeAlias = tuple[tuple[str, str | None], ...]
@@ -87,11 +87,6 @@ def being_written(descriptor: int) -> bool | None:
     except OSError:
         return None
     return False
-
-
-def unpacked_name(path: str) -> str:
-    stem, ending = os.path.splitext(path)
-    return stem if ending.lower() in PACKINGS else path
 
 
 def rotated_from(path: str) -> str | None:

@@ -12,9 +12,9 @@ from granules_plugins.datasets.follow.listing import Stats, signature, watch_pat
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile
 from granules_plugins.datasets.follow.rotation import Tracker
 from granules_plugins.datasets.follow.watcher import Pace, Watch
+from granules_plugins.datasets.lines.blocks import BLOCK, LONGEST_LINE, Excerpt, TextFile
+from granules_plugins.datasets.lines.partitions import Span, SpanReader, warn_of_skipped
 from granules_plugins.datasets.paths import Paths
-from granules_plugins.datasets.text.blocks import BLOCK, LONGEST_LINE, Excerpt, TextFile
-from granules_plugins.datasets.text.partitions import Span, SpanReader, warn_of_skipped
 
 
 class Format(Protocol):

@@ -24,9 +24,9 @@ from granules_plugins.datasets.follow.listing import (
     rotated_from,
     signature,
     status,
-    unpacked_name,
 )
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile, open_file
+from granules_plugins.datasets.packing import unpacked_name
 from granules_plugins.datasets.paths import Paths
 
 MOST_OPEN = 16

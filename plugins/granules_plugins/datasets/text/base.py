@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
+from granules_plugins.datasets.lines.blocks import Excerpt, TextFile, need_bytewise
+from granules_plugins.datasets.lines.partitions import Span, SpanReader, line_starts, split, targets
 from granules_plugins.datasets.options import flag, skips, text_encoding
 from granules_plugins.datasets.paths import PathArgument, Paths
-from granules_plugins.datasets.text.blocks import Excerpt, TextFile, need_bytewise
-from granules_plugins.datasets.text.partitions import Span, SpanReader, line_starts, split, targets
 
 
 class LineDataset(Dataset):

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from granules.plugin import Sink
+from granules_plugins.datasets.lines.partitions import Span, SpanReader
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.text.base import LineDataset
-from granules_plugins.datasets.text.partitions import Span, SpanReader
 from granules_plugins.datasets.text.plain import LineReader
 
 _decode = json.JSONDecoder().decode

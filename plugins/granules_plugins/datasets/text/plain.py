@@ -5,11 +5,11 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Sink
+from granules_plugins.datasets.lines.blocks import UNDECODED, Block, bytewise
+from granules_plugins.datasets.lines.partitions import Span, SpanReader
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.text.base import LineDataset
-from granules_plugins.datasets.text.blocks import UNDECODED, Block, bytewise
-from granules_plugins.datasets.text.partitions import Span, SpanReader
 
 
 class TextDataset(LineDataset):

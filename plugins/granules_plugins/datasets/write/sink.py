@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from granules.plugin import Sink
+from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed
 from granules_plugins.datasets.records import converted, listed
-from granules_plugins.datasets.text.blocks import TextFile
 from granules_plugins.datasets.write.append import Appender, Rehearser
 
 MOST_HELD = 8 << 20  # bytes, past which a write flushes

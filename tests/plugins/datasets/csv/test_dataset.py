@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from granules import DatasetError
 from granules_plugins.datasets.csv import rows as csv_rows
 from granules_plugins.datasets.csv.dataset import CsvDataset
-from granules_plugins.datasets.text import blocks as textfile
+from granules_plugins.datasets.lines import blocks as textfile
 
 CLEAN = [{"name": "Ann", "size": "1"}, {"name": "Bob", "size": "2"}]
 cells = st.text('ab ,;"\n\ré', max_size=5)

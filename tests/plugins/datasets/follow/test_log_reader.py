@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from granules import DatasetError, Runtime, dataset
+from granules_plugins.datasets import packing
 from granules_plugins.datasets.csv.dataset import CsvDataset
 from granules_plugins.datasets.follow import log_file, rotation
 from granules_plugins.datasets.npy.dataset import NpyDataset
-from granules_plugins.datasets.packing import PACKINGS, packing
+from granules_plugins.datasets.packing import PACKINGS
 from granules_plugins.datasets.text.jsonl import JsonlDataset
 from granules_plugins.datasets.text.plain import TextDataset
 
@@ -24,7 +25,7 @@ def append(path, data):
 
 def pack(path, ending=".gz"):
     packed = path.with_name(path.name + ending)
-    packed.write_bytes(packing(packed.name).compress(path.read_bytes()))
+    packed.write_bytes(packing.pack(packed.name, path.read_bytes()))
 
 
 def age(path):
@@ -158,7 +159,7 @@ def test_a_last_line_that_never_ends_is_mentioned(saved, tails, caplog):
 @pytest.mark.parametrize("ending", PACKINGS)
 def test_a_packed_file_is_read_as_it_is_written(ending, saved, tail):
     reader, found = tail(TextDataset(path := saved("", f"a{ending}"), follow=True)), []
-    for byte in packing(path.name).compress(b"one\ntwo"):
+    for byte in packing.pack(path.name, b"one\ntwo"):
         append(path, bytes([byte]))
         found += reader.take()
     assert found == ["one", "two"]

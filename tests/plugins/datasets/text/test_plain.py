@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from granules import DatasetError
-from granules_plugins.datasets.text import blocks as textfile
+from granules_plugins.datasets.lines import blocks as textfile
 from granules_plugins.datasets.text.plain import TextDataset
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from granules import DatasetError
 from granules.plugin import Batch, Partition, Reader
+from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.paths import File, compressed
-from granules_plugins.datasets.text.blocks import TextFile
 
 PIECES_PER_INSTANCE = 16
 MOST_PIECES = 4096  # or one per instance, where that is more
