@@ -22,7 +22,7 @@ from granules.model.graph import Graph, Stage, whole_number
 from granules.model.keys import index_of
 from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
-from granules.wire.frames import CALL, WAKE
+from granules.wire.frames import CALL
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
@@ -167,6 +167,7 @@ class Job:
             raise GraphError(f"a method is given by its name, not as {method!r}")
         arguments = [args, kwargs] if kwargs else args
         (encoded, _, buffers), used = self._engine.shares.capture(arguments, run.bundle.classes)
+        keep = run.keeper(number, index or 0, method, arguments)
         with cluster.lock:
             run.check_callable()
             rank = run.plan.stages[number].ranks[index or 0]
@@ -174,7 +175,7 @@ class Job:
             if ticket in cluster.asks:
                 run.calls[ticket] = used
             cluster.send(rank, (CALL, ticket, run.id, number, index or 0, method, encoded), buffers)
-        return future
+            return keep(future)
 
     def wake(
         self, stage: Stage | str | None = None, *, key: Any = None, index: int | None = None
@@ -184,11 +185,9 @@ class Job:
         run = self._run
         number, index = self._find(self.stage if stage is None else stage, key, index)
         with self._cluster.lock:
-            ranks = run.plan.stages[number].ranks
             if index is None and self._stages[number].gang:  # one due member makes all run, once
                 index = 0
-            for rank in set(ranks) if index is None else [ranks[index]]:
-                self._cluster.send(rank, (WAKE, run.id, number, index))
+            run.wake(number, index)
 
     def stop(self) -> None:
         """Ends the sources and timers, and lets the rest drain. It does not wait for that."""

@@ -56,9 +56,33 @@ class Life:
     """
 
     __slots__ = (
-        "alarm", "awaited", "box", "calls_closed", "calls_waited", "cause", "earliest", "fixed",
-        "full", "given", "grid", "in_gang", "last", "left", "next_schedule", "on_data", "orders",
-        "passing", "paused", "resumed", "round", "schedule", "state", "stopped", "working",
+        "alarm",
+        "awaited",
+        "box",
+        "calls_closed",
+        "calls_waited",
+        "cause",
+        "earliest",
+        "fixed",
+        "full",
+        "given",
+        "grid",
+        "in_gang",
+        "last",
+        "left",
+        "next_schedule",
+        "on_data",
+        "orders",
+        "passing",
+        "paused",
+        "quit",
+        "resumed",
+        "round",
+        "schedule",
+        "state",
+        "stopped",
+        "stopped_early",
+        "working",
     )  # fmt: skip
 
     def __init__(self, schedule: Schedule | None, inputs: bool, in_gang: bool = False) -> None:
@@ -81,6 +105,8 @@ class Life:
         self.full = 0  # outputs that hold it back
         self.working = False  # between rounds: on calls, or on its teardown
         self.last = self.stopped = self.paused = self.calls_waited = self.calls_closed = False
+        self.stopped_early = False  # the stop came before it was done
+        self.quit = False  # it finished of its own accord, and not for a stop or its inputs' end
         self.resumed: tuple[float, bool, float, float] | None = None
 
     def set_up(self) -> None:
@@ -101,11 +127,11 @@ class Life:
             self.fixed |= STAYS if schedule.every else STAYS | READY
         if not self.left:
             self.fixed |= DONE
-        if schedule.at_start:
+        if schedule.at_start and self.resumed is None:
             self.passing |= READY | OPEN  # so the round at the start is never also the last
         if self.resumed is not None:
             (self.left, ready, tick, delay), self.resumed = self.resumed, None
-            self.passing = READY | OPEN if ready else 0
+            self.passing |= READY | OPEN if ready else 0
             self.earliest = now + delay if delay else -inf
             if self.grid:
                 self.grid.first = self.grid.due = now + tick
@@ -201,9 +227,11 @@ class Life:
             grid.pass_over(now)
             self.alarm = grid.due
 
-    def served(self) -> None:
-        """The calls that `next` made way for have been answered."""
+    def served(self, now: float) -> None:
+        """The calls that `next` made way for have been answered. They may have rescheduled it."""
         self.working = False
+        if self.next_schedule is not None and not self.fixed & HELD:
+            self.start(now)
 
     def is_resting(self) -> bool:
         return self.state is DORMANT and not self.working
@@ -233,12 +261,14 @@ class Life:
         self.next_schedule = schedule
 
     def finish(self) -> None:
+        self.quit |= not (self.stopped or self.last)
         self.fixed |= DONE
 
     def stop(self) -> None:
         """Ends the timer. An instance that has inputs drains them, and any other one ends."""
         self.box.input_changed(live=-self.awaited)
         self.stopped, self.awaited = True, False
+        self.stopped_early |= not self.fixed & DONE
         if self.fixed & HELD:  # not started: `start` comes back here
             return
         self.grid, self.earliest, self.alarm = None, -inf, inf

@@ -120,7 +120,7 @@ class Context(Protocol):
         """Makes this round the last, whatever the schedule says. In a gang, of all members."""
 
     def reschedule(self, schedule: Schedule) -> None:
-        """Replaces the schedule after this round. Its count, delay and period start then."""
+        """Replaces the schedule after this round or call: count, delay and period start then."""
 
     def send(self, index: int, value: Any) -> None:
         """Sends a value, as it is now, to a member. The next `sync` delivers it."""

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class TaskContext(Collectives):
-    __slots__ = ("_box", "_data", "_rng", "_seen", "emit", "node", "ports", "reports")
+    __slots__ = ("_box", "_data", "_rng", "_seen", "_shift", "emit", "node", "ports", "reports")
 
     def __init__(self, instance: Instance, data: Bindings) -> None:
         super().__init__(instance)
@@ -40,6 +40,7 @@ class TaskContext(Collectives):
         self.emit: Callable[..., None] = self._emit
         self._rng: Generator | None = None
         self._seen: set[Any] | None = None
+        self._shift = 0.0
 
     @property
     def round(self) -> int:
@@ -47,7 +48,7 @@ class TaskContext(Collectives):
 
     @property
     def now(self) -> float:
-        return self.instance.links.clock()
+        return self.instance.links.clock() + self._shift
 
     @property
     def trigger(self) -> Trigger:
@@ -195,6 +196,10 @@ class TaskContext(Collectives):
     def allow_emitting(self) -> None:
         if len(self.ports) == 1 and (only := next(iter(self.ports.values())).only()):
             self.emit = only.shortcut(PLAIN, LARGE, self._emit)
+
+    def set_now(self, now: float) -> None:
+        """Makes `now` go on from this time, as a checkpoint came from another clock."""
+        self._shift = now - self.instance.links.clock()
 
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint. The keys belong to the stored format."""

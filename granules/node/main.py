@@ -149,9 +149,9 @@ class Node:
         match order:
             case orders.Enter(surroundings):
                 self._enter(surroundings)
-            case orders.Survey(surroundings, maker, mode, instances):
+            case orders.Survey(surroundings, maker, mode, instances, digest):
                 _classes = self._enter(surroundings)
-                return survey(pickle.loads(maker)(), mode, instances, self.settings)
+                return survey(pickle.loads(maker)(), mode, instances, self.settings, digest)
             case orders.Deploy(plan):
                 self._deploy(plan)
             case orders.Replace(id, step, stages):

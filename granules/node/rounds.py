@@ -95,7 +95,7 @@ class Runner(Instance):
     def serve_calls(self) -> None:
         calls.serve(self, self.console)
         self.work = None
-        self.life.served()
+        self.life.served(self.links.clock())
         self.review()
 
     def run_round(self) -> None:

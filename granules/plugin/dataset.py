@@ -167,6 +167,14 @@ class Dataset(ABC):
         except DatasetError:
             return False
 
+    def digest(self, partitions: Sequence[Partition]) -> str | None:
+        """Text that stands for all that it holds, wherever that lies. Checkpoints ask for it.
+
+        While it stays the same, so does the input, whatever its arguments and its partitions' names
+        and versions: each cursor passes to the partition that has the same place in the order.
+        """
+        return None
+
     def join(self, batches: Sequence[Any]) -> Any:
         """The records of several batches as one batch. Of no batches, an empty one."""
         return list(chain.from_iterable(batches))

@@ -13,12 +13,13 @@ class Enter(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Give a dataset's `Listing`, with the mode that was asked for."""
+    """Give a dataset's `Listing`, with the mode that was asked for, and perhaps its digest."""
 
     surroundings: Surroundings
     maker: bytes
     mode: str | None
     instances: int
+    digest: bool
 
 
 class Deploy(NamedTuple):

@@ -60,6 +60,7 @@ class Listing(NamedTuple):
     failure: Failure | None = None  # why it cannot be read
     followed: bool = False
     topic: tuple[str, bool] | None = None  # that it claims, and whether records name theirs
+    digest: str | None = None  # of an input's records, for a job with checkpoints
 
 
 class DatasetPlan(NamedTuple):

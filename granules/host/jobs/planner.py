@@ -81,6 +81,7 @@ class Planner:
         self.settled: dict[tuple[int, str], Listing] = {}
         self.held: set[tuple[int, str]] = set()
         self.claims: dict[tuple[int, str], int] = {}
+        self.digests = False  # whether listings must have them
         for stage in self.stages:
             for name, spec in stage.datasets.items():
                 self._bind(stage, name, spec or _named(stage, name, named), resources.plugins)
@@ -189,7 +190,9 @@ class Planner:
         if key in self.settled:
             return self.settled[key]
         size = self.stages[key[0]].instances
-        order = orders.Survey(self.surroundings, self.makers[key], self.modes[key], size)
+        order = orders.Survey(
+            self.surroundings, self.makers[key], self.modes[key], size, self.digests
+        )
         try:
             listing: Listing = self.runs.cluster.ask([(rank, order)])[0]
         except TaskError as error:

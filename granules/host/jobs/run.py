@@ -9,6 +9,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
@@ -104,6 +105,15 @@ class Run:
 
     def took(self, count: int) -> None:
         """The application has taken reports. It is called without the lock."""
+
+    def keeper(self, *call: Any) -> Callable[[Future[Any]], Future[Any]]:
+        """What turns a call's answer into the caller's. It is called without the lock."""
+        return lambda answer: answer
+
+    def wake(self, stage: int, index: int | None) -> None:
+        ranks = self.plan.stages[stage].ranks
+        for rank in set(ranks) if index is None else [ranks[index]]:
+            self.cluster.send(rank, (frames.WAKE, self.id, stage, index))
 
     def check_callable(self) -> None:
         if self.finished:

@@ -17,7 +17,9 @@ from granules.wire.failure import describe
 from granules.wire.plan import DatasetPlan, Listing, Settings
 
 
-def survey(dataset: Dataset, mode: str | None, instances: int, settings: Settings) -> Listing:
+def survey(
+    dataset: Dataset, mode: str | None, instances: int, settings: Settings, digested: bool
+) -> Listing:
     """With no `mode`, it is an input if it is followed or exists, and otherwise a new output."""
     topic = (dataset.topic, dataset.topics) if isinstance(dataset, TopicDataset) else None
     if mode == "write" and topic is None:
@@ -28,10 +30,11 @@ def survey(dataset: Dataset, mode: str | None, instances: int, settings: Setting
     try:
         with located(settings):
             partitions = list(dataset.partitions(instances))
+            digest = dataset.digest(partitions) if digested and not dataset.follow else None
     except Exception as error:
         failure = describe(error, f"listing a {type(dataset).__name__}")
         return Listing(mode, (), failure, bool(dataset.follow), topic)
-    return Listing(mode, partitions, None, bool(dataset.follow), topic)
+    return Listing(mode, partitions, None, bool(dataset.follow), topic, digest)
 
 
 class StageAccess:

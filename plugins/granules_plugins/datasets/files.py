@@ -1,7 +1,7 @@
 """The `files` dataset, whose records are the paths of files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,9 @@ class FilesDataset(Dataset):
             version = [(os.path.basename(file.path), *file.version) for file in run]
             partitions.append(Partition(run[0].path, weight, detail, version))
         return partitions
+
+    def digest(self, partitions: Sequence[Partition]) -> str | None:
+        return self._paths.digest(named=True)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:

@@ -1,6 +1,7 @@
 """Turns the files, folders and globs that a user names into files to read or write."""
 
 import glob
+import hashlib
 import os
 import re
 import stat
@@ -17,6 +18,7 @@ PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
 
 # These mean something else in each process, even where they stand for a regular file.
 _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
+MOST_HASHED = 1 << 30  # bytes of one dataset
 WIDEST_GAP = 1000  # between the numbers that `{index}` stands for: past it is a year or a date
 
 
@@ -59,6 +61,22 @@ class Paths:
     def folders(self) -> list[str]:
         """For each name, the deepest folder above it that no wildcard stands for."""
         return [fixed_folder(path, pattern) for path, pattern in self.patterns()]
+
+    def digest(self, named: bool = False) -> str | None:
+        """Of the files' bytes, or past `MOST_HASHED` their sizes and times, and perhaps names."""
+        files, whole = self.files(), hashlib.sha256()
+        large = sum(file.size for file in files) > MOST_HASHED
+        for file in files:
+            whole.update(os.fsencode(os.path.basename(file.path) * named) + b"/")
+            if large:
+                whole.update(b"%d %d/" % file.version)
+                continue
+            try:
+                with open(file.path, "rb") as stream:
+                    whole.update(hashlib.file_digest(stream, "sha256").digest())
+            except OSError:  # whoever reads it will say why
+                return None
+        return whole.hexdigest()
 
     def exists(self) -> bool:
         """Whether any of the files is there. Paths that cannot be written count as there."""

@@ -209,3 +209,32 @@ def test_suspend_loses_no_stream_value_and_remembers_a_close(local, scene):
     local.stream("t").close()
     job.suspend(30)
     assert [*job, *submit(checkpoint=scene.saved).result(30)] == list(range(51))
+
+
+class Poll(Task):
+    schedule = Schedule(every=3600)
+
+    def setup(self, ctx):
+        self.ctx = ctx
+
+    def run(self, ctx):
+        ctx.report(ctx.round)
+
+    def change(self, schedule):
+        self.ctx.reschedule(schedule)
+
+
+@pytest.mark.parametrize("gang", [False, True])
+def test_a_call_that_reschedules_takes_effect_at_once(local, gang):
+    job = local.submit(Poll(), gang=gang)
+    job.call(job.stage, "change", Schedule(every=0.01, count=3)).result(30)
+    assert job.result(30) == [0, 1, 2]
+
+
+def test_a_call_that_reschedules_is_saved_and_a_wake_outlasts_the_restore(local, scene):
+    job = local.submit(Poll(), checkpoint=scene.saved)
+    job.call(job.stage, "change", Schedule(every=3600, count=1)).result(30)
+    job.suspend(30)
+    job = local.submit(Poll(), checkpoint=scene.saved)
+    job.wake()
+    assert job.result(30) == [0]

@@ -60,6 +60,9 @@ class NpyDataset(Dataset):
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         return NpySink(self._paths.output(index), writer)
 
+    def digest(self, partitions: Sequence[Partition]) -> str | None:
+        return self._paths.digest()
+
     def exists(self, instances: int) -> bool:
         return self._paths.exists()
 

@@ -1,7 +1,7 @@
 """The `sqlite` dataset: it checks its arguments, and picks a reader or a sink."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -72,6 +72,10 @@ class SqliteDataset(Dataset):
         if partition.detail["by"] == "rows":
             return RowsReader(partition.detail, cursor)
         return SnapshotReader(self._request, partition.detail, cursor)
+
+    def digest(self, partitions: Sequence[Partition]) -> str | None:
+        version = partitions[0].version if partitions else ()  # each has that of the whole
+        return None if version is None else repr(version)
 
     def exists(self, instances: int) -> bool:
         try:

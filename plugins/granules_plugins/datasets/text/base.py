@@ -1,7 +1,7 @@
 """What the datasets of text files have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -55,6 +55,9 @@ class LineDataset(Dataset):
     def output(self, index: int) -> TextFile:
         need_bytewise(self._encoding, "written")
         return TextFile(self.paths.output(index), self._encoding)
+
+    def digest(self, partitions: Sequence[Partition]) -> str | None:
+        return self.paths.digest()
 
     def exists(self, instances: int) -> bool:
         return self.paths.exists()
