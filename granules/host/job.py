@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections import deque
@@ -13,7 +14,8 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from granules.diagnostics.counters import JobCounters
-from granules.host.cluster.members import unpack_value
+from granules.host.cluster.answers import unpack_value
+from granules.host.cluster.interrupts import is_interruptible
 from granules.host.jobs.run import Run
 from granules.host.startup import Engine
 from granules.kernel.schedule import seconds
@@ -27,21 +29,6 @@ from granules.wire.frames import CALL
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
 
-_NOT_YET, _END = object(), object()
-
-
-class _Taking:
-    """A value counts as taken once the application is done with it, or leaves the loop."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self.run.took(1)
-
 
 class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
@@ -52,8 +39,8 @@ class Job:
         self.id = os.urandom(8).hex()
         self.metadata = dict(metadata or {})
         self._engine, self._stages = engine, graph.stages
+        self._numbers = {stage: number for number, stage in enumerate(self._stages)}
         self._run, self._cluster, self.graph = run, run.cluster, graph
-        self._taking = _Taking(run)
         self._reading = threading.RLock()
         self._batch: deque[Any] = deque()  # encoded
         self._values: list[Any] = []  # decoded by `result`
@@ -92,12 +79,20 @@ class Job:
     def __iter__(self) -> Iterator[Any]:
         """Each value once, as it comes. After the last, raises the job's error if it has one."""
         self._cluster.check_may_wait()
-        while (encoded := self._next()) is not _END:
-            if encoded is _NOT_YET:
-                self._wait(self._has_news, inf)
-            else:
-                with self._taking:
-                    yield unpack_value(encoded)
+        hand: list[Any] = []  # a value that is on its way to the application
+        try:
+            while self._next(hand):
+                if not hand:
+                    self._wait(self._has_news, inf)
+                    continue
+                value = self._decode(hand)
+                try:
+                    del hand[0]
+                    yield value
+                finally:  # it is taken once the application is done with it, or leaves the loop
+                    self._run.took(1)
+        finally:
+            self._batch.extendleft(hand)
         self._run.audience.wait()
         self._raise()
 
@@ -105,18 +100,23 @@ class Job:
         import asyncio
 
         self._cluster.check()
-        while (encoded := self._next()) is not _END:
-            if encoded is _NOT_YET:
-                await self._until(self._has_news)
-                continue
-            large = type(encoded) is tuple and encoded[0] == ATTACHED
-            value = (
-                await asyncio.to_thread(unpack_value, encoded) if large else unpack_value(encoded)
-            )
-            with self._taking:
-                yield value
-            if not self._batch:
-                await asyncio.sleep(0)  # a busy job must not keep the loop to itself
+        hand: list[Any] = []
+        try:
+            while self._next(hand):
+                if not hand:
+                    await self._until(self._has_news)
+                    continue
+                large = type(hand[0]) is tuple and hand[0][0] == ATTACHED
+                value = await asyncio.to_thread(self._decode, hand) if large else self._decode(hand)
+                try:
+                    del hand[0]
+                    yield value
+                finally:
+                    self._run.took(1)
+                if not self._batch:
+                    await asyncio.sleep(0)  # a busy job must not keep the loop to itself
+        finally:
+            self._batch.extendleft(hand)
         await asyncio.to_thread(self._run.audience.wait)
         self._raise()
 
@@ -135,9 +135,10 @@ class Job:
         self._raise()
         with self._reading:
             while self._batch or self._refill():
-                self._values += [unpack_value(encoded) for encoded in self._batch]
-                self._run.took(len(self._batch) if self._run.suspended else 0)
+                values = [unpack_value(encoded) for encoded in self._batch]
+                self._values += values
                 self._batch.clear()
+                self._run.took(len(values) if self._run.suspended else 0)
             return list(self._values)
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
@@ -168,14 +169,30 @@ class Job:
         arguments = [args, kwargs] if kwargs else args
         (encoded, _, buffers), used = self._engine.shares.capture(arguments, run.bundle.classes)
         keep = run.keeper(number, index or 0, method, arguments)
-        with cluster.lock:
-            run.check_callable()
-            rank = run.plan.stages[number].ranks[index or 0]
-            ticket, future = cluster.question(rank, lambda ticket: run.calls.pop(ticket, None))
+        # An answer that a checkpoint must hold is not the user's, and the pump runs its callback.
+        answer = Future[Any]() if run.plan.checkpointed else cluster.future()
+
+        def send() -> None:
+            try:
+                run.check_callable()
+                rank = run.plan.stages[number].ranks[index or 0]
+                ticket, _ = cluster.question(rank, lambda one: run.calls.pop(one, None), answer)
+            except GranulesError as error:
+                cluster.later(functools.partial(answer.set_exception, error))
+                return
             if ticket in cluster.asks:
                 run.calls[ticket] = used
             cluster.send(rank, (CALL, ticket, run.id, number, index or 0, method, encoded), buffers)
-            return keep(future)
+
+        with cluster.lock:
+            run.check_callable()
+            cluster.check_open()
+            future = keep(answer)
+            if not buffers and is_interruptible():
+                cluster.soon(send)
+                return future
+        cluster.do(send)  # while its buffers are as they were
+        return future
 
     def wake(
         self, stage: Stage | str | None = None, *, key: Any = None, index: int | None = None
@@ -184,22 +201,18 @@ class Job:
         self._cluster.check()
         run = self._run
         number, index = self._find(self.stage if stage is None else stage, key, index)
-        with self._cluster.lock:
-            if index is None and self._stages[number].gang:  # one due member makes all run, once
-                index = 0
-            run.wake(number, index)
+        if index is None and self._stages[number].gang:  # one due member makes all run, once
+            index = 0
+        self._cluster.do(functools.partial(run.wake, number, index))
 
     def stop(self) -> None:
         """Ends the sources and timers, and lets the rest drain. It does not wait for that."""
-        self._cluster.check()
-        with self._cluster.lock:
-            self._run.stop()
+        self._cluster.do(self._run.stop)
 
     def suspend(self, timeout: float | timedelta | None = None) -> None:
         """Takes a checkpoint, ends the job there, and waits for that."""
         self._cluster.check_may_wait()
-        with self._cluster.lock:
-            self._run.suspend()
+        self._cluster.do(self._run.suspend)
         limit = inf if timeout is None else seconds(timeout)
         if not self._wait(self.done, limit):
             raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
@@ -207,9 +220,7 @@ class Job:
 
     def cancel(self) -> None:
         """Ends the job now. It does not wait; `result` does, and then raises `Cancelled`."""
-        self._cluster.check()
-        with self._cluster.lock:
-            self._run.fail(Cancelled("the job was cancelled"))
+        self._cluster.do(functools.partial(self._run.fail, Cancelled("the job was cancelled")))
 
     def stats(self) -> JobStats:
         """What the job has done, so far or in all."""
@@ -271,7 +282,7 @@ class Job:
             index = index_of(key, stage.instances)
         elif index is not None:
             index = whole_number("index", index, 0, stage.instances - 1)
-        return self._stages.index(stage), index
+        return self._numbers[stage], index
 
     def _has_news(self) -> bool:
         return self._run.finished or bool(self._run.reports) or bool(self._batch)
@@ -279,20 +290,29 @@ class Job:
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         return self._engine.clock.wait(self._run.news, condition, timeout)
 
-    def _next(self) -> Any:
+    def _next(self, hand: list[Any]) -> bool:
+        """Moves the next value to `hand`, if one has come. False means that none will."""
         with self._reading:
-            if self._batch:
-                return self._batch.popleft()
             finished = self._run.finished
-            if self._refill():
-                return self._batch.popleft()
-        return _END if finished else _NOT_YET
+            if self._batch or self._refill():
+                hand += [self._batch[0]]
+                del self._batch[0]  # with no call since, which an interrupt could follow
+                return True
+        return not finished
+
+    def _decode(self, hand: list[Any]) -> Any:
+        try:
+            return unpack_value(hand[0])
+        except GranulesError:  # the next loop over the job goes on behind it
+            hand.clear()
+            self._run.took(1)
+            raise
 
     def _refill(self) -> bool:
         run = self._run
         with run.news:
             if run.reports:
-                self._batch += run.reports.take()
+                run.reports.move(self._batch)
         return bool(self._batch)
 
     def _raise(self) -> None:

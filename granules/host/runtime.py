@@ -9,11 +9,14 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from datetime import timedelta
+from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from granules.host.cluster.clock import Clock
-from granules.host.cluster.members import Cluster, check_process
+from granules.host.cluster.interrupts import on_interrupt
+from granules.host.cluster.members import Cluster
+from granules.host.cluster.pump import check_process
 from granules.host.job import Job
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.planner import Planner, surroundings
@@ -76,6 +79,7 @@ class Runtime:
         )
         self._pid = os.getpid()
         self._datasets = dict(datasets or {})
+        self._started: Engine | None = None
         self._starting: Future[Engine] = Future()
         self._starting.set_running_or_notify_cancel()
         if _in_event_loop():  # the first use waits, or raises what the start did
@@ -83,8 +87,9 @@ class Runtime:
                 target=self._start, args=(wishes, secret), name="granules-start"
             ).start()
         else:
-            self._starting.set_result(Engine(wishes, secret))
-        atexit.register(self.close)
+            self._started = Engine(wishes, secret)
+            self._starting.set_result(self._started)
+        atexit.register(self._at_exit)
 
     def _start(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
         try:
@@ -95,7 +100,9 @@ class Runtime:
     @property
     def _engine(self) -> Engine:
         check_process(self._pid)
-        return self._starting.result()
+        if self._started is None:
+            self._started = self._starting.result()
+        return self._started
 
     @property
     def _cluster(self) -> Cluster:
@@ -159,9 +166,16 @@ class Runtime:
     def close(self) -> None:
         """Cancels the jobs that still run, waits for their teardown, and ends the nodes."""
         if os.getpid() == self._pid:
-            atexit.unregister(self.close)
-            if self._starting.exception() is None:
+            if self._started or self._starting.exception() is None:
                 self._engine.close()
+            atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        try:
+            if os.getpid() == self._pid and self._starting.exception() is None:
+                self._engine.executors.wait()
+        finally:
+            self.close()
 
     def submit(
         self,
@@ -180,7 +194,7 @@ class Runtime:
         `seed` fixes every instance's `ctx.rng`. After `stop_after` the job is stopped, and its
         loops are cut short. `observer` is one observer, or a list. `trace` records each round.
         """
-        engine, cluster = self._engine, self._cluster
+        engine = self._engine
         if not isinstance(work, Graph):
             graph = Graph()
             graph.add(work, **options)
@@ -195,6 +209,19 @@ class Runtime:
         planner = Planner(
             graph, engine.resources, self._datasets, audience, bool(trace) or audience.traces
         )
+        launch = partial(self._launch, graph, planner, seed, limit, metadata, checkpoint)
+        return engine.cluster.shield.run(launch)
+
+    def _launch(
+        self,
+        graph: Graph,
+        planner: Planner,
+        seed: int | None,
+        limit: float | None,
+        metadata: Mapping[str, Any] | None,
+        checkpoint: Checkpoint | str | os.PathLike[str] | None,
+    ) -> Job:
+        engine, cluster, audience = self._engine, self._cluster, planner.audience
         supervisor = None
         if checkpoint is None:
             run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
@@ -208,6 +235,7 @@ class Runtime:
             run = supervisor.run
         graph.freeze()
         job = Job(run, graph, engine, metadata)
+        on_interrupt(job.cancel)  # nobody will have the job, so nobody else could end it
         with cluster.lock:
             audience.start(job)
             if run.finished:
@@ -217,6 +245,8 @@ class Runtime:
                 engine.clock.after(limit, lambda: run.stop(loops=True), run)
             if supervisor is not None:
                 supervisor.start()
+        if supervisor is not None:
+            on_interrupt(supervisor.thread.join)  # which frees the folder for the next try
         return job
 
     async def asubmit(self, work: Graph | Work, **options: Any) -> Job:
@@ -262,16 +292,14 @@ class Runtime:
 
     def executor(self) -> Executor:
         """A `concurrent.futures.Executor` that runs functions on the nodes."""
-        from granules.host.cluster.executor import NodeExecutor
-
         order = Enter(surroundings(self._engine.resources.modules, Bundle({}).definitions()))
         self._cluster.ask([(rank, order) for rank in self._cluster.ready()])
-        return NodeExecutor(self._cluster, self._engine.shares.capture)
+        return self._engine.executors.make()
 
     def share(self, array: ArrayLike) -> NDArray[Any]:
         """A read-only copy that tasks can hold, of which each machine keeps only one."""
         self._cluster.ready()
-        return self._engine.shares.share(array)
+        return self._cluster.shield.run(partial(self._engine.shares.share, array))
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters, in a few seconds. The result has `predict`."""

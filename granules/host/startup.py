@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any, Final, NamedTuple
 
 from granules.host.cluster.broker import HostBroker, maker
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.cores import usable_cores
+from granules.host.cluster.executor import Executors
+from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
@@ -42,7 +44,7 @@ class Engine:
     """Once it is made, its nodes are up."""
 
     def __init__(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
-        began = perf_counter()
+        began, self._closing = perf_counter(), Monitor()
         self.plugins = Plugins(wishes.plugins)
         self.observers = self.plugins.observers()
         transport, self.launcher = self._choose(wishes)
@@ -66,6 +68,7 @@ class Engine:
             self.runs = Runs(self.cluster, HostBroker(self.cluster, self._broker, opened))
             self.shares, modules = Shares(self.cluster), Modules(self.cluster, self.remote)
             self.resources = Resources(self.runs, self.shares, modules, self.plugins)
+            self.executors = Executors(self.cluster, self.shares.capture)
             on_error.callback(self.cluster.close)
             self.cluster.start()
             self.cluster.ready()
@@ -73,15 +76,29 @@ class Engine:
         self.launch_time = perf_counter() - began
 
     def close(self) -> None:
+        """After an interrupt it goes on by itself, and a second call waits for that."""
+        self.cluster.check_may_wait()
+        self.cluster.shield.run(self._close_in_turn)
+        self.cluster.join_callbacks()
+        self.cluster.shield.join()
+
+    def _close_in_turn(self) -> None:
+        with self._closing:
+            self._close()
+
+    def _close(self) -> None:
         cluster, closed = self.cluster, "the Runtime was closed while the job ran"
         try:
             with cluster.lock:
+                cluster.catch_up()
                 runs = list(self.runs.by_id.values())
                 for run in runs:
                     run.fail(Cancelled(closed))
+            deadline = monotonic() + 5
             for run in runs:
-                run.wait(5)
+                run.wait(deadline - monotonic())
                 run.audience.wait()
+            self.executors.warn_of_unfinished()
         finally:
             cluster.close()
             self.launcher.close()

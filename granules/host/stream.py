@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any, Final, Self
 
+from granules.host.cluster.interrupts import is_interruptible, on_interrupt
 from granules.host.jobs.run import Runs
 from granules.kernel.schedule import seconds
 from granules.model.errors import GranulesError
@@ -45,14 +47,8 @@ class Stream:
         It raises `NoSubscriber` if nobody would get it, and `TimeoutError` if none was sent it.
         """
         limit = None if timeout is None else seconds(timeout)
-        if publishing := self._send(value, key):
-            try:
-                self._cluster.check_may_wait()
-                publishing.result(limit)
-            except TimeoutError:
-                self._give_up(publishing)
-            finally:
-                publishing.cancel()
+        if not self._offer(value, key):
+            self._cluster.shield.run(partial(self._publish, value, key, limit))
 
     async def apublish(
         self, value: Any, key: Any = None, timeout: float | timedelta | None = None
@@ -61,7 +57,8 @@ class Stream:
         import asyncio
 
         limit = None if timeout is None else seconds(timeout)
-        if publishing := self._send(value, key):
+        send = partial(self._send, value, key)
+        if not self._offer(value, key) and (publishing := self._cluster.shield.run(send)):
             try:
                 await asyncio.wait_for(asyncio.wrap_future(publishing), limit)
             except TimeoutError:
@@ -74,18 +71,40 @@ class Stream:
         """Ends the input of this topic's subscribers, after all that has been published."""
         self._cluster.check()
         if not self._closed and not self._cluster.closed:
-            self._runs.release_publishes(self.topic)
-            if ending := self._broker.end(self.topic):
-                ending.result()
+            self._cluster.shield.run(self._end)
         self._closed = True
 
-    def _send(self, value: Any, key: Any) -> Future[None] | None:
+    def _end(self) -> None:
+        self._runs.release_publishes(self.topic)
+        if ending := self._broker.end(self.topic):
+            self._cluster.check_may_wait()
+            ending.result()
+
+    def _offer(self, value: Any, key: Any) -> bool:
+        """Spares the main thread a hand-over, which costs ten times a small value."""
         self._cluster.check()
         if self._closed or self._cluster.closed or self._is_pattern:
             self._cluster.check_open()
             check_topic(self.topic, published=True)
             raise GranulesError(f"the stream {self.topic!r} is closed")
-        return self._broker.publish(self.topic, ((value, None if key is None else portable(key)),))
+        return is_interruptible() and self._broker.offer(self.topic, value, _portable(key))
+
+    def _send(self, value: Any, key: Any) -> Future[None] | None:
+        if self._cluster.acts:
+            self._cluster.do(self._cluster.catch_up)
+        if publishing := self._broker.publish(self.topic, ((value, _portable(key)),)):
+            on_interrupt(publishing.cancel)
+        return publishing
+
+    def _publish(self, value: Any, key: Any, limit: float | None) -> None:
+        if publishing := self._send(value, key):
+            try:
+                self._cluster.check_may_wait()
+                publishing.result(limit)
+            except TimeoutError:
+                self._give_up(publishing)
+            finally:
+                publishing.cancel()
 
     def _give_up(self, publishing: Future[None]) -> None:
         if not self._broker.withdraws:
@@ -98,3 +117,7 @@ class Stream:
                 f"a subscriber to {self.topic!r} had no room, so nothing was published"
             ) from None
         publishing.result()
+
+
+def _portable(key: Any) -> str | int | None:
+    return None if key is None else portable(key)

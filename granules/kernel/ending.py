@@ -3,7 +3,7 @@
 The same counts show that a job has come to rest for a checkpoint, or is stuck.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from granules.kernel.ballot import Ballot
 from granules.kernel.credit import Inlet, Outlet
@@ -18,23 +18,26 @@ def cycles(edges: Iterable[tuple[int, int]]) -> list[frozenset[int]]:
     for source, target in edges:
         after.setdefault(source, set()).add(target)
         before.setdefault(target, set()).add(source)
-    found: list[frozenset[int]] = []
-    for stage in after:
-        if not any(stage in cycle for cycle in found):
-            ahead = _reach(stage, after)
-            if stage in ahead:
-                found.append(frozenset(ahead & _reach(stage, before)))
-    return found
-
-
-def _reach(start: int, neighbours: dict[int, set[int]]) -> set[int]:
+    # Kosaraju's algorithm: going backwards from the stage that a search left last stays in its set.
     seen: set[int] = set()
-    todo = [start]
-    while todo:
-        new = neighbours.get(todo.pop(), set()) - seen
-        seen |= new
-        todo += new
-    return seen
+    left = [stage for start in after for stage in _search(start, after, seen)]
+    seen.clear()
+    sets = [frozenset(_search(start, before, seen)) for start in reversed(left)]
+    found = {stage: one for one in sets for stage in one if one & after.get(stage, set())}
+    return list(dict.fromkeys(found[stage] for stage in after if stage in found))
+
+
+def _search(start: int, neighbours: dict[int, set[int]], seen: set[int]) -> Iterator[int]:
+    """The unseen stages that `start` reaches, each as a depth-first search leaves it."""
+    path = [] if start in seen else [(start, iter(neighbours.get(start, ())))]
+    seen.add(start)
+    while path:
+        stage = next((one for one in path[-1][1] if one not in seen), None)
+        if stage is None:
+            yield path.pop()[0]
+        else:
+            seen.add(stage)
+            path.append((stage, iter(neighbours.get(stage, ()))))
 
 
 def traffic(outlets: Iterable[Outlet], inlets: Iterable[Inlet]) -> tuple[int, int]:

@@ -76,7 +76,10 @@ class Graph:
 
     def __init__(self) -> None:
         self._stages: dict[str, Stage] = {}
-        self._edges: list[Edge] = []
+        self._edges: dict[Edge, None] = {}
+        self._ends: set[tuple[Stage, str, str]] = set()  # a stage, "from" or "to", an edge's name
+        self._stage_numbers: dict[str, int] = {}  # the last that each default name was given
+        self._edge_numbers: dict[tuple[Stage, Stage], dict[str, int]] = {}
         self._frozen = False
 
     @property
@@ -113,7 +116,8 @@ class Graph:
         self._check_open()
         _check_task(task)
         if name is None:
-            name = _unused(getattr(task, "__name__", type(task).__name__), self._stages)
+            name = getattr(task, "__name__", type(task).__name__)
+            name = _unused(name, self._stages.__contains__, self._stage_numbers)
         elif not isinstance(name, str) or name in self._stages:
             raise GraphError(f"a stage's name must be a string of its own, not {name!r}")
         name = str.__str__(name)  # frames carry only built-in types, which a StrEnum is not
@@ -154,10 +158,14 @@ class Graph:
                 f"route='same' needs stages of one size, but {source.name!r} has "
                 f"{source.instances} instances and {target.name!r} has {target.instances}"
             )
-        taken = {e.name: e for e in self._edges if e.source is source or e.target is target}
+
+        def taken(name: str) -> bool:
+            return (source, "from", name) in self._ends or (target, "to", name) in self._ends
+
         if name is None:
-            name = _unused(f"{source.name}->{target.name}", taken)
-        elif not isinstance(name, str) or name in taken:
+            numbers = self._edge_numbers.setdefault((source, target), {})
+            name = _unused(f"{source.name}->{target.name}", taken, numbers)
+        elif not isinstance(name, str) or taken(name):
             raise GraphError(
                 f"an edge's name must be a string that no other edge from {source.name!r} or "
                 f"to {target.name!r} has, not {name!r}"
@@ -165,15 +173,18 @@ class Graph:
         if capacity is not None:
             capacity = whole_number("capacity", capacity)
         edge = Edge(name, source, target, route, feedback, capacity)
-        self._edges.append(edge)
+        self._edges[edge] = None
+        self._ends |= _ends(edge)
         return edge
 
     def disconnect(self, edge: Edge) -> None:
         """Removes an edge."""
         self._check_open()
-        if edge not in self._edges:
+        if not isinstance(edge, Edge) or edge not in self._edges:
             raise GraphError(f"{edge!r} is no edge of this graph: pass one of graph.edges")
-        self._edges.remove(edge)
+        del self._edges[edge]
+        self._ends -= _ends(edge)
+        self._edge_numbers.clear()  # its name is free again
 
     def mermaid(self) -> str:
         """A picture of the graph, as the text of a Mermaid flowchart."""
@@ -207,11 +218,16 @@ def check_plain(body: Any) -> None:
         )
 
 
-def _unused(name: str, taken: Mapping[str, object]) -> str:
-    candidate, number = name, 1
-    while candidate in taken:
+def _ends(edge: Edge) -> set[tuple[Stage, str, str]]:
+    return {(edge.source, "from", edge.name), (edge.target, "to", edge.name)}
+
+
+def _unused(name: str, taken: Callable[[str], bool], numbers: dict[str, int]) -> str:
+    """The first free one of `name`, `name-2` and so on. `numbers` spares it those it has tried."""
+    number = numbers.get(name, 1)
+    while taken(candidate := name if number == 1 else f"{name}-{number}"):
         number += 1
-        candidate = f"{name}-{number}"
+    numbers[name] = number
     return candidate
 
 

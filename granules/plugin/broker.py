@@ -158,6 +158,14 @@ class Broker(ABC):
     def publish(self, topic: str, values: Keyed) -> Future[None] | None:
         """Stores values, as they are now, in order. A cancel stops the trying. None is done."""
 
+    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
+        """As `publish`, in the host's main thread, if that is done at once. Else it gives False.
+
+        Ctrl-C may come at any point in it, and must leave the value published or not. A broker's
+        other methods are called where none can come.
+        """
+        return False
+
     def check(self, topic: str, values: Keyed) -> None:  # noqa: B027 (some take anything)
         """Raises what `publish` would, for values that must first wait for a checkpoint."""
 

@@ -56,6 +56,10 @@ class Channels(ABC):
     def open(self, rank: int, name: Any, capacity: int) -> Channel:
         """A channel, under a name of built-in types that none of this rank's others has."""
 
+    def put_soon(self, puts: Sequence[tuple[Channel, Packed]]) -> bool:
+        """For `Broker.offer`: puts each value on its channel, or else puts none and gives False."""
+        return False
+
     @abstractmethod
     def credit(self, sender: int, name: Any, total: int) -> None:
         """Tells a channel's sender how many of its bytes have been dealt with, in all."""

@@ -1,12 +1,12 @@
 """The real engine on a clock that a test moves, so that an hour of ticks takes no time."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from math import inf
 from time import monotonic
 
 from granules.host.cluster.clock import Clock
+from granules.host.cluster.interrupts import Monitor
 from granules.host.runtime import Runtime
 from granules.kernel.schedule import seconds
 from granules.kernel.timers import Timers
@@ -20,7 +20,7 @@ class _VirtualClock(Clock):
     def __init__(self) -> None:
         self.time, self.deadlines = 0.0, Timers()
 
-    def wait(self, news: threading.Condition, holds: Callable[[], bool], timeout: float) -> bool:
+    def wait(self, news: Monitor, holds: Callable[[], bool], timeout: float) -> bool:
         deadline = monotonic() + timeout
         # The first question lets the node settle, so the clock moves only if nothing else would.
         while not holds() and monotonic() < deadline:
@@ -44,8 +44,8 @@ class _VirtualClock(Clock):
             [(rank, Advance(min(until, self.deadlines.next), one_tick))]
         )
         self.time = float(self.time)
-        with self.cluster.lock:
-            self.deadlines.fire(self.time)
+        if self.deadlines.next <= self.time:
+            self.cluster.do(lambda: self.deadlines.fire(self.time))
         return self.time
 
 

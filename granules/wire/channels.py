@@ -54,7 +54,7 @@ class Ends(Channels, Sender):
         id = self.rank, name
         unsent = deque[Outlet](maxlen=0) if self.rank == HOST else self.unsent
         self.outlets[id] = Outlet(id, rank, capacity, self, unsent)
-        return _Channel(self, self.outlets[id])
+        return OutletChannel(self, self.outlets[id])
 
     def credit(self, sender: int, name: Any, total: int) -> None:
         self.send(sender, (CREDIT, (sender, name), total))
@@ -82,7 +82,7 @@ class Ends(Channels, Sender):
             outlet.credit(frame[2])
 
 
-class _Channel:
+class OutletChannel:
     __slots__ = ("ends", "outlet")
 
     def __init__(self, ends: Ends, outlet: Outlet) -> None:

@@ -65,7 +65,7 @@ SUSPECT: Final = 25  # rank: the link to it broke
 CALL: Final = 26  # ticket, job, stage, index, method, encoded arguments
 WAKE: Final = 27  # job, stage, index or None; it has no answer
 RUN: Final = 28  # ticket, an encoded function with its arguments
-RECALL: Final = 29  # tickets: give back those that have not started
+RECALL: Final = 29  # tickets, receipt: give back those that have not started, then the receipt
 RETURNED: Final = 30  # ticket, in place of its answer
 
 # For a broker, whose values and credit travel as DATA and CREDIT, on (sender, name).

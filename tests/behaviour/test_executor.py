@@ -1,12 +1,14 @@
+import logging
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import wait
 
 import numpy as np
 import pytest
 
-from granules import GranulesError, NodeLost, Runtime, dataset
+from granules import GranulesError, NodeLost, Runtime, Schedule, Task
 
 
 def hold(marks, name="go"):
@@ -30,8 +32,9 @@ def test_results_and_exceptions_come_back_as_from_any_executor(rt):
         assert "in fail" in "".join(caught.value.__notes__)
         for unsendable in executor.submit(id, threading.Lock()), executor.submit(threading.Lock):
             assert "cannot be pickled" in str(unsendable.exception(60))
-    with pytest.raises(RuntimeError, match="shut down"):
-        executor.submit(int)
+    for argument in 1, threading.Lock():
+        with pytest.raises(RuntimeError, match="shut down"):
+            executor.submit(id, argument)
 
 
 def test_a_call_that_waits_keeps_its_arguments_and_can_be_cancelled(transport, marks):
@@ -78,28 +81,104 @@ def test_a_lost_node_fails_its_call_and_its_replacement_takes_the_next(marks):
         assert slow.result(60) != pid
 
 
-def test_closing_the_runtime_fails_the_calls_that_are_pending(marks):
+def test_closing_the_runtime_fails_the_calls_that_are_pending(marks, caplog):
     with Runtime(nodes=1, threads=1) as rt:
         executor = rt.executor()
         futures = [executor.submit(hold, marks) for _ in range(2000)]
     assert all(isinstance(future.exception(30), GranulesError) for future in futures)
+    assert "closed before 2000 of its executors' calls" in caplog.text
     executor.shutdown()
 
 
-def test_a_callback_that_would_wait_for_the_runtime_raises_instead(rt, marks):
-    errors = []
+def test_a_callback_may_wait_for_the_runtime(rt, marks):
+    class Echo(Task):
+        schedule = Schedule(on_data=True)
+
+        def echo(self, value):
+            return value
+
+        def run(self, ctx):
+            pass
 
     def callback(_):
-        for wait_for_runtime in executor.shutdown, lambda: stream.publish(0):
-            try:
-                wait_for_runtime()
-            except GranulesError as error:
-                errors.append(str(error))
+        found.append(service.call(service.stage, "echo", 1).result())
+        found.append(wait([other.submit(abs, -2)]).done.pop().result())
+        found.extend(rt.submit(lambda ctx: ctx.report(3)).result())
+        executor.shutdown()
+        found.append(4)
 
-    rt.submit(lambda ctx: None, datasets={"in": dataset("stream", "t")})
-    executor, stream = rt.executor(), rt.stream("t")
-    stream.publish(bytes(2 << 20))
-    executor.submit(hold, marks).add_done_callback(callback)
+    found, service = [], rt.submit(Echo())
+    executor, other = rt.executor(), rt.executor()
+    future = executor.submit(hold, marks)
+    future.add_done_callback(lambda _: sys.exit())
+    future.add_done_callback(callback)
     marks.set("go")
     executor.shutdown()
-    assert ["cannot wait" in error for error in errors] == [True, True]
+    assert found == [1, 2, 3, 4]
+
+
+def test_a_log_handler_that_would_wait_for_the_runtime_raises_instead(marks):
+    class Waits(logging.Handler):
+        def emit(self, record):
+            for wait_for_runtime in executor.submit(int).result, executor.shutdown, rt.close:
+                with pytest.raises(GranulesError, match="cannot wait") as caught:
+                    wait_for_runtime()
+                errors.append(caught.value)
+
+    errors, logger = [], logging.getLogger("waits")
+    logger.addHandler(handler := Waits())
+    with Runtime(nodes=1) as rt:
+        executor = rt.executor()
+        rt.submit(lambda ctx: logging.getLogger("waits").error("now")).result(60)
+        executor.shutdown()
+    logger.removeHandler(handler)
+    assert len(errors) == 3
+
+
+@pytest.fixture
+def ahead(transport, marks):
+    """A call that holds the only thread, and twenty that have been sent ahead, behind it."""
+    with Runtime(nodes=1, threads=1, transport=transport) as rt, rt.executor() as executor:
+        for _ in range(100):
+            list(executor.map(abs, range(200)))
+            if executor._lanes[1].depth > 40:
+                break
+        first = executor.submit(hold, marks)
+        behind = [executor.submit(marks.set, f"ran-{n}") for n in range(20)]
+        marks.wait("held")
+        yield executor, first, behind
+        marks.set("go")
+
+
+def test_a_call_that_was_sent_ahead_is_pending_and_can_be_cancelled(ahead, marks):
+    _, first, behind = ahead
+    assert [future.running() for future in [first, *behind]] == [True] + [False] * 20
+    assert [future.cancel() for future in [first, *behind[::2]]] == [False] + [True] * 10
+    marks.set("go")
+    assert not wait(behind, 60).not_done
+    assert [n for n in range(20) if f"ran-{n}" in marks] == list(range(1, 20, 2))
+
+
+def test_shutdown_cancels_the_calls_that_were_sent_ahead(ahead, marks):
+    executor, first, behind = ahead
+    executor.shutdown(wait=False, cancel_futures=True)
+    assert all(future.cancelled() for future in behind)
+    assert not wait(behind, 60).not_done
+    marks.set("go")
+    executor.shutdown()
+    assert (first.exception(0), list(marks.folder.glob("ran-*"))) == (None, [])
+
+
+@pytest.mark.parametrize("last", ["executor.shutdown(wait=False)", "del executor", "sys.exit()"])
+def test_a_program_does_not_exit_before_its_calls_and_their_callbacks(output, last):
+    lines = output(f"""
+        import sys, time
+        from granules import Runtime
+
+        executor = Runtime(nodes=1, threads=1).executor()
+        for n in range(3):
+            future = executor.submit(lambda n: time.sleep(0.05) or n, n)
+            future.add_done_callback(lambda future: time.sleep(0.05) or print(future.result()))
+        {last}
+    """)
+    assert lines == ["0", "1", "2"]

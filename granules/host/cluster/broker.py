@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from granules.host.cluster.members import Cluster, own
+from granules.host.cluster.answers import own
+from granules.host.cluster.members import Cluster
 from granules.model.errors import GraphError
 from granules.plugin.broker import Broker
-from granules.plugin.channels import Packed
+from granules.plugin.channels import Channel, Packed
 from granules.plugin.registry import Plugins
-from granules.wire.channels import Ends, build_broker
+from granules.wire.channels import Ends, OutletChannel, build_broker
 from granules.wire.codec import by_value, encode
 from granules.wire.frames import CREDIT, HOST, NOTE, Frame
 
@@ -34,6 +35,23 @@ def maker(streams: Mapping[str, Any] | None, plugins: Plugins) -> Callable[[], B
     return partial(build_broker, plugins.find("broker", options.pop("broker")), options)
 
 
+class _Batch:
+    """Small values that the main thread has published, for another thread to send."""
+
+    def __init__(self, ends: Ends, size: int = 0) -> None:
+        self.ends, self.size = ends, size  # with that of the batches before it
+        self.puts: list[tuple[Any, Packed]] = []
+
+    def __call__(self) -> None:
+        puts, self.puts = self.puts, []
+        for channel, value in puts:
+            channel.outlet.push(value[0], value[1], True)
+            if channel.outlet.emitted >= channel.outlet.mark:
+                self.ends.flush(channel.outlet)
+        for channel in {channel for channel, _ in puts}:
+            self.ends.flush(channel.outlet)
+
+
 class HostBroker(Ends):
     """Unless it is given one that is open, it builds the broker at its first use."""
 
@@ -41,6 +59,7 @@ class HostBroker(Ends):
         super().__init__(HOST, cluster.lock, deque())
         self.cluster, self.make, self.building = cluster, make, threading.Lock()
         self.built = opened
+        self._batch = _Batch(self)
         if opened is not None:
             opened.attach(self)
         cluster.handlers[NOTE] = cluster.handlers[CREDIT] = self.on_frame
@@ -62,6 +81,28 @@ class HostBroker(Ends):
 
     def pack(self, value: Any) -> Packed:
         return encode(value, by_value)
+
+    def put_soon(self, puts: Sequence[tuple[Channel, Packed]]) -> bool:
+        batch, acts, size = self._batch, self.cluster.acts, 0
+        waiting = batch.size if acts else 0  # on any channel, so it errs on the safe side
+        for channel, value in puts:
+            if type(channel) is not OutletChannel or value[2]:
+                return False
+            outlet, size = channel.outlet, size + value[1]
+            if outlet.emitted + waiting >= outlet.returned + outlet.capacity:
+                return False
+        if not acts or acts[-1] is not batch:
+            self.cluster.check_open()
+            batch = _Batch(self, waiting)
+            self._batch = batch
+            self.cluster.soon(batch)
+        batch.size += size
+        batch.puts += puts
+        return True
+
+    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
+        self.cluster.catch_up()
+        super().tell(rank, note)
 
     def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         if rank == HOST:

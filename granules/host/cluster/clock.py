@@ -1,9 +1,9 @@
 """The host's side of time: waiting for a job, and deadlines. Tests replace it with their own."""
 
-import threading
 from collections.abc import Callable
 from time import monotonic
 
+from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 
 
@@ -13,9 +13,9 @@ class Clock:
 
     cluster: Cluster
 
-    def wait(self, news: threading.Condition, holds: Callable[[], bool], timeout: float) -> bool:
+    def wait(self, news: Monitor, holds: Callable[[], bool], timeout: float) -> bool:
         with news:
-            return news.wait_for(holds, min(timeout, threading.TIMEOUT_MAX / 2))
+            return news.wait_for(holds, timeout)
 
     def after(self, seconds: float, call: Callable[[], None], owner: object) -> None:
         """It is called, and calls, with the cluster's lock held."""

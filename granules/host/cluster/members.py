@@ -1,7 +1,6 @@
-"""The host's end of the transport, and the nodes behind it.
+"""The nodes of a runtime: launching them, asking them, and noticing that one is lost.
 
-One thread, the pump, receives every frame and keeps the time. Other threads send for themselves.
-One lock guards it all. The pump runs none of the user's code under that lock, and decodes no value.
+The methods are called with the cluster's lock held, but for those that wait.
 """
 
 from __future__ import annotations
@@ -10,31 +9,29 @@ import logging
 import os
 import pickle
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
-from math import inf
 from time import monotonic
 from typing import Any, Final
 
-from granules.kernel.timers import Timers
-from granules.model.errors import GranulesError, NodeLost, TaskError
+from granules.host.cluster.answers import Answer, own, settle
+from granules.host.cluster.pump import Pump
+from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
-from granules.plugin.transport import Transport
 from granules.wire import frames
 from granules.wire.code import Pickler
-from granules.wire.codec import attach, by_value, copy, decode, encode
-from granules.wire.failure import Failure, revive
+from granules.wire.codec import attach, by_value, encode
+from granules.wire.failure import Failure
 from granules.wire.frames import HOST, Frame, pack, unpack
 from granules.wire.plan import Settings
-from granules.wire.threads import start_afresh
 
 BEAT: Final = 1.0
 NODE_MAIN: Final = "granules.node.main:serve"
 START_TIMEOUT: Final = 120.0
+DYING: Final = 0.2
+"""Seconds for which a node's links may be closed before it can be asked how it ended."""
 
 Handler = Callable[[int, Frame, Sequence[Any]], None]
 Callback = Callable[[Any, GranulesError | Failure | None], None]
@@ -47,7 +44,7 @@ class Peer:
     def __init__(self, settings: Settings, handle: NodeHandle) -> None:
         self.number, self.rank, self.handle = settings.number, settings.rank, handle
         self.settings = settings
-        self.called = False
+        self.called = self.dying = False
         self.awaited = True  # a further try, after one that failed, keeps nobody waiting
         self.address: bytes | None = None
         self.launched = monotonic()
@@ -58,21 +55,16 @@ class Peer:
         return self.settings.name + (f" (pid {self.handle.pid})" if self.handle.pid else "")
 
 
-class Cluster:
+class Cluster(Pump):
     def __init__(
         self, launcher: Launcher, settings: Sequence[Settings], node_timeout: float
     ) -> None:
+        super().__init__(settings[0].transport(HOST))
         self.launcher, self.settings, self.node_timeout = launcher, list(settings), node_timeout
-        self.pid = os.getpid()
-        self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)
-        self.transport: Transport = settings[0].transport(HOST)
-        self.timers = Timers()
         self.peers: dict[int, Peer] = {}  # by rank
         self.nodes: list[Peer | NodeLost | None] = [None] * len(settings)  # an error: did not start
         self.asks: dict[int, tuple[int, Callback]] = {}
         self.waiters: set[Callable[[], None]] = set()  # each is told once that the nodes changed
-        self.chores: deque[Callable[[], object]] = deque()  # for the pump, without the lock
         self.ranks, self.tickets = count(1), count()
         self.beating = self.closed = self.was_whole = False
         self.handlers: dict[int, Handler] = {
@@ -84,38 +76,18 @@ class Cluster:
         self.on_joined: list[Callable[[int], None]] = []
         self.on_lost: list[Callable[[int, NodeLost], None]] = []
         self.has_work: Callable[[], bool] = lambda: False
-        self.pump = threading.Thread(target=self._pump, name="granules-host", daemon=True)
 
     def start(self) -> None:
         """Has the nodes launched, without waiting for that."""
-        for number in range(len(self.nodes)):
-            self.timers.add(-inf, partial(self._launch, number))
-        start_afresh(self.pump)
-
-    def check(self) -> None:
-        """Raises unless the runtime can be used. It comes before the lock, which a fork copies."""
-        check_process(self.pid)
-
-    def check_may_wait(self) -> None:
-        self.check()
-        if threading.get_ident() == self.pump.ident:
-            raise GranulesError(
-                "a future's callback or a log handler cannot wait for the Runtime, whose own "
-                "thread runs it: hand the work to another thread"
-            )
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise GranulesError("the Runtime is closed")
+        self.chores.extend(partial(self._launch, number) for number in range(len(self.nodes)))
+        super().start()
 
     def ready(self) -> list[int]:
         """Waits for the nodes, and returns their ranks. Once all have been up, some will do."""
         self.check_may_wait()
+        if any(isinstance(node, NodeLost) for node in self.nodes):
+            self.do(self._try_again)
         with self.lock:
-            self.check_open()
-            for number, node in enumerate(self.nodes):
-                if isinstance(node, NodeLost) and self.was_whole:
-                    self._launch(number, awaited=False)
             while True:
                 self.check_open()
                 lost = [node for node in self.nodes if isinstance(node, NodeLost)]
@@ -123,25 +95,15 @@ class Cluster:
                     raise NodeLost(*lost[0].args)
                 peers = [node for node in self.nodes if isinstance(node, Peer)]
                 up = [peer.rank for peer in peers if peer.address]
-                if up and None not in self.nodes and all(p.address or not p.awaited for p in peers):
+                awaited = any(p.dying or (p.awaited and not p.address) for p in peers)
+                if up and None not in self.nodes and not awaited:
                     self.was_whole = True
                     return up
-                self.changed.wait()
+                self.lock.wait()
 
     def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         if (peer := self.peers.get(rank)) and peer.address:
             self.transport.send(rank, pack(frame), buffers)
-
-    def at(self, when: float, call: Callable[[], None], owner: object = None) -> None:
-        if when < self.timers.next and threading.current_thread() is not self.pump:
-            self.transport.wake()
-        self.timers.add(when, call, owner)
-
-    def later(self, chore: Callable[[], object]) -> None:
-        """Has the pump call `chore` without the lock. Any thread may ask, a finalizer too."""
-        self.chores.append(chore)
-        if threading.get_ident() != self.pump.ident:
-            self.transport.wake()
 
     def expect(self, rank: int, callback: Callback, ticket: int) -> None:
         """Has `callback` called once: with the answer to `ticket`, or when none can come."""
@@ -155,11 +117,18 @@ class Cluster:
         if asked := self.asks.pop(ticket, None):
             asked[1](result, error)
 
-    def question(self, rank: int, then: Callable[[int], object] = id) -> tuple[int, Future[Any]]:
+    def future(self) -> Future[Any]:
+        """For an answer that cannot be cancelled."""
+        future: Future[Any] = Answer(self)
+        future.set_running_or_notify_cancel()
+        return future
+
+    def question(
+        self, rank: int, then: Callable[[int], object] = id, future: Future[Any] | None = None
+    ) -> tuple[int, Future[Any]]:
         """A ticket for a question to a node, and the future of its answer."""
         self.check_open()
-        ticket, future = next(self.tickets), Future[Any]()
-        future.set_running_or_notify_cancel()
+        ticket, future = next(self.tickets), future or self.future()
 
         def callback(result: Any, error: GranulesError | Failure | None) -> None:
             then(ticket)
@@ -171,13 +140,13 @@ class Cluster:
     def ask(self, orders: Sequence[tuple[int, object]]) -> list[Any]:
         """Gives each rank its order. It waits for all the answers, even if one is an error."""
         self.check_may_wait()
-        futures = []
-        for rank, order in orders:
-            encoded, _, buffers = encode(order, by_value)
-            with self.lock:
-                ticket, future = self.question(rank)
-                self.send(rank, (frames.ASK, ticket, encoded), buffers)
-            futures.append(future)
+
+        def put(rank: int, encoded: Any, _: int, buffers: Sequence[Any]) -> Future[Any]:
+            ticket, future = self.question(rank)
+            self.send(rank, (frames.ASK, ticket, encoded), buffers)
+            return future
+
+        futures = [self.do(partial(put, rank, *encode(order, by_value))) for rank, order in orders]
         for future in futures:
             future.exception()
         return [future.result() for future in futures]
@@ -192,13 +161,13 @@ class Cluster:
         with self.lock:
             if self.closed:
                 return
+            self.catch_up()
             for rank in self.peers:
                 self.send(rank, (frames.QUIT,))
             peers = list(self.peers.values())
             self._shut(GranulesError("the Runtime was closed"))
             self.transport.wake()
-        if self.pump.ident and threading.current_thread() is not self.pump:
-            self.pump.join()
+        self.join()
         deadline = monotonic() + 1
         for peer in peers:
             peer.handle.end(max(deadline - monotonic(), 0) if peer.address else 0)
@@ -211,43 +180,21 @@ class Cluster:
         self._nodes_changed()
 
     def _nodes_changed(self) -> None:
-        self.changed.notify_all()
+        self.lock.notify_all()
         waiters, self.waiters = self.waiters, set()
         for tell in waiters:
             tell()
 
-    def _pump(self) -> None:
-        try:
-            while not self.closed:
-                wait = self.timers.next - monotonic()
-                if not self.chores:
-                    self.transport.wait(None if wait == inf else max(wait, 0))
-                with self.lock:
-                    self._receive()
-                    if not self.closed:
-                        self.timers.fire(monotonic())
-                self._do_chores()
-        except BaseException as error:  # a fault of the host or its transport: nobody may hang
-            with self.lock:
-                for peer in list(self.peers.values()):
-                    self.chores.append(partial(peer.handle.end, 0))
-                    for tell in self.on_lost:
-                        tell(peer.rank, NodeLost(f"the host lost touch with {peer}: {error!r}"))
-                self._shut(NodeLost(f"the host lost touch with its nodes: {error!r}"))
-            raise
-        finally:
-            self._do_chores()
-            with self.lock:
-                self.transport.close()
-            self._do_chores()  # `close` may have held the lock, and been adding its last ones
+    def break_down(self, error: BaseException) -> None:
+        for peer in list(self.peers.values()):
+            self.later(partial(peer.handle.end, 0))
+            for tell in self.on_lost:
+                tell(peer.rank, NodeLost(f"the host lost touch with {peer}: {error!r}"))
+        self._shut(NodeLost(f"the host lost touch with its nodes: {error!r}"))
 
-    def _do_chores(self) -> None:
-        while self.chores:
-            self.chores.popleft()()
-
-    def _receive(self) -> None:
+    def receive(self) -> None:
         for rank, data, buffers in self.transport.poll():
-            if (peer := self.peers.get(rank)) is None:
+            if (peer := self.peers.get(rank)) is None or peer.dying:
                 continue
             if data is None:
                 self._lose(rank, "closed its link")
@@ -256,7 +203,19 @@ class Cluster:
                 frame = unpack(data)
                 self.handlers[frame[0]](rank, frame, buffers)
 
+    def _try_again(self) -> None:
+        for number, node in enumerate(self.nodes):
+            if isinstance(node, NodeLost) and self.was_whole:
+                self._replace(number, awaited=False)
+
+    def _replace(self, number: int, awaited: bool = True) -> None:
+        self.nodes[number] = None
+        self.later(partial(self._launch, number, awaited))
+
     def _launch(self, number: int, awaited: bool = True) -> None:
+        """It is one of the pump's chores, so the node is known before any frame of its is read."""
+        if self.closed:
+            return
         rank = next(self.ranks)
         settings = self.settings[number]._replace(rank=rank)
         if not settings.remote:
@@ -268,12 +227,18 @@ class Cluster:
             order = NodeOrder(number, path, environment, _dumps(settings), NODE_MAIN)
             handle = self.launcher.launch(order)
         except Exception as error:
-            self.nodes[number] = NodeLost(f"{settings.name} could not be launched: {error}")
-            self._nodes_changed()
+            with self.lock:
+                self.nodes[number] = NodeLost(f"{settings.name} could not be launched: {error}")
+                self._nodes_changed()
             return
-        peer = self.nodes[number] = self.peers[rank] = Peer(settings, handle)
-        peer.awaited = awaited
-        self.at(monotonic() + 0.02, partial(self._watch_start, peer))
+        with self.lock:
+            if not self.closed:
+                peer = self.nodes[number] = self.peers[rank] = Peer(settings, handle)
+                peer.awaited = awaited
+                self.at(monotonic() + 0.02, partial(self._watch_start, peer))
+                self._nodes_changed()
+                return
+        handle.end(0)
 
     def _watch_start(self, peer: Peer) -> None:
         if peer.address is None and peer.rank in self.peers:
@@ -328,65 +293,29 @@ class Cluster:
             self.keep_watch()
 
     def _lose(self, rank: int, symptom: str) -> None:
-        if (peer := self.peers.pop(rank, None)) is None:
+        if (peer := self.peers.get(rank)) and not peer.dying:
+            peer.dying = True
+            self._bury(peer, symptom, monotonic() + DYING)
+
+    def _bury(self, peer: Peer, symptom: str, deadline: float) -> None:
+        if not peer.handle.ended() and monotonic() < deadline:
+            self.at(monotonic() + 0.001, partial(self._bury, peer, symptom, deadline))
             return
-        deadline = monotonic() + 0.2  # its links close a moment before it can be asked how it ended
-        while not peer.handle.ended() and monotonic() < deadline:
-            threading.Event().wait(0.001)
+        del self.peers[rank := peer.rank]
         when = "" if peer.address else " while it was starting"
         error = NodeLost(f"{peer} {peer.handle.ended() or symptom}{when}")
-        peer.handle.end(0)
+        self.later(partial(peer.handle.end, 0))
         for ticket in [ticket for ticket, (asked, _) in self.asks.items() if asked == rank]:
             self.answer(ticket, None, NodeLost(*error.args))
         for tell in self.on_lost:
             tell(rank, error)
         if peer.address:
-            self._launch(peer.number)
+            self._replace(peer.number)
         else:  # it would only fail again: the next submit tries once more
             self.nodes[peer.number] = error
             if self.was_whole:
                 self.later(partial(logging.getLogger("granules").warning, "%s", error))
         self._nodes_changed()
-
-
-def check_process(pid: int) -> None:
-    if os.getpid() != pid:
-        raise GranulesError(
-            "this Runtime belongs to the process that forked this one: make a Runtime here"
-        )
-
-
-def own(buffers: Sequence[Any]) -> list[bytearray]:
-    """Copies what a transport has lent: that could change under a fork of the application."""
-    return [buffer if type(buffer) is bytearray else copy(buffer) for buffer in buffers]
-
-
-def unpack_value(encoded: Any) -> Any:
-    """Decodes what a node has sent for the application."""
-    try:
-        return decode(encoded)
-    except Exception as error:
-        raise GranulesError(
-            f"a value from a node cannot be unpickled in the host: {type(error).__name__}: {error}"
-        ) from error
-
-
-def settle(
-    future: Future[Any],
-    result: Any,
-    error: GranulesError | Failure | None,
-    convert: Callable[[TaskError], BaseException] = lambda error: error,
-) -> None:
-    """Gives a future its answer. That runs the user's code, so the lock must not be held."""
-    if error is not None:
-        future.set_exception(error if isinstance(error, GranulesError) else convert(revive(error)))
-        return
-    try:
-        value = unpack_value(result)
-    except Exception as cause:
-        future.set_exception(cause)
-    else:
-        future.set_result(value)
 
 
 def _dumps(value: Any) -> bytes:

@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import accumulate, pairwise
@@ -122,7 +121,7 @@ class Planner:
             if not cluster.peers.keys() >= set(ranks):
                 raise NodeLost("a node was lost a moment ago")
             nodes = [cluster.peers[rank].settings for rank in ranks]
-            load = sum((run.load for run in runs.by_id.values()), Counter[int]())
+            load = runs.load.copy()
             placed = [
                 place(stage, nodes, cluster.settings, load, anywhere) for stage in self.stages
             ]

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections import deque
+from collections.abc import MutableSequence
 from typing import IO, Any, Final
 
 from granules.model.errors import GranulesError
@@ -47,29 +48,33 @@ class Reports:
 
     def take(self) -> list[Any]:
         """The oldest batch."""
-        return self._take()[0]
+        return self.take_up_to(0)[0]
 
     def take_up_to(self, most: int) -> tuple[list[Any], int]:
         """The oldest batches as one, until they pass `most` bytes, and their size."""
-        values, size = self._take()
+        values: list[Any] = []
+        size = self.move(values)
         while self and size < most:
-            more, further = self._take()
-            values += more
-            size += further
+            size += self.move(values)
         return values, size
 
-    def _take(self) -> tuple[list[Any], int]:
+    def move(self, into: MutableSequence[Any]) -> int:
+        """Adds the oldest batch to `into`, and gives its size. No interrupt can lose it."""
         if self._memory:
-            self._held -= self._memory[0][1]
-            return self._memory.popleft()
-        assert self._file is not None
-        self._file.seek(self._read)
-        batch: tuple[list[Any], int] = pickle.load(self._file)
-        self._read = self._file.tell()
+            values, size = self._memory[0]
+            into += values
+            self._held -= size
+            del self._memory[0]
+            return size
+        file = self._file
+        assert file is not None
+        file.seek(self._read)
+        (values, size), self._read = pickle.load(file), file.tell()
+        into += values
         if self._read == self._written:
-            self._file.close()
             self._file, self._read, self._written = None, 0, 0
-        return batch
+            file.close()
+        return int(size)
 
     def __del__(self) -> None:
         if self._file is not None:

@@ -16,8 +16,10 @@ from time import monotonic, time
 from typing import Any, Final, Literal
 
 from granules.host.cluster import console
+from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
-from granules.host.cluster.members import Cluster, own
+from granules.host.cluster.interrupts import Monitor
+from granules.host.cluster.members import Cluster
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.reports import Reports
 from granules.kernel.ending import Census
@@ -43,7 +45,7 @@ class Run:
         """`asked` has, by stage, the transitions that its task wants told."""
         self.runs, self.cluster = runs, runs.cluster
         self.bundle, self.audience, self.asked = bundle, audience, asked
-        self.news = threading.Condition(threading.Lock())  # guards `reports` and `finished`
+        self.news = Monitor()  # guards `reports` and `finished`
         self.listeners: set[Callable[[], None]] = set()
         self.calls: dict[int, object] = {}  # by ticket, the shared arrays that each needs
         self.reports = Reports()
@@ -272,7 +274,7 @@ class Run:
     def wait(self, timeout: float) -> bool:
         """Waits for the end, without the cluster's lock."""
         with self.news:
-            return self.news.wait_for(lambda: self.finished, min(timeout, threading.TIMEOUT_MAX))
+            return self.news.wait_for(lambda: self.finished, timeout)
 
     def _announce(self) -> None:
         self.news.notify_all()
@@ -327,6 +329,7 @@ class Runs:
         self.cluster, self.broker = cluster, broker
         self.by_id: dict[int, Run] = {}
         self.channels: dict[int, tuple[Run, bool]] = {}  # and whether each is for publishes
+        self.load = Counter[int]()  # by rank, the instances of them all
         self.unused = 0
         cluster.has_work = lambda: bool(self.by_id)
         cluster.on_lost.append(self._on_lost)
@@ -348,11 +351,13 @@ class Runs:
 
     def add(self, run: Run) -> None:
         self.by_id[run.id] = run
+        self.load += run.load
         self.channels.update({id: (run, kind) for id, kind in _channels(run.plan)})
         self.cluster.keep_watch()
 
     def remove(self, run: Run) -> None:
         del self.by_id[run.id]
+        self.load -= run.load
         for channel, _ in _channels(run.plan):
             self.channels.pop(channel, None)
 

@@ -6,7 +6,7 @@ A checkpoint keeps those that have not been taken, so a new host gets them too.
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
-from granules.host.cluster.members import unpack_value
+from granules.host.cluster.answers import unpack_value
 from granules.host.jobs.reports import Reports
 from granules.host.recovery.store import Bookmark, Store
 from granules.wire.codec import by_value, detach, encode

@@ -14,7 +14,7 @@ from operator import itemgetter
 from time import monotonic
 from typing import Any
 
-from granules.host.cluster.members import unpack_value
+from granules.host.cluster.answers import unpack_value
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.reports import Reports
 from granules.host.recovery.attempt import CheckpointedRun

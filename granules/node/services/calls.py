@@ -102,9 +102,11 @@ class Calls:
         self.links.ready.append(Errand(self.console, frame[1], attach(frame[2], buffers)))
 
     def _on_recall(self, frame: Frame, _: Sequence[Any]) -> None:
-        """Gives back those of the functions that have not started, for an idle node to run."""
+        """Gives back those of the functions that have not started, and then any receipt."""
         ready, wanted = self.links.ready, set(frame[1])
         back = [item for item in ready if type(item) is Errand and item.ticket in wanted]
-        for errand in back:
+        for errand in reversed(back):  # the host puts each at the head of its queue
             ready.remove(errand)
             self.links.post(HOST, (RETURNED, errand.ticket))
+        if frame[2] is not None:
+            self.links.post(HOST, (RETURNED, frame[2]))

@@ -45,6 +45,9 @@ class DirectBroker(Broker):
     def publish(self, topic: str, values: Keyed) -> Future[None] | None:
         return self.own.publish(topic, values)
 
+    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
+        return self.host.offer(topic, value, key)
+
     def check(self, topic: str, values: Keyed) -> None:
         self.own.check(topic, values)
 

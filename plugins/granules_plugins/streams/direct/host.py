@@ -60,6 +60,25 @@ class HostEndpoint(Endpoint):
                     line.closed = True
         self.end(parts)
 
+    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
+        matches = self.table.cache.get(topic)
+        if not matches or (self.journals and any(target.form[1] for target, _ in matches)):
+            return False
+        forms = self.pack(topic, value, matches)
+        with self.channels.lock:
+            if self.table.cache.get(topic) is not matches:
+                return False
+            puts, turns = [], []
+            for target, index in matches:
+                turns.append((target, target.turn))
+                if channel := target.channel(index, key):
+                    puts.append((channel, forms[target.form]))
+            if puts and self.channels.put_soon(puts):
+                return True
+            for target, turn in turns:
+                target.turn = turn
+        return False
+
     def publish_once(
         self, topic: str, values: Keyed, writer: str, first: int
     ) -> Future[None] | None:
