@@ -17,7 +17,16 @@ KERNEL_OBJECTS = {
     "ballot", "barrier", "box", "census", "cycle", "grid", "inlet", "life", "outlet", "port",
 }  # fmt: skip
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
-OTHERS = {"_asdict", "_current_frames", "_exit", "_fields", "_is_owned", "_make", "_replace"}
+OTHERS = {
+    "_buffer",
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_fields",
+    "_is_owned",
+    "_make",
+    "_replace",
+}
 
 
 def attributes(tree):

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from math import inf
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from granules.diagnostics.counters import JobCounters
@@ -25,6 +26,7 @@ from granules.model.keys import index_of
 from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
 from granules.wire.frames import CALL
+from granules.wire.recipes import Program, Reported
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
@@ -45,6 +47,8 @@ class Job:
         self._batch: deque[Any] = deque()  # encoded
         self._values: list[Any] = []  # decoded by `result`
         self._error: GranulesError | None = None
+        program = isinstance(self._stages[0].task, Program)
+        self._returns: dict[int, Any] | None = {} if program else None
 
     def __repr__(self) -> str:
         names = ", ".join(stage.name for stage in self.graph.stages)
@@ -88,7 +92,8 @@ class Job:
                 value = self._decode(hand)
                 try:
                     del hand[0]
-                    yield value
+                    for report in self._sort([value]):
+                        yield report
                 finally:  # it is taken once the application is done with it, or leaves the loop
                     self._run.took(1)
         finally:
@@ -110,7 +115,8 @@ class Job:
                 value = await asyncio.to_thread(self._decode, hand) if large else self._decode(hand)
                 try:
                     del hand[0]
-                    yield value
+                    for report in self._sort([value]):
+                        yield report
                 finally:
                     self._run.took(1)
                 if not self._batch:
@@ -136,10 +142,38 @@ class Job:
         with self._reading:
             while self._batch or self._refill():
                 values = [unpack_value(encoded) for encoded in self._batch]
-                self._values += values
+                self._values += self._sort(values)
                 self._batch.clear()
                 self._run.took(len(values) if self._run.suspended else 0)
             return list(self._values)
+
+    def returns(
+        self,
+        timeout: float | timedelta | None = None,
+        on_report: Callable[[Any], object] | None = None,
+    ) -> list[Any]:
+        """Of `rt.start_bsp`: waits for the end, and gives the members' values in index order.
+
+        Meanwhile `on_report` is given each report. After `timeout` the job goes on.
+        """
+        if self._returns is None:
+            raise GraphError("only a job from rt.start_bsp returns values: use job.result()")
+        deadline = inf if timeout is None else monotonic() + seconds(timeout)
+        hand: list[Any] = []
+        while on_report and monotonic() < deadline and self._next(hand):
+            if not hand:
+                self._cluster.check_may_wait()
+                self._wait(self._has_news, deadline - monotonic())
+                continue
+            reports = self._sort([self._decode(hand)])
+            del hand[0]
+            for report in reports:
+                on_report(report)
+        try:
+            self.result(None if timeout is None else max(deadline - monotonic(), 0))
+        except TimeoutError:
+            raise TimeoutError(f"the job is still running after {timeout} s") from None
+        return [self._returns[index] for index in sorted(self._returns)]
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         return self._result().__await__()
@@ -273,6 +307,13 @@ class Job:
                 await news.wait()
         finally:
             run.listeners.discard(tell)
+
+    def _sort(self, values: list[Any]) -> list[Any]:
+        """Sets a program's returned values aside, and gives its reports."""
+        if self._returns is None:
+            return values
+        self._returns.update(value for value in values if type(value) is not Reported)
+        return [value.value for value in values if type(value) is Reported]
 
     def _find(self, stage: Stage | str, key: Any, index: int | None) -> tuple[int, int | None]:
         stage = self.graph.stage(stage)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from datetime import timedelta
 from functools import partial
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from granules.host.cluster.clock import Clock
@@ -261,15 +260,33 @@ class Runtime:
             raise
 
     def bsp(
-        self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        size: int | None = None,
+        timeout: float | timedelta | None = None,
+        on_report: Callable[[Any], object] | None = None,
+        **options: Any,
     ) -> list[Any]:
-        """Runs `fn(ctx, *args)` once on each member of a gang. Returns their values, in order."""
+        """Runs `fn(ctx, *args)` once on each member of a gang. Returns their values, in order.
+
+        Their reports go to `on_report`. After `timeout` it cancels them, and raises `TimeoutError`.
+        """
+        job = self.start_bsp(fn, *args, size=size, **options)
+        try:
+            return job.returns(timeout, on_report or (lambda report: None))
+        finally:
+            job.cancel()
+
+    def start_bsp(
+        self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
+    ) -> Job:
+        """As `bsp`, without waiting. The job gives their reports, and `returns` their values."""
         check_plain(fn)
         size = self.cores if size is None else whole_number("size", size)
         options.setdefault("name", getattr(fn, "__name__", "bsp"))
         options["schedule"] = Schedule(count=1)
-        job = self.submit(Program(fn, args), instances=size, gang=True, **options)
-        return [value for _, value in sorted(_see_through(job), key=itemgetter(0))]
+        return self.submit(Program(fn, args), instances=size, gang=True, **options)
 
     def map_reduce(
         self,

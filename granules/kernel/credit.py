@@ -142,9 +142,9 @@ class Inlet:
     """
 
     __slots__ = (
-        "arrived", "batches", "count", "duplicates", "earlier", "edge", "ended", "finals", "id",
-        "inner", "limit", "owner", "prompt", "rank", "refused", "returned", "sender", "sequence",
-        "taken", "threshold", "unread",
+        "arrived", "batches", "capacity", "count", "duplicates", "earlier", "edge", "ended",
+        "finals", "id", "inner", "limit", "owner", "prompt", "rank", "refused", "returned",
+        "sender", "sequence", "taken", "threshold", "unread",
     )  # fmt: skip
 
     def __init__(
@@ -160,7 +160,7 @@ class Inlet:
         owner: Any = None,
     ) -> None:
         self.id, self.rank, self.edge, self.sender = id, rank, edge, sender
-        self.threshold = max(1, capacity // 4)
+        self.capacity, self.threshold = capacity, max(1, capacity // 4)
         self.limit, self.prompt, self.inner, self.owner = limit, prompt, inner, owner
         self.batches: deque[tuple[list[Any], int]] = deque()
         self.arrived = self.taken = self.returned = 0  # bytes
@@ -186,8 +186,8 @@ class Inlet:
         self.sequence += len(taken)
         return taken
 
-    def note(self, final: bool, duplicate: bool) -> None:
-        """A message that was taken has had its envelope opened."""
+    def note(self, final: int, duplicate: bool) -> None:
+        """A message's envelope has been opened or, with a `final` of -1, put back."""
         self.finals += final
         self.duplicates += duplicate
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from granules.kernel.ballot import Ballot
 from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.life import HELD, STAYS, TIMER, VERDICT, WAIT, Life
+from granules.kernel.routing import Port
 from granules.kernel.state import TERMINATE
 
 
@@ -49,14 +50,14 @@ def traffic(outlets: Iterable[Outlet], inlets: Iterable[Inlet]) -> tuple[int, in
 def is_passive(life: Life, ballot: Ballot | None, unfed: bool, now: float) -> bool:
     """Whether nothing but a message from inside its cycle will make an instance emit.
 
-    A timer counts only in an `unfed` cycle, whose source it is. A task whose rounds outlast its
-    period never rests, so a round that only a tick brought is passive too, until something arrives
-    or is taken.
+    A timer counts for good in an `unfed` cycle, whose source it is, and elsewhere until it has
+    ticked for a while to no effect. A task whose rounds outlast its period never rests, so a round
+    that only a tick brought is passive too, until something arrives or is taken.
     """
     if life.state is TERMINATE:
         return True
     resting = life.is_resting() and (not ballot or ballot.is_settled(now))
-    if life.box.live or life.box.outer or (unfed and life.grid):
+    if life.box.live or life.box.outer or (unfed and life.grid) or life.may_act_later():
         return False
     if not resting and (not life.grid or life.box.fresh):
         return False
@@ -91,6 +92,9 @@ class Cycle:
     def link(self, outlets: Sequence[Outlet], inlets: Sequence[Inlet], feedback: bool) -> None:
         self.outlets += outlets
         self.inlets += inlets
+        for outlet in outlets:
+            if isinstance(outlet.sender, Port):
+                outlet.sender.life.join_loop(outlet)
         self.feedback += outlets if feedback else []
 
     def counts(self, now: float) -> tuple[int, int] | None:

@@ -3,6 +3,10 @@
 An instance states its position as votes, a set of bits, and `VERDICT` turns votes into what happens
 next. A gang is judged by the union of its members' votes, and that is its whole rule: one member
 that is due makes all run, and one that lacks a message or has input left holds all back.
+
+Data that waits keeps an instance's input open. If it takes none, and a sender is held or nothing
+new can come, it is given more rounds for as long as its `patience` lasts. Then comes its last
+round, and what is left after that is an error.
 """
 
 from math import inf
@@ -10,6 +14,7 @@ from typing import Any, Final
 
 import attrs
 
+from granules.kernel.credit import Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Grid, Schedule, Trigger
 from granules.kernel.state import DORMANT, DUE, END, INITIALIZE, NEXT, RAN, SET_UP
@@ -22,6 +27,8 @@ OPEN: Final = 16  # its inputs have not ended
 STAYS: Final = 32  # it does not end with its inputs
 HELD: Final = 64  # an output is full, it is paused, or its delay has not passed
 DONE: Final = 128  # it has finished, or used up its count
+SPENT: Final = 256  # its round loaded its input and gave a result, so it needs no last one
+ASKED: Final = 512  # its round looked for the end of its input
 
 WAIT: Final = 0
 RUN: Final = 1
@@ -31,9 +38,14 @@ SERVE: Final = 3  # the host's calls
 ONCE: Final = Schedule(count=1)
 ON_DATA: Final = Schedule(on_data=True)
 
+PATIENCE: Final = 200  # idle rounds: the first half at once, if all inputs have ended
+RETRY: Final = 0.01  # seconds between the others
+LINGER: Final = 1.0  # seconds for which a timer may still send feedback, or else one tick
+LONGEST_TICK: Final = 60.0  # that a cycle waits for
+
 
 def _judge(votes: int) -> int:
-    if votes & DONE:
+    if votes & DONE or votes & (SPENT | ASKED | OPEN) == SPENT:
         return STOP
     if votes & HELD:
         return WAIT
@@ -42,9 +54,9 @@ def _judge(votes: int) -> int:
     return RUN if last or on_data or votes & (TIMER | READY) else WAIT
 
 
-VERDICT: Final = tuple(_judge(votes) for votes in range(256))
+VERDICT: Final = tuple(_judge(votes) for votes in range(1024))
 TRIGGER: Final = tuple(
-    Trigger(timer=bool(votes & TIMER), data=votes & (DATA | LACKS) == DATA) for votes in range(256)
+    Trigger(timer=bool(votes & TIMER), data=votes & (DATA | LACKS) == DATA) for votes in range(1024)
 )
 
 
@@ -56,32 +68,10 @@ class Life:
     """
 
     __slots__ = (
-        "alarm",
-        "awaited",
-        "box",
-        "calls_closed",
-        "calls_waited",
-        "cause",
-        "earliest",
-        "fixed",
-        "full",
-        "given",
-        "grid",
-        "in_gang",
-        "last",
-        "left",
-        "next_schedule",
-        "on_data",
-        "orders",
-        "passing",
-        "paused",
-        "quit",
-        "resumed",
-        "round",
-        "schedule",
-        "state",
-        "stopped",
-        "stopped_early",
+        "alarm", "awaited", "box", "calls_closed", "calls_waited", "cause", "drained", "earliest",
+        "finished", "fixed", "full", "given", "grid", "in_gang", "last", "left", "lingers",
+        "looped", "loops", "next_schedule", "on_data", "orders", "passing", "patience", "paused",
+        "quit", "resumed", "retry", "round", "schedule", "state", "stopped", "stopped_early",
         "working",
     )  # fmt: skip
 
@@ -103,10 +93,16 @@ class Life:
         self.earliest = -inf
         self.alarm = inf  # when time alone changes the votes
         self.full = 0  # outputs that hold it back
+        self.patience, self.retry = PATIENCE, inf
+        self.loops: list[Outlet] = []  # its outlets inside a cycle
+        self.looped = -1  # the bytes emitted along them
+        self.lingers = inf  # until a tick after this time, it may send along them unprompted
         self.working = False  # between rounds: on calls, or on its teardown
         self.last = self.stopped = self.paused = self.calls_waited = self.calls_closed = False
         self.stopped_early = False  # the stop came before it was done
         self.quit = False  # it finished of its own accord, and not for a stop or its inputs' end
+        self.drained = False  # nothing more can come from outside its cycle
+        self.finished = False  # at its own wish
         self.resumed: tuple[float, bool, float, float] | None = None
 
     def set_up(self) -> None:
@@ -123,6 +119,8 @@ class Life:
         self.earliest = now + schedule.delay if schedule.delay else -inf
         self.alarm = self.earliest if schedule.delay else self.grid.due if self.grid else inf
         self.fixed &= DONE
+        self.patience, self.looped, self.lingers = PATIENCE, -1, inf
+        self.retry = now if self.retry != inf else inf
         if not schedule.on_data:
             self.fixed |= STAYS if schedule.every else STAYS | READY
         if not self.left:
@@ -142,14 +140,14 @@ class Life:
     def votes(self, now: float) -> int:
         votes = self.fixed | self.passing
         box = self.box
-        if box.active:
-            if box.fresh or box.whole or not self.on_data:
+        if box.active or box.stocked:
+            if box.fresh or not self.on_data or now >= self.retry or (box.whole and box.active):
                 votes |= self.on_data | OPEN
-        elif box.stocked and (box.fresh or not self.on_data):
-            votes |= self.on_data | OPEN
+            elif self.patience > 0 and (self.grid or self.retry != inf):
+                votes |= OPEN
         if box.open or box.live:
             votes |= OPEN
-            if box.whole and box.lacking:
+            if box.whole and (box.lacking or (box.dry and not box.inlets)):
                 votes |= LACKS
         if self.full or self.paused or now < self.earliest:
             votes |= HELD
@@ -200,6 +198,7 @@ class Life:
         self.cause, self.passing = votes, 0
         self.last = not votes & (OPEN | STAYS)
         box = self.box
+        box.took = False
         if votes & DATA or not (box.active or box.stocked):  # else it came after the gang's ballot
             box.fresh = False
         if box.whole and not votes & LACKS:
@@ -215,8 +214,15 @@ class Life:
         self.state = NEXT[self.state][RAN]
         self.round += 1
         self.left -= 1
-        if self.box.hand:
-            self.box.clear_hand()
+        box = self.box
+        if box.hand:
+            box.clear_hand()
+        if box.took:
+            self.patience, self.retry = PATIENCE, inf
+        elif self.on_data and (box.active or box.stocked):
+            self._idle(now)
+        if self.loops and self.grid:
+            self._linger(self.grid.every, now)
         if self.next_schedule is not None:
             if self.last and (self.next_schedule.on_data or self.stopped):
                 self.fixed |= DONE
@@ -226,6 +232,63 @@ class Life:
         elif (grid := self.grid) and grid.missed == "skip":
             grid.pass_over(now)
             self.alarm = grid.due
+
+    def _idle(self, now: float) -> None:
+        """A round has taken none of the data that waits."""
+        self.retry, drained = inf, not (self.box.live or self.box.outer)
+        if drained and not self.drained:
+            self.drained, self.patience = True, PATIENCE
+        if not drained and not self.box.holds_sender():
+            return
+        if self.grid:  # its ticks bring the rounds: 4 s of them, but from 10 to 200
+            cost = min(max(round(self.grid.every * 50), 1), 20)
+            self.patience -= cost if self.cause & TIMER else 0
+            return
+        self.patience -= 1 if self.schedule.on_data else PATIENCE  # or else a stop woke it
+        if self.patience > PATIENCE // 2 and not self.box.open:
+            self.retry = now
+        elif self.patience > 0:
+            self.retry = self.alarm = now + RETRY
+
+    def _linger(self, every: float, now: float) -> None:
+        looped = sum(outlet.emitted for outlet in self.loops)
+        if self.box.took or looped != self.looped:
+            self.looped, self.lingers = looped, now + (max(3 * every, LINGER) if every <= 1 else 0)
+        elif self.cause & TIMER and now >= self.lingers:
+            self.lingers = -inf
+
+    def may_act_later(self) -> bool:
+        """Whether a later round may yet take what waits, or a tick send what it has kept back."""
+        box = self.box
+        if (
+            self.patience > 0
+            and (self.grid or self.retry != inf)
+            and (box.stocked or (box.active and not box.whole))
+        ):
+            return True
+        grid = self.grid
+        return bool(grid and grid.every <= LONGEST_TICK and self.lingers != -inf)
+
+    def join_loop(self, outlet: Outlet) -> None:
+        self.loops.append(outlet)
+
+    def has_ended(self) -> bool:
+        """Tells the task whether its inputs had ended, when its round began."""
+        self.passing |= ASKED
+        return not self.cause & OPEN
+
+    def spend(self) -> None:
+        """Its round has loaded a dataset and given a result. With no schedule, that may be all."""
+        if self.schedule is ON_DATA and not self.next_schedule and not self.box.inlets:
+            self.passing |= SPENT
+
+    def takes_singly(self) -> bool:
+        """Whether it loses nothing but time by getting its records one to a round."""
+        return bool(self.on_data and not (self.grid or self.last) and self.left == inf)
+
+    def is_at_fault(self) -> bool:
+        """Of one that ends: whether it was meant to take all its input."""
+        return self.last and not (self.stopped or self.finished) and self.left > 0
 
     def served(self, now: float) -> None:
         """The calls that `next` made way for have been answered. They may have rescheduled it."""
@@ -263,6 +326,7 @@ class Life:
     def finish(self) -> None:
         self.quit |= not (self.stopped or self.last)
         self.fixed |= DONE
+        self.finished = True
 
     def stop(self) -> None:
         """Ends the timer. An instance that has inputs drains them, and any other one ends."""
@@ -287,7 +351,7 @@ class Life:
         return {
             "round": self.round,
             "schedule": None if self.schedule is self.given else attrs.asdict(self.schedule),
-            "fresh": self.box.fresh,
+            "fresh": self.box.fresh or self.retry != inf,
             "left": self.left,
             "ready": bool(self.passing & READY),
             "finished": bool(self.fixed & DONE),

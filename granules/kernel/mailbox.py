@@ -16,8 +16,8 @@ class Mailbox:
     """
 
     __slots__ = (
-        "active", "dealt", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open", "outer",
-        "owed", "stocked", "unsettled", "whole",
+        "active", "dealt", "dry", "fresh", "hand", "heavy", "inlets", "lacking", "live", "open",
+        "outer", "owed", "stocked", "took", "unsettled", "whole",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -28,7 +28,9 @@ class Mailbox:
         self.lacking = 0  # open senders with nothing waiting
         self.stocked = 0  # datasets that may have records now
         self.live = 0  # inputs from outside the graph that may have more later
+        self.dry = 0  # of those, the datasets that have nothing now
         self.fresh = True
+        self.took = False  # whether the round has taken anything
         self.whole = False  # whether a round takes one message from each sender
         self.hand: Taken = []  # those messages, during such a round
         self.dealt = 0
@@ -42,11 +44,27 @@ class Mailbox:
         self.outer += not inlet.inner
         self.lacking += 1
 
-    def input_changed(self, stocked: int = 0, live: int = 0, news: bool = False) -> None:
-        """Adds to the counts of datasets. `news` says that one has been given records, or read."""
+    def input_changed(
+        self, stocked: int = 0, live: int = 0, dry: int = 0, news: bool = False, took: bool = False
+    ) -> None:
+        """Adds to the counts of datasets. One may have been given records, or been read."""
         self.stocked += stocked
         self.live += live
-        self.fresh |= news
+        self.dry += dry
+        self.fresh |= news or took
+        self.took |= took
+
+    def holds_sender(self) -> bool:
+        """Whether a sender has no room until what waits is taken."""
+        return any(inlet.arrived - inlet.returned >= inlet.capacity for inlet in self.active)
+
+    def put_back(self, inlet: Inlet, values: list[Any]) -> None:
+        """Queues again the last that were taken. Their credit has gone."""
+        if not inlet.batches:
+            self.active[inlet] = None
+            self.lacking -= not inlet.ended
+        inlet.batches.appendleft((values, 0))
+        inlet.sequence -= len(values)
 
     def restore(
         self, inlet: Inlet, sequence: int, finals: int, waiting: list[Any], ended: bool
@@ -117,7 +135,7 @@ class Mailbox:
         inlet.sequence += len(values)
         inlet.taken = taken = inlet.taken + size
         self.active.clear()
-        self.fresh = True
+        self.fresh = self.took = True
         if not inlet.ended:
             self.lacking += 1
         if taken - inlet.returned >= inlet.threshold:
@@ -140,12 +158,8 @@ class Mailbox:
         for inlet, _, values in hand:
             if len(hand) == self.dealt:
                 inlet.unread += 1
-                continue
-            if not inlet.batches:
-                self.active[inlet] = None
-                self.lacking -= not inlet.ended
-            inlet.batches.appendleft((values, 0))
-            inlet.sequence -= 1
+            else:
+                self.put_back(inlet, values)
 
     def prepay(self) -> None:
         """Frees the senders of a task that lacks a message: its sender may be waiting on them."""
@@ -164,7 +178,7 @@ class Mailbox:
     def _note(self, taken: Taken) -> None:
         active = self.active
         for inlet, _, values in taken:
-            self.fresh = True
+            self.fresh = self.took = True
             del active[inlet]
             if inlet.batches:
                 active[inlet] = None

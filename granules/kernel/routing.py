@@ -46,6 +46,10 @@ class Port(Sender):
             self.held = held
             self.life.hold(held)
 
+    def is_shut(self) -> bool:
+        """Whether its cycle has been found quiescent, though a receiver may still be running."""
+        return self.outlets[0].ended and self.open > 0
+
     def only(self) -> Outlet | None:
         """Where every message without a key goes, if there is one such place."""
         plain = self.route in ("spread", "broadcast", "same")

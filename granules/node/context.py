@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.credit import Inlet
-from granules.kernel.life import OPEN, TRIGGER
+from granules.kernel.life import TRIGGER
 from granules.kernel.mailbox import Taken
 from granules.kernel.routing import Misrouted
 from granules.kernel.schedule import Schedule, Trigger
@@ -16,19 +17,25 @@ from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number
 from granules.model.keys import index_of
 from granules.node.data.bindings import Bindings
+from granules.node.data.retries import Tracked
+from granules.node.edges.duplicates import SeenIds
 from granules.node.edges.port import EdgePort
 from granules.node.gang.collectives import Collectives
 from granules.node.instance import Instance
 from granules.wire.codec import ENVELOPE, LARGE, PLAIN, decode, encode, freeze
 from granules.wire.frames import HOST
 from granules.wire.plan import REPORT_WINDOW
+from granules.wire.recipes import Reported
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
 
 class TaskContext(Collectives):
-    __slots__ = ("_box", "_data", "_rng", "_seen", "_shift", "emit", "node", "ports", "reports")
+    __slots__ = (
+        "_box", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked", "aside", "emit", "node",
+        "ports", "reports",
+    )  # fmt: skip
 
     def __init__(self, instance: Instance, data: Bindings) -> None:
         super().__init__(instance)
@@ -39,7 +46,10 @@ class TaskContext(Collectives):
         self._box, self._data = instance.life.box, data
         self.emit: Callable[..., None] = self._emit
         self._rng: Generator | None = None
-        self._seen: set[Any] | None = None
+        self._seen: SeenIds | None = None
+        self._loaded: int | None = None  # its `_results`, when this round loaded a dataset
+        self._tracked: list[Tracked] | None = [] if instance.plan.on_error == "continue" else None
+        self.aside = False  # whether its reports must be told from what a program returns
         self._shift = 0.0
 
     @property
@@ -56,7 +66,7 @@ class TaskContext(Collectives):
 
     @property
     def inputs_ended(self) -> bool:
-        return not self.instance.life.cause & OPEN
+        return self.instance.life.has_ended()
 
     @property
     def cancelled(self) -> bool:
@@ -94,6 +104,8 @@ class TaskContext(Collectives):
 
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
         box, lone = self._box, None
+        if self._tracked is not None:
+            return self._track_messages(edge, limit, whole=False)
         if edge is None and limit is None and not box.unsettled:
             with self.lock:
                 lone = box.take_lone()
@@ -124,7 +136,9 @@ class TaskContext(Collectives):
         return found
 
     def messages(self, edge: str | None = None, limit: int | None = None) -> list[Message]:
-        return list(self._messages(self._take(edge, limit)))
+        if self._tracked is not None:
+            return self._track_messages(edge, limit, whole=True)
+        return [message for _, _, message in self._messages(self._take(edge, limit))]
 
     def _emit(
         self,
@@ -149,6 +163,8 @@ class TaskContext(Collectives):
             routed = [(port, port.choose(key, id)) for port in along]
         except Misrouted as error:
             raise GraphError(*error.args) from None
+        if instance.life.loops and all(port.is_shut() for port in along):
+            self._refuse_feedback([port.name for port in along])
         encoded, size, buffers = encode(value)
         if key is not None or final or id is not None:
             if id is not None:
@@ -164,17 +180,29 @@ class TaskContext(Collectives):
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
         if not instance.restoring:  # or else its setup has reported this before
-            self.reports.put(self.reports.outlets[0], *encode(value))
+            self.reports.put(
+                self.reports.outlets[0], *encode(Reported(value) if self.aside else value)
+            )
 
     def publish(self, topic: str, value: Any, key: Any = None) -> None:
         self._data.publisher.publish(topic, ((value, key),))
 
     def read(self, name: str, limit: int | None = None) -> Any:
         limit = None if limit is None else whole_number("limit", limit)
-        return source.read(limit) if (source := self._data.source(name)) else []
+        if (source := self._data.source(name)) is None:
+            return []
+        if self._tracked is None:
+            return source.read(limit)
+        records = source.read(1 if limit is None and self._is_single() else limit)
+        return self._track(records, partial(source.put_back, records))
 
     def load(self, name: str) -> Any:
-        return source.load() if (source := self._data.source(name)) else []
+        if (source := self._data.source(name)) is None:
+            return []
+        if self.instance.life.state is ACTIVATED:
+            self._loaded, self.instance.reviews_round = self._results(), True
+        records = source.load()
+        return self._track(records, partial(source.put_back, records))
 
     def write(self, name: str, records: Iterable[Any]) -> None:
         self._data.write(name, records)
@@ -201,17 +229,33 @@ class TaskContext(Collectives):
         """Makes `now` go on from this time, as a checkpoint came from another clock."""
         self._shift = now - self.instance.links.clock()
 
+    def review_round(self, failed: bool) -> int:
+        """Follows a round that loaded or tracked anything. Gives the records that it cost."""
+        self.instance.reviews_round, loaded, self._loaded = False, self._loaded, None
+        if not failed and loaded is not None and self._results() != loaded:
+            with self.lock:
+                self.instance.life.spend()
+        cost = 0
+        while self._tracked:
+            batch = self._tracked.pop()
+            cost += batch.abandon() if failed else 0
+        return cost
+
+    def close(self) -> None:
+        if self._seen and not self.instance.job.plan.checkpointed:  # or else it is yet to be saved
+            self._seen.close()
+
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint. The keys belong to the stored format."""
         return {
             "rng": self._rng and self._rng.bit_generator.state,
-            "ids": self._seen,
+            "ids": self._seen and self._seen.all(),
             "letters": self.seat.unsent() if self.seat else [],
             "ended edges": [name for name, port in self.ports.items() if port.outlets[0].ended],
         }
 
     def restore_state(self, saved: dict[str, Any]) -> None:
-        self._seen = saved["ids"]
+        self._seen = SeenIds(saved["ids"]) if saved["ids"] else None
         if saved["rng"]:
             self.rng.bit_generator.state = saved["rng"]
         for to, value in saved["letters"]:
@@ -240,19 +284,65 @@ class TaskContext(Collectives):
         """Notes what a message says of its sender. False means that it is a duplicate."""
         duplicate = False
         if envelope[4] is not None:
-            id, self._seen = decode(envelope[4]), self._seen or set()
-            duplicate = id in self._seen
-            self._seen.add(id)
+            self._seen = self._seen or SeenIds()
+            duplicate = not self._seen.add(decode(envelope[4]))
         if duplicate or envelope[3]:
             inlet.note(envelope[3], duplicate)
         return not duplicate
 
-    def _messages(self, taken: Taken) -> Iterator[Message]:
+    def _messages(self, taken: Taken) -> Iterator[tuple[Inlet, Any, Message]]:
         for inlet, first, values in taken:
-            for sequence, value in enumerate(values, first):
-                key, final = None, False
-                if type(value) is tuple and value[0] == ENVELOPE:
-                    if not self._admit(inlet, value):
+            for number, sent in enumerate(values, first):
+                value, key, final = sent, None, False
+                if type(sent) is tuple and sent[0] == ENVELOPE:
+                    if not self._admit(inlet, sent):
                         continue
-                    _, value, key, final, _ = value
-                yield Message(decode(value), inlet.edge, decode(key), inlet.sender, sequence, final)
+                    _, value, key, final, _ = sent
+                opened = Message(
+                    decode(value), inlet.edge, decode(key), inlet.sender, number, final
+                )
+                yield inlet, sent, opened
+
+    def _refuse_feedback(self, edges: list[str]) -> None:
+        if not self.stopping:  # which may cut a loop short
+            raise GraphError(
+                f"edge {edges[0]!r} has closed, as its cycle was quiet, so the message would be "
+                "lost: send feedback sooner, and none once ctx.inputs_ended"
+            )
+
+    def _results(self) -> int:
+        sent = sum(outlet.emitted for port in self.exits() for outlet in port.outlets)
+        return sent + self._data.writes + self.instance.meter.published
+
+    def _is_single(self) -> bool:
+        life = self.instance.life
+        return life.state is ACTIVATED and life.takes_singly() and not life.box.whole
+
+    def _track(self, records: Any, give_back: Callable[[int], None]) -> Any:
+        if self._tracked is None or self.instance.life.state is not ACTIVATED:
+            return records
+        if type(records) is not list or len(records) < 2 or self._box.whole:
+            return records
+        self._tracked.append(Tracked(records, give_back))
+        self.instance.reviews_round = True
+        return self._tracked[-1]
+
+    def _track_messages(self, edge: str | None, limit: int | None, whole: bool) -> list[Any]:
+        limit = 1 if limit is None and self._is_single() else limit
+        taken = list(self._messages(self._take(edge, limit)))
+
+        def give_back(count: int) -> None:
+            for inlet, sent, message in reversed(taken[-count:]):
+                if (
+                    self._seen
+                    and type(sent) is tuple
+                    and sent[0] == ENVELOPE
+                    and sent[4] is not None
+                ):
+                    self._seen.remove(decode(sent[4]))
+                with self.lock:
+                    inlet.note(-message.final, False)
+                    self._box.put_back(inlet, [sent])
+
+        found: list[Any] = self._track([m if whole else m.value for _, _, m in taken], give_back)
+        return found

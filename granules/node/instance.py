@@ -60,15 +60,15 @@ class Scope(ABC):
     def cancel(self) -> None: ...
 
     @abstractmethod
-    def ended(self) -> None:
+    def ended(self, instance: Instance) -> None:
         """An instance has terminated."""
 
 
 class Instance(ABC):
     __slots__ = (
-        "alarm", "calls", "index", "job", "life", "links", "meter", "number", "observed", "plan",
-        "restoring", "review_gang", "size", "stage", "task", "waits_for", "waits_since", "work",
-        "worker",
+        "alarm", "calls", "home", "index", "job", "life", "links", "meter", "number", "observed",
+        "plan", "restoring", "review_gang", "reviews_round", "size", "stage", "task", "waits_for",
+        "waits_since", "work", "worker",
     )  # fmt: skip
 
     worker: Worker
@@ -85,6 +85,8 @@ class Instance(ABC):
         self.waits_for: Sender | str | None = None
         self.waits_since = 0.0
         self.alarm = inf
+        self.home: Worker | None = None  # the only thread that may run it
+        self.reviews_round = False  # whether `ctx` has something to do when this round ends
         self.calls: list[tuple[int, str, Any]] = []
         self.observed = self.plan.observed
         self.restoring = False  # its setup runs again after a recovery, and must have no effect

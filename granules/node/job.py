@@ -23,7 +23,7 @@ from granules.node.services.console import Console
 from granules.node.stats import Baseline, counters, delays
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
-from granules.wire.frames import COUNTS, DONE, HOST
+from granules.wire.frames import COUNTS, DONE, DRAINING, HOST
 from granules.wire.plan import GRACE, JobPlan
 
 
@@ -41,7 +41,8 @@ class NodeJob(Scope):
         self.baseline = Baseline(inf, process_time(), delays(links.pool))
         self.stages = [self._build(number) for number in range(len(plan.stages))]
         self.instances = [instance for stage in self.stages for instance in stage.values()]
-        self.alive = len(self.instances)
+        self.alive, self.living = len(self.instances), list(map(len, self.stages))
+        self.stopped = False
         self.wiring = wiring = Wiring(self)
         for edge in plan.edges:
             for port in wiring.wire(edge):
@@ -101,6 +102,22 @@ class NodeJob(Scope):
     def stop(self) -> None:
         for instance in self.instances:
             instance.stop()
+        self.stopped = True
+        self._tell_progress()
+
+    def drain(self, number: int) -> None:
+        """Ends a stage's subscriptions."""
+        for instance in self.stages[number].values():
+            for source in instance.data.sources.values():
+                source.stop()
+
+    def _tell_progress(self) -> None:
+        if self.stopped and self.claims and len(self.stages) > 1 and not self.cancelled:
+            living = [number for number, count in enumerate(self.living) if count]
+            sources = ((i.number, one) for i in self.instances for one in i.data.sources.values())
+            supplied = {number for number, one in sources if one.stocked or one.records}
+            self.links.flush()
+            self.links.post(HOST, (DRAINING, self.id, living, supplied))
 
     def resume(self) -> None:
         if self.checkpointer is not None:
@@ -116,8 +133,11 @@ class NodeJob(Scope):
             if self.alive:
                 self.links.pool.at(monotonic() + GRACE, self._abandon, self.id)
 
-    def ended(self) -> None:
+    def ended(self, instance: Instance) -> None:
         self.alive -= 1
+        self.living[instance.number] -= 1
+        if not self.living[instance.number]:
+            self._tell_progress()
         if self.watchers:
             self.rested()
         if not self.alive:

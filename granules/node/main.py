@@ -68,6 +68,7 @@ class Node:
         for kind, act in [
             (frames.START, NodeJob.start),
             (frames.STOP, NodeJob.stop),
+            (frames.DRAIN, NodeJob.drain),
             (frames.RESUME, NodeJob.resume),
             (frames.CANCEL, NodeJob.cancel),
             (frames.PROBE, NodeJob.probe),

@@ -46,28 +46,27 @@ class Worker:
     """A thread. It stands in the queue itself when its round is ready to go on."""
 
     __slots__ = (
-        "away",
-        "began",
-        "blocked",
-        "cpu",
-        "cpu_at",
-        "gate",
-        "go",
-        "item",
-        "parked",
-        "thread",
-    )
+        "away", "began", "blocked", "cpu", "cpu_at", "gate", "go", "item", "parked", "pinned",
+        "resting", "thread",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.gate = threading.Lock()
         self.gate.acquire()
-        self.item: Any = None  # has `work()`, `worker` and `stage`
+        self.item: Any = None  # has `work()`, `worker`, `home` and `stage`
         self.thread: threading.Thread | None = None
         self.began = 0.0
         self.cpu, self.cpu_at = 0.0, -inf  # its processor time, and when that was read
         self.go = self.parked = False
+        self.pinned = False  # it serves one instance, which is run by no other
+        self.resting = False  # between items
         self.blocked = False  # its round waits for `resume`
         self.away = False  # its round holds no slot
+
+
+def _can_start(entry: Any) -> bool:
+    """A pinned worker that has yet to rest will come to its instance by itself."""
+    return type(entry) is Worker or entry.home is None or entry.home.resting
 
 
 class Pool:
@@ -105,7 +104,7 @@ class Pool:
     def fill(self, me: Worker | None = None) -> None:
         """Starts what is queued, while there are slots. `me` is the caller, if it is resting."""
         ready = self.ready
-        while ready and self.running < self.limit:
+        while ready and self.running < self.limit and _can_start(ready[0]):
             self._start(ready.popleft(), me)
 
     def attend(self) -> None:
@@ -147,7 +146,7 @@ class Pool:
     def close(self) -> None:
         self.closing = True
         self.ready.clear()
-        for worker in (*self.idle, self.standby):
+        for worker in (*(one for one in self.workers if one.resting), self.standby):
             self._rouse(worker)
         self.transport.wake()
 
@@ -199,7 +198,9 @@ class Pool:
         if sum(now - worker.began < LONG_ROUND for worker in busy) < self.threads:
             stages = {worker.item.stage for worker in busy}
             for entry in islice(self.ready, 10_000):
-                if (entry.item if type(entry) is Worker else entry).stage not in stages:
+                if (
+                    entry.item if type(entry) is Worker else entry
+                ).stage not in stages and _can_start(entry):
                     self.ready.remove(entry)
                     self._start(entry, None)
                     break
@@ -210,12 +211,14 @@ class Pool:
             worker = entry
             worker.away = False
         else:
-            if me is not None and me.item is None:
+            if entry.home is not None:
+                worker = entry.home
+            elif me is not None and me.item is None and not me.pinned:
                 worker = me
                 self.idle.remove(me)
             else:
                 worker = self.idle.pop() if self.idle else self._hire()
-            worker.item = entry
+            worker.item, worker.resting = entry, False
         worker.began = monotonic()
         self._rouse(worker)
         if self.dozing:
@@ -246,10 +249,12 @@ class Pool:
                 while not self.closing:
                     self._work(me)
                     self.running -= 1
-                    if len(self.idle) >= SPARE_WORKERS + self.limit:
-                        self.fill()
-                        break
-                    self.idle.append(me)
+                    if not me.pinned:
+                        if len(self.idle) >= SPARE_WORKERS + self.limit:
+                            self.fill()
+                            break
+                        self.idle.append(me)
+                    me.resting = True
                     self._rest(me)
             except BaseException:  # a fault of the node itself: better lost than hanging
                 traceback.print_exc()
@@ -275,6 +280,8 @@ class Pool:
                 self._spin(me)
                 me.blocked = False
             if not ready or self.running > self.limit or type(ready[0]) is Worker:
+                break
+            if ready[0].home is not (me if me.pinned else None):
                 break
             me.item = ready.popleft()
             me.began = monotonic()

@@ -13,7 +13,9 @@ from typing import Any
 from granules.kernel.life import TIMER
 from granules.kernel.state import INITIALIZE, TERMINATE
 from granules.model.context import Context
+from granules.model.errors import GraphError
 from granules.model.task import Task
+from granules.node.affinity import is_thread_bound
 from granules.node.context import TaskContext
 from granules.node.data.bindings import Bindings
 from granules.node.instance import Instance, Scope
@@ -64,8 +66,9 @@ class Runner(Instance):
             self.console.event(self.job.id, kind, time(), self.number, self.index, detail)
 
     def stop(self) -> None:
-        for source in self.data.sources.values():
-            source.stop()
+        for name, source in self.data.sources.items():
+            if not self.plan.datasets[name].listing.topic:  # the host says when
+                source.stop()
         self.life.stop()
         self.review()
 
@@ -120,6 +123,10 @@ class Runner(Instance):
             self.run(self.ctx)
             if self.data.written:
                 self.data.flush()
+            if self.reviews_round:
+                self.ctx.review_round(failed=False)
+            if not life.round:
+                self._settle_thread()
         except BaseException as error:
             self._failed(error, f"round {life.round}", life.round)
         else:
@@ -153,6 +160,7 @@ class Runner(Instance):
         self.meter.end_hold(start)
         self._call("teardown", self._teardown)
         self._span("teardown", start)
+        self.home, self.worker.pinned = None, False
         self.work = None
         self._terminate()
 
@@ -183,13 +191,35 @@ class Runner(Instance):
         if restoring and isinstance(self.task, Task):
             self.task.restored(self.ctx)
         self.data.flush()
+        self._settle_thread()
+
+    def _settle_thread(self) -> None:
+        """Keeps it on this thread, if what it has just made may work on no other."""
+        if isinstance(self.task, Task) and not self.home and is_thread_bound(self.task, self.ctx):
+            self.home, self.worker.pinned = self.worker, True
+
+    def _check_unread(self) -> None:
+        """Input that is left is an error, unless the task or its job was asked to end."""
+        life, log = self.life, logging.getLogger("granules")
+        left = [f"dataset {name!r}" for name, one in self.data.sources.items() if one.has_unread()]
+        with self.links.lock:
+            if life.is_at_fault():
+                left += sorted({f"edge {inlet.edge!r}" for inlet in life.box.active})
+            if left and life.is_at_fault():
+                advice = "take it with ctx.read or ctx.receive, or end with ctx.finish()"
+                self.fail(GraphError(f"it never took what waits on {' and '.join(left)}: {advice}"))
+        if left and not self.job.cancelled:
+            log.warning("%s has ended, and left records of %s unread", self, " and ".join(left))
 
     def _teardown(self) -> None:
         with ExitStack() as stack:
             stack.callback(self.console.flush)
+            stack.callback(self.ctx.close)
             stack.callback(self.data.close)
             if self.was_set_up:
                 self.task.teardown(self.ctx)
+            if not self.job.cancelled:
+                self._check_unread()
 
     def _terminate(self) -> None:
         """The end travels on, and its senders need not wait for it."""
@@ -208,7 +238,7 @@ class Runner(Instance):
             for inlet in self.life.box.inlets:
                 links.refuse(inlet)
         self.ctx.reports.outlets[0].end()
-        self.job.ended()
+        self.job.ended(self)
 
     def _span(self, what: int | str, start: float) -> None:
         if (spans := self.job.spans) is not None and len(spans) < MOST_SPANS:
@@ -229,8 +259,13 @@ class Runner(Instance):
         failure = None
         if not self.job.cancelled:
             self.failures += 1
-            if round is not None and self.plan.on_error == "continue":
-                logging.getLogger("granules").error("%s failed in %s", self, what, exc_info=error)
+            # An input that cannot be read would only fail again.
+            unreadable = any(source.error is error for source in self.data.sources.values())
+            if round is not None and self.plan.on_error == "continue" and not unreadable:
+                cost = self.ctx.review_round(failed=True)
+                held = f", which had {cost} records in hand" if cost > 1 else ""
+                log = logging.getLogger("granules")
+                log.error("%s failed in %s%s", self, what, held, exc_info=error)
             else:
                 settings = self.links.settings
                 place = f"{what} of {self}" + (f" on {settings.name}" if settings.remote else "")

@@ -79,3 +79,7 @@ SOURCE: Final = 36  # the name, its source or None
 # For checkpoints.
 RESUME: Final = 32  # job: its checkpoint has been taken, or put off
 PUBLISHES: Final = 33  # to the host: job, stage, a topic or "*" that it has begun to publish to
+
+# For a stopped job that has subscriptions.
+DRAIN: Final = 40  # job, stage: end its subscriptions
+DRAINING: Final = 41  # to the host: job, the stages that still run, those that have had records

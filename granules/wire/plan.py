@@ -88,6 +88,10 @@ class StagePlan(NamedTuple):
         return [data for data in self.datasets.values() if data.listing.mode == "read"]
 
     @property
+    def subscribes(self) -> bool:
+        return any(data.listing.topic for data in self.inputs)
+
+    @property
     def replaced(self) -> list[str]:
         return [name for name, data in self.datasets.items() if data.listing.mode == "replace"]
 

@@ -1,7 +1,7 @@
 """The tasks behind `rt.map_reduce` and `rt.bsp`. The host builds them, and nodes import them."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from granules.model.context import Context
 from granules.model.keys import index_of
@@ -56,11 +56,20 @@ class Reduce(Task):
             ctx.report(self.table)
 
 
+class Reported(NamedTuple):
+    """A report from inside a program, whose other reports are what its members return."""
+
+    value: Any
+
+
 class Program:
     """One member of `rt.bsp`."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.__wrapped__, self.args = fn, args
 
-    def __call__(self, ctx: Context) -> None:
-        ctx.report((ctx.index, self.__wrapped__(ctx, *self.args)))
+    def __call__(self, ctx: Any) -> None:
+        ctx.aside = True
+        returned = self.__wrapped__(ctx, *self.args)
+        ctx.aside = False
+        ctx.report((ctx.index, returned))

@@ -200,3 +200,28 @@ def test_a_collective_that_is_misused_says_how(rt, program, message):
 def test_sync_outside_a_gang_is_refused(rt):
     with pytest.raises(TaskError, match="gang=True"):
         rt.submit(lambda ctx: ctx.sync()).result()
+
+
+def test_reports_inside_bsp_stay_out_of_its_result(rt):
+    def solve(ctx):
+        ctx.report((1 - ctx.index, "progress"))
+        return f"solution {ctx.index}"
+
+    heard, expected = [], ["solution 0", "solution 1"]
+    assert rt.bsp(solve, size=2) == rt.bsp(solve, size=2, on_report=heard.append) == expected
+    job = rt.start_bsp(solve, size=2)
+    assert sorted(job) == sorted(heard) == [(0, "progress"), (1, "progress")]
+    assert job.returns() == expected
+
+
+def test_a_bsp_that_times_out_is_cancelled(rt, marks):
+    def endless(ctx):
+        try:
+            while True:
+                ctx.sync()
+        finally:
+            marks.set("ended")
+
+    with pytest.raises(TimeoutError):
+        rt.bsp(endless, size=2, timeout=0.3, on_report=print)
+    marks.wait("ended", 2)

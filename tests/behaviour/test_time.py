@@ -37,7 +37,9 @@ def test_the_first_tick_is_at_the_delay(rt):
 
 
 def test_a_delay_holds_back_a_round_that_data_brings(rt, pair):
-    graph = pair(lambda ctx: ctx.emit(1), Clock(), receiving=Schedule(on_data=True, delay=0.2))
+    graph = pair(
+        lambda ctx: ctx.emit(1), Clock(), receiving=Schedule(on_data=True, delay=0.2, count=1)
+    )
     assert rt.submit(graph).result()[0][0] >= 0.2
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 from itertools import product
+from math import inf
 from random import Random
 
 import pytest
@@ -13,7 +14,7 @@ from granules.kernel.ballot import Ballot
 from granules.kernel.barrier import barrier
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
 from granules.kernel.ending import Census, Cycle, cycles
-from granules.kernel.life import LACKS, RUN, STOP, Life
+from granules.kernel.life import LACKS, RUN, STOP, TIMER, Life
 from granules.kernel.routing import Port
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import ACTIVATED, TERMINATE
@@ -62,7 +63,7 @@ class Actor:
 
     def __init__(self, world, stage, node, life):
         self.world, self.stage, self.node, self.life = world, stage, node, life
-        self.inputs, self.outputs = [], []
+        self.inputs, self.outputs, self.kept = [], [], []
         self.round = self.blocked = self.ballot = None
         self.last_rounds = 0
 
@@ -112,12 +113,18 @@ class Actor:
         random, life = self.world.net.random, self.life
         hops = [] if self.inputs else [self.world.hops] * 3
         limit = None if life.box.whole else random.choice([None, 1, 2])
-        for inlet, _, values in life.box.take(None, limit):
+        skips = self.world.lazy and not life.box.whole and random.random() < 0.4
+        for inlet, _, values in [] if skips else life.box.take(None, limit):
             for number, left in values:
                 assert number == inlet.owner.taken, "lost, doubled or out of order"
                 inlet.owner.taken += 1
                 hops += [left - 1] * bool(left)
         self.repay()
+        if life.grid:  # it keeps what it has for its next tick
+            self.kept += hops
+            hops, self.kept = (
+                (self.kept, []) if life.cause & TIMER or life.last else ([], self.kept)
+            )
         yield
         for left in hops if self.outputs else ():
             for channel in random.choices(self.outputs, k=random.choice(self.world.fan)):
@@ -191,12 +198,15 @@ class Watch:
 class World:
     """`stages` holds each one's nodes, `on_data` and `gang`, and `edges` capacity and feedback."""
 
-    def __init__(self, net, stages, edges, hops=5, fan=(0, 1, 1, 2), waves=2, prepays=True):
+    def __init__(
+        self, net, stages, edges, hops=5, fan=(0, 1, 1, 2), waves=2, prepays=True, lazy=False
+    ):
         self.net, self.hops, self.fan, self.prepays = net, hops, fan, prepays
-        self.actors, self.now = [], 0
+        self.actors, self.now, self.lazy = [], 0, lazy
         for stage, (nodes, on_data, gang) in enumerate(stages):
             fed = any(target == stage for _, target, _, _ in edges)
-            schedule = Schedule(on_data=on_data) if fed else Schedule(count=2)
+            every = net.random.choice([None, 2]) if lazy else None
+            schedule = Schedule(on_data=on_data, every=every) if fed else Schedule(count=2)
             members = [Actor(self, stage, node, Life(schedule, fed, gang)) for node in nodes]
             for member in members if gang else ():
                 member.join(members)
@@ -214,12 +224,17 @@ class World:
             actor.vote() if actor.ballot else actor.life.start(0)
 
     def run(self):
-        for _ in range(100_000):
+        for _ in range(30_000):
             moves = {actor: move for actor in self.actors if (move := actor.move())}
             for watch in self.watches:
                 watch.answer_probes()
             if not self.net.step(moves):
-                break
+                living = [a.life for a in self.actors if a.life.state is not TERMINATE]
+                if (
+                    alarm := min((x.alarm for x in living if x.alarm > self.now), default=inf)
+                ) == inf:
+                    break
+                self.now = alarm
             for channel in self.channels:
                 if not channel.feedback and not channel.receiver.life.box.whole:
                     assert channel.outlet.emitted - channel.inlet.taken < channel.capacity + SIZE
@@ -259,6 +274,14 @@ def test_any_graph_ends_with_every_message_taken(network, graph, seed):
 def test_tasks_that_wait_for_all_never_deadlock_a_graph(network, graph, seed):
     world = World(network(Random(seed)), *graph).run()
     assert not any(channel.outlet.dropped for channel in world.channels if not channel.feedback)
+
+
+@settings(max_examples=200)
+@given(graphs(st.just(True)), seeds)
+def test_tasks_that_skip_rounds_or_send_on_ticks_lose_nothing(network, graph, seed):
+    world = World(network(Random(seed)), *graph, lazy=True).run()
+    assert not any(channel.outlet.dropped for channel in world.channels)
+    assert not any(actor.kept for actor in world.actors)
 
 
 def loop(feedback):

@@ -32,10 +32,12 @@ class Model:
         self.ended = [False] * senders
         self.news = True
         self.done = self.stopped = self.held = self.extra = False
+        self.again = False  # it left its data when no more could come
         self.adopt(schedule, 0)
 
     def adopt(self, schedule, now):
         self.schedule, self.rounds, self.opens = schedule, 0, now + schedule.delay
+        self.idle_ticks = 0
         first = now + (schedule.delay or schedule.every or 0)
         self.ticks = list(range(int(first), 2000, int(schedule.every))) if schedule.every else []
         self.extra |= schedule.at_start
@@ -50,7 +52,8 @@ class Model:
     def facts(self, now):
         whole = self.schedule.on_data == "all"
         driven = bool(self.schedule.on_data) or self.stopped
-        data = driven and any(self.queues) and (self.news or whole)
+        data = driven and any(self.queues) and (self.news or whole or self.again)
+        waits = any(self.queues) and bool(self.ticks) and self.idle_ticks < 10
         empty = [not q and not ended for q, ended in zip(self.queues, self.ended, strict=True)]
         return {
             "done": self.done,
@@ -59,7 +62,7 @@ class Model:
             "ready": self.extra or not (driven or self.schedule.every),
             "data": data,
             "lacks": whole and any(empty),
-            "goes on": not driven or data or self.extra or not all(self.ended),
+            "goes on": not driven or data or waits or self.extra or not all(self.ended),
         }
 
     def skip_ticks(self, now):
@@ -80,7 +83,7 @@ class Member:
 
     def __init__(self, schedule, senders):
         self.life, self.model = Life(schedule, True), Model(schedule, senders)
-        self.inlets = [Inlet(n, 0, "in", n, 100, UNBOUNDED, False) for n in range(senders)]
+        self.inlets = [Inlet(n, 0, "in", n, UNBOUNDED) for n in range(senders)]
         for inlet in self.inlets:
             self.life.box.add(inlet)
         self.life.set_up()
@@ -124,12 +127,19 @@ class Member:
         expected = [(n, queue[:most]) for n, queue in enumerate(model.queues) if queue[:most]]
         model.queues = [queue[most:] for queue in model.queues]
         model.news = bool(expected)
+        self.took, self.ticked = bool(expected), holds["timer"]
         if reads or whole:
             taken = [(inlet.sender, values) for inlet, _, values in life.box.take(None, None)]
             assert (taken if whole else sorted(taken)) == expected
 
     def end(self, now, last, outcome):
         life, model = self.life, self.model
+        if self.took:
+            model.again, model.idle_ticks = False, 0
+        elif any(model.queues) and (model.schedule.on_data or model.stopped):
+            starved = all(model.ended)
+            model.again = starved and not model.ticks and bool(model.schedule.on_data)
+            model.idle_ticks += starved and self.ticked
         if outcome == "finish":
             life.finish()
             model.done = True

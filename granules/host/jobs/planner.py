@@ -35,6 +35,7 @@ from granules.plugin.registry import Plugins
 from granules.wire import datasets, orders
 from granules.wire.code import Bundle
 from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan, Surroundings
+from granules.wire.recipes import Program
 
 MOST_CHANNELS: Final = 2_000_000
 R = TypeVar("R", bound=Run)
@@ -69,6 +70,7 @@ class Planner:
         self.stages, self.edges, self.bundle = graph.stages, graph.edges, bundle
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}
         self._check()
+        self.is_program = isinstance(self.stages[0].task, Program)  # whose values are kept
         self.tasks = [self._dumps(s.task, f"the task of stage {s.name!r}") for s in self.stages]
         self.routes = [
             e.route if isinstance(e.route, str) else self._dumps(e.route, f"the route of {e!r}")

@@ -20,6 +20,7 @@ from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
+from granules.host.jobs.draining import Drain
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.reports import Reports
 from granules.kernel.ending import Census
@@ -52,7 +53,7 @@ class Run:
         self.leases: list[tuple[int, Lease]] = []  # with their stages
         self.topics: set[str] = set()  # that its tasks have published to
         self.feeds: set[tuple[int, int]] = set()  # stages that publish to stages of its own
-        self.subscribed = self.concluding = False
+        self.subscribed = self.concluding = self.warned = False
         self.error: GranulesError | Failure | None = None
         self.abandoned: list[str] = []
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
@@ -74,6 +75,7 @@ class Run:
         ]
         self.pauses = [FIRST_PAUSE] * len(plan.cycles)
         self.standstill = Census(self.working, waves=3)
+        self.drain = Drain(plan, self.working)
         self.waits: dict[int, list[str]] = {}
         self.sites: dict[str, dict[str, str]] = {}
         self.runs.add(self)
@@ -259,8 +261,32 @@ class Run:
         with self.cluster.lock:
             self.finish()
 
+    def _dropped(self) -> list[str]:
+        """A warning for each edge whose messages were not all taken."""
+        found = []
+        for number, edge in enumerate(self.plan.edges):
+            counts = [node["edges"][number] for node in self.totals.values()]
+            if (n := sum(c["sent"] - c["received"] - c["duplicates"] for c in counts)) > 0:
+                target = self.plan.stages[edge.target].name
+                found.append(
+                    f"{target} ended without taking {n:,} of the messages on edge {edge.name!r}"
+                )
+        return found
+
+    def _warn_and_finish(self, warnings: list[str]) -> None:
+        try:
+            for warning in warnings:
+                logging.getLogger("granules").warning("%s", warning)
+        finally:
+            with self.cluster.lock:
+                self.finish()
+
     def finish(self) -> None:
-        if not self.finished:
+        done = self.attached and self.error is None and not self.suspended and not self.pending
+        if done and not self.warned and (warnings := self._dropped()):
+            self.warned = self.concluding = True
+            self.cluster.later(partial(self._warn_and_finish, warnings))
+        elif not self.finished:
             self.detach()
             self.cluster.timers.forget(self)
             self.release_leases()
@@ -286,9 +312,7 @@ class Run:
         for number, cycle in enumerate(self.plan.cycles):
             # A loop that no edge or stream feeds is a source too, and would never drain.
             fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
-            if loops or not (
-                fed or any(data.listing.topic for n in cycle for data in self.plan.stages[n].inputs)
-            ):
+            if loops or not (fed or any(self.plan.stages[n].subscribes for n in cycle)):
                 self.close_cycle(number)
 
     def close_cycle(self, cycle: int) -> None:
@@ -300,8 +324,29 @@ class Run:
         self.subscribed = True
 
     def stop_leases(self) -> None:
-        for _, lease in self.leases:
-            lease.stop()
+        if len(self.plan.stages) == 1:
+            self._end_subscriptions(0)
+
+    def has_published(self) -> bool:
+        """Whether the broker has all that its tasks have published."""
+        return True
+
+    def on_draining(self, rank: int, living: list[int], supplied: set[int]) -> None:
+        self.drain.hear(rank, living, supplied)
+        self._drain()
+
+    def _drain(self) -> None:
+        if self.feeds and self.drain.open and not self.has_published():
+            self.cluster.at(monotonic() + 0.005, self._drain, self.id)
+            return
+        while (stage := self.drain.next(self.feeds)) is not None:
+            self._end_subscriptions(stage)
+
+    def _end_subscriptions(self, stage: int) -> None:
+        for number, lease in self.leases:
+            if number == stage:
+                lease.stop()
+        self.tell(frames.DRAIN, stage)
 
     def release_leases(self) -> None:
         leases, self.leases = self.leases, []
@@ -340,6 +385,7 @@ class Runs:
             (frames.FAILED, "on_failed"),
             (frames.DISAGREED, "on_disagreed"),
             (frames.PUBLISHES, "on_publishes"),
+            (frames.DRAINING, "on_draining"),
             (frames.DONE, "on_done"),
         ]:
             cluster.handlers[kind] = partial(self._on_job_frame, method)

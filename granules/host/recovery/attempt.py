@@ -75,6 +75,9 @@ class CheckpointedRun(Run):
         backlog = sum(lease.backlog for _, lease in self.leases)
         return self.wanted > self.applied or backlog > CROWDED
 
+    def has_published(self) -> bool:
+        return not self.held_publishes.is_behind()
+
     def release_publishes(self) -> None:
         if self.held_publishes.is_behind():
             self.cluster.check_may_wait()

@@ -80,9 +80,7 @@ class Pauser:
         order.prepare()
         while level := order.get_ready():
             order.done(*level)
-            subscribers = [
-                n for n in level if any(data.listing.topic for data in plan.stages[n].inputs)
-            ]
+            subscribers = [n for n in level if plan.stages[n].subscribes]
             for stages in filter(None, ([n for n in level if n not in subscribers], subscribers)):
                 answers = self.ask(orders.Pause(self.run.id, stages, self.patience))
                 if late := [name for names in answers for name in names]:

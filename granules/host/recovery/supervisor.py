@@ -86,7 +86,10 @@ class Supervisor:
         self.applied = Bookmark(store.folder / "applied", id, 0)
         run.held_reports = HeldValues(store, names, taken, run.release)
         run.held_publishes = HeldValues(store, names, published, self.outbox.put)
-        run.replay, (run.stopped, run.loops) = self.options.replay, content["stopped"]
+        run.replay, (run.stopped, run.loops) = (
+            self.options.replay or self.planner.is_program,
+            content["stopped"],
+        )
 
     def _deploy(self, content: dict[str, Any] | None) -> None:
         plan, ranks = self.planner.plan(self.contents.own["seed"], anywhere=self.restarts > 0)

@@ -56,7 +56,7 @@ class StageAccess:
 
 
 class Bindings:
-    __slots__ = ("instance", "outputs", "publisher", "sources", "written")
+    __slots__ = ("instance", "outputs", "publisher", "sources", "writes", "written")
 
     def __init__(
         self, instance: Instance, datasets: Mapping[str, Dataset], broker: NodeBroker
@@ -65,6 +65,7 @@ class Bindings:
         self.sources: dict[str, Source] = {}
         self.outputs: dict[str, Output] = {}
         self.written: list[Output] = []  # since the last flush
+        self.writes = 0
         for name, plan in instance.plan.datasets.items():
             if plan.listing.mode == "read":
                 self.sources[name] = Source(instance, name, datasets[name], plan)
@@ -95,6 +96,7 @@ class Bindings:
         output = self.outputs.get(name) or self._unknown(name)
         if output not in self.written:
             self.written.append(output)
+        self.writes += 1
         output.write(records)
 
     def flush(self) -> None:

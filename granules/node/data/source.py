@@ -1,6 +1,7 @@
 """One instance's reading of one dataset. It keeps the mailbox's counts of what may be read."""
 
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,7 +57,8 @@ class Source:
         self.unended = len(self.parts)
         self.pending: list[Any] = []  # records that are past the cursors, and not yet taken
         self.was_read = self.cut = self.stopped = self.stocked = self.live = False
-        self.announced = False
+        self.announced = self.dry = False
+        self.error: BaseException | None = None  # that the last read raised
         self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
 
     def open(self) -> None:
@@ -87,6 +89,30 @@ class Source:
             if self.dataset.pushed:
                 break
         return self.dataset.join(batches)
+
+    def put_back(self, records: list[Any], count: int) -> None:
+        """The last `count` of a batch are to be read again."""
+        with self.instance.links.lock:
+            self.pending[:0] = records[-count:]
+            self.records -= count
+            self._count(True)
+
+    def has_unread(self) -> bool:
+        """Of an instance that is ending. Only a read shows whether a partition has any left."""
+        if self.dataset.pushed or self.pending or self.cut:
+            return self.counts()[3] > 0
+        if not self.stocked:
+            return False
+        places = [(part.cursor, part.ended, part.share) for part in self.parts]
+        records, was_read = self.records, self.was_read
+        try:
+            return len(self.read(1)) > 0
+        except Exception:
+            return True
+        finally:
+            self.records, self.was_read = records, was_read
+            for part, place in zip(self.parts, places, strict=True):
+                part.cursor, part.ended, part.share = place
 
     def stop(self) -> None:
         """What has been pushed to it drains. All else is an input no longer."""
@@ -170,13 +196,14 @@ class Source:
         if self.failure is not None:
             with self.instance.links.lock:
                 self._count()
-            raise cause_of(self.failure)
+            self.error = cause_of(self.failure)
+            raise self.error
 
     def _take_pending(self, limit: int | None) -> list[Any]:
         records = self.pending[:limit]
         with self.instance.links.lock:
             del self.pending[:limit]
-            self._count(True)
+            self._count(took=True)
         self.records += len(records)
         return records
 
@@ -192,11 +219,12 @@ class Source:
         instance, part = self.instance, self.todo[0]
         if instance.job.cancelled and instance.life.state is not DORMANT:
             instance.check_live()  # a reader may have nothing for long, and yet say `more`
-        part.news = False
-        reader = self._reader(part)
+        part.news, before = False, part.cursor
         try:
+            reader = self._reader(part)
             records, part.cursor, more = reader.read(limit)
-        except DatasetError as error:
+        except Exception as error:
+            self.error = error
             if self.dataset.pushed:  # no later round could go on
                 with instance.links.lock:
                     instance.fail(error, f"reading {self.name!r} in")
@@ -210,7 +238,9 @@ class Source:
             self.todo.popleft().queued = False
             follow = self.dataset.follow  # then a busy partition must not hide the others
             self._settle(part, more or (part.news and follow), first=not follow)
-            self._count(True)
+            self._count(took=True)
+        if more and not len(records) and part.cursor == before:  # as on a database that is locked
+            time.sleep(0.005)
         return records
 
     def _settle(self, part: _Part, stocked: bool, first: bool = False) -> None:
@@ -235,13 +265,14 @@ class Source:
                 self._count(True)
                 self.instance.changed_outside()
 
-    def _count(self, news: bool = False) -> None:
+    def _count(self, news: bool = False, took: bool = False) -> None:
         untried = self.failure is not None and not self.was_read
         stocked = bool(self.todo or self.pending or untried) and not self.cut
         live = (
             self.dataset.follow and not self.cut and (self.unended > 0 or not self.dataset.pushed)
         )
-        self.instance.life.box.input_changed(stocked - self.stocked, live - self.live, news)
+        dry, box = live and not stocked, self.instance.life.box
+        box.input_changed(stocked - self.stocked, live - self.live, dry - self.dry, news, took)
         if stocked and not self.stocked and self.announced:
             self.instance.tell("dataset has data", self.name)
-        self.stocked, self.live = stocked, live
+        self.stocked, self.live, self.dry = stocked, live, dry

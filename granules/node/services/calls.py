@@ -63,7 +63,7 @@ class Errand:
 
     __slots__ = ("call", "console", "ticket", "worker")
 
-    stage = -1
+    stage, home = -1, None
     worker: Worker
 
     def __init__(self, console: Console, ticket: int, call: Any) -> None:
