@@ -18,7 +18,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.cluster.pump import check_process
 from granules.host.job import Job
 from granules.host.jobs.observers import Audience
-from granules.host.jobs.planner import Planner, surroundings
+from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
 from granules.host.mapreduce import Result, map_reduce_graph
 from granules.host.startup import MOST_NODES, Engine, Wishes
@@ -28,8 +28,6 @@ from granules.model.errors import GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec
 from granules.plugin.launcher import Launcher
-from granules.wire.code import Bundle
-from granules.wire.orders import Enter
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
@@ -309,8 +307,7 @@ class Runtime:
 
     def executor(self) -> Executor:
         """A `concurrent.futures.Executor` that runs functions on the nodes."""
-        order = Enter(surroundings(self._engine.resources.modules, Bundle({}).definitions()))
-        self._cluster.ask([(rank, order) for rank in self._cluster.ready()])
+        self._engine.resources.modules.enter(self._cluster.ready())
         return self._engine.executors.make()
 
     def share(self, array: ArrayLike) -> NDArray[Any]:

@@ -2,13 +2,11 @@
 
 import gc
 import importlib
-import os
 import pickle
 import resource
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Final
 
@@ -19,6 +17,7 @@ from granules.node.services.broker import NodeBroker
 from granules.node.services.calls import Calls
 from granules.node.services.console import Console
 from granules.node.services.modules import HostModules
+from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
 from granules.wire import frames, orders
 from granules.wire.codec import attach, decode, encode
@@ -40,7 +39,7 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     transport = settings.transport(settings.rank, **options)
     node = Node(links := Links(settings, transport))
-    with links.lock:
+    with nullcontext() if settings.in_host else imports_may_set_signals(), links.lock:
         try:
             if not settings.remote:
                 transport.connect(HOST, settings.host)
@@ -63,6 +62,7 @@ class Node:
         self.console, self.broker = Console(links), NodeBroker(links)
         self.modules, self.shared = HostModules(links), SharedArrays(links)
         self.calls = Calls(links, self.jobs, self.console)
+        self.process, self.entering = Process(self.settings), threading.Lock()
         self.chores = 0
         self.forgotten: set[int] = set()  # jobs that a chore may still be loading
         for kind, act in [
@@ -173,15 +173,12 @@ class Node:
     def _enter(self, surroundings: Surroundings) -> list[type]:
         """Gives the job's classes, which last only while they are referred to."""
         if not self.settings.in_host:
-            if not self.settings.remote:
-                sys.path[:0] = [entry for entry in surroundings.path if entry not in sys.path]
-            self.modules.offer(surroundings.modules)
-            importlib.invalidate_caches()
-            self.console.set_levels(surroundings.levels)
-            if surroundings.directory:
-                with suppress(OSError):  # on another machine it may not exist
-                    os.chdir(surroundings.directory)
-        classes: list[type] = pickle.loads(surroundings.definitions)
+            with self.entering:
+                self.process.follow(surroundings)
+                self.modules.offer(surroundings.modules)
+                importlib.invalidate_caches()
+                self.console.set_levels(surroundings.levels)
+        classes: list[type] = pickle.loads(surroundings.definitions or pickle.dumps([]))
         return classes
 
     def _deploy(self, plan: JobPlan) -> None:

@@ -20,7 +20,7 @@ from granules.node.context import TaskContext
 from granules.node.data.bindings import Bindings
 from granules.node.instance import Instance, Scope
 from granules.node.meter import FINE, MOST_SPANS
-from granules.node.services import calls
+from granules.node.services import calls, process
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
 from granules.plugin.dataset import Dataset
@@ -121,6 +121,8 @@ class Runner(Instance):
         links.lock.release()
         try:
             self.run(self.ctx)
+            if process.forked:
+                process.end_if_child(self.console.pid)
             if self.data.written:
                 self.data.flush()
             if self.reviews_round:
@@ -184,6 +186,7 @@ class Runner(Instance):
     def _setup(self) -> None:
         if isinstance(self.task, Task):
             self.task.setup(self.ctx)
+            process.end_if_child(self.console.pid)
             self.was_set_up = True
         restoring = self.restoring
         if self.after_setup is not None:
@@ -248,6 +251,7 @@ class Runner(Instance):
         self.links.lock.release()
         try:
             call()
+            process.end_if_child(self.console.pid)
         except BaseException as error:
             self._failed(error, what, None)
         else:
@@ -256,6 +260,7 @@ class Runner(Instance):
 
     def _failed(self, error: BaseException, what: str, round: int | None) -> None:
         """Called without the lock, and returns with it."""
+        process.end_if_child(self.console.pid, error)
         failure = None
         if not self.job.cancelled:
             self.failures += 1

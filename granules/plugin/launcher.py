@@ -5,6 +5,11 @@ from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
+# These libraries fall back on OMP_NUM_THREADS, so a cap on one could overrule the user's choice.
+_BLAS = frozenset(
+    {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"}
+)
+
 
 class Place(NamedTuple):
     """Where a node runs.
@@ -23,9 +28,9 @@ class Place(NamedTuple):
 class NodeOrder(NamedTuple):
     """All that a node needs to start and to reach the host. It holds secrets: show it to no one.
 
-    A new process takes `path` as its `sys.path`, and the variables of `environment` unless it has
-    any of them, before it unpickles anything else. A launcher may add `options`, which are further
-    keywords for that node's transport. `entry` names the node's main function, as `module:name`.
+    A new process takes `path` as its `sys.path`, and its `variables`, before it unpickles anything
+    else. A launcher may add `options`, which are further keywords for that node's transport.
+    `entry` names the node's main function, as `module:name`.
     """
 
     number: int
@@ -37,6 +42,11 @@ class NodeOrder(NamedTuple):
 
     def __repr__(self) -> str:
         return f"<NodeOrder {self.number}>"
+
+    def variables(self, present: Mapping[str, str]) -> dict[str, str]:
+        """Those that are `present`, and those of `environment` that overrule none of them."""
+        kept_out = () if _BLAS.isdisjoint(present) else _BLAS
+        return {n: v for n, v in self.environment.items() if n not in kept_out} | dict(present)
 
     def serve(self) -> None:
         """Runs the node in this thread, until the host closes or is lost."""

@@ -42,13 +42,23 @@ class Settings(NamedTuple):
         return f"node {self.number}" + (f" at {self.machine}" if self.remote else "")
 
 
+class Module(NamedTuple):
+    """One of the application's own modules, which the host serves."""
+
+    file: str | None  # a namespace package has none
+    is_package: bool
+    version: int = 0  # grows when the host loads it again; 0 until the host has imported it
+    stamp: tuple[int, int] | None = None  # its file's time and size, when the host read it
+
+
 class Surroundings(NamedTuple):
     """What the code of a job needs on a node before it can be loaded."""
 
     path: list[str]
     directory: str | None
     levels: dict[str, int]  # of the host's loggers
-    modules: dict[str, tuple[str | None, bool]]  # that the host serves: file, and if a package
+    environment: dict[str, str | None]  # the variables that the host has changed or removed
+    modules: dict[str, Module]
     definitions: bytes
 
 

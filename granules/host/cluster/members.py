@@ -17,6 +17,7 @@ from time import monotonic
 from typing import Any, Final
 
 from granules.host.cluster.answers import Answer, own, settle
+from granules.host.cluster.environment import thread_caps
 from granules.host.cluster.pump import Pump
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
@@ -220,11 +221,9 @@ class Cluster(Pump):
         settings = self.settings[number]._replace(rank=rank)
         if not settings.remote:
             settings = settings._replace(host=self.transport.address)
-        names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-        environment = dict.fromkeys(names, str(settings.cores))
         path = [os.path.abspath(entry) for entry in sys.path]
         try:
-            order = NodeOrder(number, path, environment, _dumps(settings), NODE_MAIN)
+            order = NodeOrder(number, path, thread_caps(settings), _dumps(settings), NODE_MAIN)
             handle = self.launcher.launch(order)
         except Exception as error:
             with self.lock:

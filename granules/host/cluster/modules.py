@@ -1,28 +1,31 @@
 """The application's own modules, which the host serves to nodes that lack them.
 
 They are those beside the script, and those loaded from anywhere but Python's own folders and the
-installed packages. A node is told their names, and is sent one only when it imports it.
+installed packages. A node is told their names, and is sent one only when it imports it. The host
+keeps the source of each that it has imported, so that editing the file changes no job.
 """
 
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Final
 
+from granules.host.cluster.console import levels
+from granules.host.cluster.environment import Environment, is_beside_host
 from granules.host.cluster.members import Cluster
 from granules.wire.frames import FETCH, SOURCE, Frame
+from granules.wire.orders import Enter
+from granules.wire.plan import Module, Surroundings
 
 MOST_MODULES: Final = 20_000
 _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "granules_transports")
-
-Module = tuple[str | None, bool]
-"""Its file, which a namespace package lacks, and whether it is a package."""
 
 
 @cache
@@ -36,37 +39,75 @@ class Modules:
         self._cluster, self._remote = cluster, remote
         self._offered: dict[str, Module] = {}
         self._seen: set[str] = set()
+        self._specs: dict[str, object] = {}  # a reload gives a module a new one
+        self._sources: dict[str, bytes] = {}
+        self._environment, self._lock = Environment(), threading.Lock()
+        self._versions = count(1)
         cluster.handlers[FETCH] = self._on_fetch
 
-    def offer(self) -> dict[str, Module]:
+    def surroundings(self, definitions: bytes = b"") -> Surroundings:
+        """The host's, as they are now. A node is sent its `part_of` them."""
+        try:
+            directory = os.getcwd()
+        except OSError:
+            directory = None
+        path = [os.path.abspath(entry) for entry in sys.path]
+        with self._lock:
+            changes, modules = self._environment.changes(), self._offer()
+        return Surroundings(path, directory, levels(), changes, modules, definitions)
+
+    def part_of(self, surroundings: Surroundings, rank: int) -> Surroundings:
+        """The host's variables may hold secrets, and paths that mean nothing on another machine."""
+        peer = self._cluster.peers.get(rank)
+        beside = peer is not None and is_beside_host(peer.settings)
+        return surroundings if beside else surroundings._replace(environment={})
+
+    def enter(self, ranks: Iterable[int]) -> None:
+        """Has nodes take on the host's surroundings, for calls that belong to no job."""
+        now = self.surroundings()
+        self._cluster.ask([(rank, Enter(self.part_of(now, rank))) for rank in ranks])
+
+    def _offer(self) -> dict[str, Module]:
         """Nodes on this machine can find most for themselves."""
         offered, remote = self._offered, self._remote
-        for name in sys.modules.keys() - self._seen:
+        again = {name for name, spec in self._specs.items() if (_spec(name) or spec) is not spec}
+        for name in sys.modules.keys() - self._seen | again:
             self._seen.add(name)
-            spec = (
-                vars(module).get("__spec__") if _is_plain(module := sys.modules.get(name)) else None
-            )
+            spec = _spec(name)
             file = getattr(spec, "origin", None) or ""
             if file.endswith(".py") and _is_own(name, file):
-                offered[name] = file, file.endswith("__init__.py")
+                self._specs[name], offered[name] = spec, self._read(name, file)
                 if remote and file.endswith("__init__.py"):
-                    offered.update(islice(_inside(Path(file).parent, f"{name}."), MOST_MODULES))
+                    self._add(islice(_inside(Path(file).parent, f"{name}."), MOST_MODULES))
                 while "." in name:
-                    offered.setdefault(name := name.rpartition(".")[0], (None, True))
+                    offered.setdefault(name := name.rpartition(".")[0], Module(None, True))
             elif remote and not file and (inside := _in_namespace(name, spec)):
-                offered.update(inside)
-                offered[name] = None, True
+                self._add(inside)
+                offered[name] = Module(None, True)
         if remote and sys.path and not os.path.join(sys.path[0], "").startswith(_installed()):
-            beside = _inside(Path(sys.path[0]).absolute(), "")
-            offered.update(islice(beside, MOST_MODULES))
+            self._add(islice(_inside(Path(sys.path[0]).absolute(), ""), MOST_MODULES))
         return dict(offered)
 
+    def _add(self, found: Iterable[tuple[str, Module]]) -> None:
+        self._offered.update((name, one) for name, one in found if name not in self._specs)
+
+    def _read(self, name: str, file: str) -> Module:
+        stamp = None
+        with suppress(OSError), open(file, "rb") as opened:
+            status = os.fstat(opened.fileno())
+            self._sources[name], stamp = opened.read(), (status.st_mtime_ns, status.st_size)
+        return Module(file, file.endswith("__init__.py"), next(self._versions), stamp)
+
     def _on_fetch(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
-        source = None
-        with suppress(OSError):
-            if file := self._offered.get(frame[1], (None,))[0]:
-                source = Path(file).read_bytes()
+        source, module = self._sources.get(frame[1]), self._offered.get(frame[1])
+        if source is None and module and module.file:
+            with suppress(OSError):
+                source = Path(module.file).read_bytes()
         self._cluster.send(rank, (SOURCE, frame[1], source))
+
+
+def _spec(name: str) -> object:
+    return vars(module).get("__spec__") if _is_plain(module := sys.modules.get(name)) else None
 
 
 def _is_plain(module: object) -> bool:
@@ -94,8 +135,8 @@ def _inside(folder: Path, prefix: str) -> Iterator[tuple[str, Module]]:
             if not entry.stem.isidentifier() or not _is_own(name, str(entry)):
                 continue
             if entry.suffix == ".py" and entry.stem != "__init__":
-                yield name, (str(entry), False)
+                yield name, Module(str(entry), False)
             elif not entry.suffix and os.path.isfile(entry / "__init__.py"):
-                yield name, (str(entry / "__init__.py"), True)
+                yield name, Module(str(entry / "__init__.py"), True)
                 if not entry.is_symlink():
                     yield from _inside(entry, f"{name}.")

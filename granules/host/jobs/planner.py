@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -12,7 +11,6 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
-from granules.host.cluster.console import levels
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.host.jobs.observers import Audience
@@ -34,7 +32,7 @@ from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
 from granules.wire import datasets, orders
 from granules.wire.code import Bundle
-from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan, Surroundings
+from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan
 from granules.wire.recipes import Program
 
 MOST_CHANNELS: Final = 2_000_000
@@ -90,7 +88,8 @@ class Planner:
             definitions = bundle.definitions()
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
-        self.surroundings = surroundings(resources.modules, definitions)
+        self.modules = resources.modules
+        self.surroundings = self.modules.surroundings(definitions)
 
     def remember(self, modes: Mapping[tuple[int, str], str]) -> str | None:
         """Takes the directions that a checkpoint has, or says which contradicts the graph's."""
@@ -179,7 +178,7 @@ class Planner:
             cluster.check_open()
             run.attach(_part_for(None, plan), ranks)
         try:
-            cluster.ask([(rank, orders.Deploy(_part_for(rank, plan))) for rank in ranks])
+            cluster.ask([(rank, self._order(rank, plan)) for rank in ranks])
             if drafts:
                 run.replace("start")
         except BaseException:
@@ -187,13 +186,16 @@ class Planner:
                 run.detach()
             raise
 
+    def _order(self, rank: int, plan: JobPlan) -> orders.Deploy:
+        surroundings = self.modules.part_of(plan.surroundings, rank)
+        return orders.Deploy(_part_for(rank, plan)._replace(surroundings=surroundings))
+
     def _survey(self, key: tuple[int, str], rank: int) -> Listing:
         if key in self.settled:
             return self.settled[key]
         size = self.stages[key[0]].instances
-        order = orders.Survey(
-            self.surroundings, self.makers[key], self.modes[key], size, self.digests
-        )
+        surroundings = self.modules.part_of(self.surroundings, rank)
+        order = orders.Survey(surroundings, self.makers[key], self.modes[key], size, self.digests)
         try:
             listing: Listing = self.runs.cluster.ask([(rank, order)])[0]
         except TaskError as error:
@@ -294,12 +296,3 @@ def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> Dataset
             + unknown("dataset", name, named)
         )
     return named[name]
-
-
-def surroundings(modules: Modules, definitions: bytes) -> Surroundings:
-    try:
-        directory = os.getcwd()
-    except OSError:
-        directory = None
-    path = [os.path.abspath(entry) for entry in sys.path]
-    return Surroundings(path, directory, levels(), modules.offer(), definitions)

@@ -9,6 +9,7 @@ from granules.node.instance import Instance, Scope
 from granules.node.links import Links
 from granules.node.pool import Worker
 from granules.node.services.console import Console
+from granules.node.services.process import end_if_child
 from granules.wire import frames
 from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import describe
@@ -22,7 +23,9 @@ def answer(console: Console, ticket: int, call: Callable[[], Any], *place: Any) 
     links.lock.release()
     try:
         succeeded, (result, _, buffers) = True, encode(call())
+        end_if_child(console.pid)
     except BaseException as error:
+        end_if_child(console.pid, error)
         succeeded, result, buffers = False, describe(error, *place), ()
     console.flush()
     links.lock.acquire()

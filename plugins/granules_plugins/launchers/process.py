@@ -56,7 +56,6 @@ class _Process(NodeHandle):
     pid: int
 
     def __init__(self, order: NodeOrder) -> None:
-        chosen = not order.environment.keys().isdisjoint(os.environ)  # they stand or fall together
         with _launching:
             reader, self._lifeline = os.pipe()
             _lifelines.add(self._lifeline)
@@ -66,7 +65,7 @@ class _Process(NodeHandle):
                     [sys.executable, "-P", "-c", _BOOT, str(reader), "granules-node"],
                     stdin=subprocess.PIPE,
                     pass_fds=[reader],
-                    env={**({} if chosen else order.environment), **os.environ},
+                    env=order.variables(os.environ),
                     start_new_session=True,
                 )
             except BaseException:

@@ -173,8 +173,8 @@ def _orders(line: MpiTransport) -> Iterator[NodeOrder]:
 
 def _be_node(order: NodeOrder) -> None:
     """Serves an order, and takes back what the node has tied to its host."""
-    if order.environment.keys().isdisjoint(os.environ):
-        os.environ.update(order.environment)
+    variables = dict(os.environ)
+    os.environ.update(order.variables(variables))
     sys.path[:] = order.path
     streams, finders = (sys.stdout, sys.stderr), list(sys.meta_path)
     handlers = list(logging.root.handlers)
@@ -182,6 +182,8 @@ def _be_node(order: NodeOrder) -> None:
         order.serve()
     finally:
         sys.stdout, sys.stderr = streams
+        os.environ.clear()
+        os.environ.update(variables)
         logging.root.handlers[:] = handlers
         sys.meta_path[:] = [
             finder
