@@ -89,11 +89,11 @@ class Job:
                 if not hand:
                     self._wait(self._has_news, inf)
                     continue
-                value = self._decode(hand)
+                reports = self._sort([self._decode(hand)])
                 try:
-                    del hand[0]
-                    for report in self._sort([value]):
-                        yield report
+                    del hand[0]  # with no call before the yield, which an interrupt could follow
+                    if reports:
+                        yield reports[0]
                 finally:  # it is taken once the application is done with it, or leaves the loop
                     self._run.took(1)
         finally:
@@ -113,10 +113,11 @@ class Job:
                     continue
                 large = type(hand[0]) is tuple and hand[0][0] == ATTACHED
                 value = await asyncio.to_thread(self._decode, hand) if large else self._decode(hand)
+                reports = self._sort([value])
                 try:
-                    del hand[0]
-                    for report in self._sort([value]):
-                        yield report
+                    del hand[0]  # with no call before the yield, which an interrupt could follow
+                    if reports:
+                        yield reports[0]
                 finally:
                     self._run.took(1)
                 if not self._batch:
@@ -203,8 +204,7 @@ class Job:
         arguments = [args, kwargs] if kwargs else args
         (encoded, _, buffers), used = self._engine.shares.capture(arguments, run.bundle.classes)
         keep = run.keeper(number, index or 0, method, arguments)
-        # An answer that a checkpoint must hold is not the user's, and the pump runs its callback.
-        answer = Future[Any]() if run.plan.checkpointed else cluster.future()
+        answer = cluster.future(own=run.plan.checkpointed)  # then `keep` makes the user's
 
         def send() -> None:
             try:

@@ -19,9 +19,10 @@ T = TypeVar("T")
 class Answer(Future[T]):
     """A future that the pump settles. Neither an interrupt nor a callback can hold the pump up."""
 
-    def __init__(self, pump: Pump) -> None:
+    def __init__(self, pump: Pump, own: bool = False) -> None:
+        """The callbacks of the runtime's `own` futures run in the pump, in turn with its frames."""
         super().__init__()
-        self._pump = pump
+        self._pump, self._own = pump, own
         self.lock = Monitor()
         self._condition = self.lock  # type: ignore[assignment]
 
@@ -34,7 +35,7 @@ class Answer(Future[T]):
         return super().exception(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(partial(self._pump.call_back, fn))
+        super().add_done_callback(fn if self._own else partial(self._pump.call_back, fn))
 
     def _check_may_wait(self) -> None:
         if self._pump.is_current() and not self.done():

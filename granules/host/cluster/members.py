@@ -118,9 +118,9 @@ class Cluster(Pump):
         if asked := self.asks.pop(ticket, None):
             asked[1](result, error)
 
-    def future(self) -> Future[Any]:
+    def future(self, own: bool = False) -> Future[Any]:
         """For an answer that cannot be cancelled."""
-        future: Future[Any] = Answer(self)
+        future: Future[Any] = Answer(self, own)
         future.set_running_or_notify_cancel()
         return future
 
