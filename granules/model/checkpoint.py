@@ -26,9 +26,10 @@ def _pause(time: float | timedelta) -> float:
 class Checkpoint:
     """A folder of the host, to save the job in `every` so often.
 
-    A lost node sends the job back to its last checkpoint, at most `restarts` times, and a host that
-    submits the same graph with the same folder resumes from it. With `replay`, the folder keeps
-    the reports that have been taken too, and a job that resumes gives them all from the first.
+    A lost node sends the job back to its last checkpoint, at most `restarts` times with no progress
+    between them, and a host that submits the same graph with the same folder resumes from it. With
+    `replay`, the folder keeps the reports that have been taken too, and a job that resumes gives
+    them all from the first.
     """
 
     path: Path = attrs.field(converter=_absolute)

@@ -77,7 +77,22 @@ class Save(NamedTuple):
 
 
 class Commit(NamedTuple):
-    """The checkpoint is on disk, so write what it holds, unless that has been `applied`."""
+    """The checkpoint is on disk, so write what it holds, unless that has been `applied`.
+
+    The answer lists `Refusal`s. `refused` has, by output, the `batch` of its last, and those that
+    are to be left out, with their `stored`.
+    """
 
     job: int
     applied: bool
+    refused: dict[tuple[int, int, str], tuple[int, dict[int, int]]]
+
+
+class Refusal(NamedTuple):
+    """A write that a sink did not take at a commit."""
+
+    output: tuple[int, int, str]  # its stage, index and dataset
+    batch: int  # its number among the writes in the checkpoint
+    stored: int  # its first records, which the sink has all the same
+    why: str
+    records: bytes

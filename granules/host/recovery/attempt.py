@@ -2,18 +2,24 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from time import monotonic
 from typing import Any, Final
 
 from granules.host.jobs.run import Run
+from granules.host.recovery.calls import Answer, HeldCalls
 from granules.host.recovery.held import HeldValues
 from granules.model.errors import GranulesError, NodeLost
+from granules.plugin.topics import matcher
 from granules.wire import frames
+from granules.wire.codec import Encoded, encode
 from granules.wire.failure import Failure
 from granules.wire.plan import BACKLOG, GRACE, JobPlan
+from granules.wire.saved import freeze
 
 CROWDED: Final = BACKLOG // 4
+UNSAVED: Final = "the job ended before a checkpoint had the call, so its effects are undone"
 
 
 class CheckpointedRun(Run):
@@ -21,14 +27,17 @@ class CheckpointedRun(Run):
 
     held_reports: HeldValues
     held_publishes: HeldValues
+    held_calls: HeldCalls
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.changed = threading.Condition(self.cluster.lock)
         self.loss: NodeLost | None = None  # of the present attempt
         self.deferred: list[Callable[[], None]] | None = None  # while a checkpoint is taken
-        self.suspending = self.loops = self.replay = False
+        self.suspending = self.loops = self.replay = self.wound_up = False
         self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
+        self.slow = False  # whether long rounds put checkpoints off
+        self.to_repeat: dict[int, tuple[int, int | None, str | None, Encoded]] = {}  # at the start
 
     def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
         super().attach(plan, ranks)
@@ -36,6 +45,7 @@ class CheckpointedRun(Run):
 
     def start(self) -> None:
         if self.error is None and self.loss is None:
+            self._repeat()
             if self.stopped:  # before the start, so that no source gets a round first
                 self.tell_stop(self.loops)
             super().start()
@@ -55,6 +65,77 @@ class CheckpointedRun(Run):
         self.suspending = True
         self.changed.notify_all()
 
+    def keeper(self, *call: Any) -> Callable[[Future[Any]], Future[Any]]:
+        request = freeze(call)
+
+        def keep(answer: Future[Any]) -> Future[Any]:
+            future = Future[Any]()
+            future.set_running_or_notify_cancel()
+            answer.add_done_callback(partial(self._hold, self.plan, request, future))
+            return future
+
+        return keep
+
+    def wake(self, stage: int, index: int | None) -> None:
+        if self.error is None and not self.finished and not self.wound_up:
+            self._wake(self.held_calls.log(freeze((stage, index, None, ()))), stage, index)
+            if not self.slow:
+                self.hurry()
+
+    def set_slow(self, slow: bool) -> None:
+        self.slow = slow
+        if slow:
+            self.held_calls.release_by_log()
+
+    def _hold(
+        self, plan: JobPlan, request: bytes, future: Future[Any], answer: Future[Any]
+    ) -> None:
+        """The pump calls it without the lock, before it hands on any later answer of that node."""
+        if error := answer.exception():
+            future.set_exception(error)
+            return
+        with self.cluster.lock:
+            self.held_calls.waiting.append(Answer(request, future, answer.result()))
+            if self.loss is not None or plan is not self.plan:
+                self.held_calls.refuse(self.loss or NodeLost("a node was lost during the call"))
+            elif self.error is not None or self.finished:
+                self.held_calls.refuse(GranulesError(UNSAVED))
+            elif self.slow:
+                self.held_calls.release_by_log()
+            else:
+                self.hurry()
+
+    def _wake(self, number: int, stage: int, index: int | None) -> None:
+        """A checkpoint that has begun might or might not have it, so it waits for that."""
+        self.held_calls.unserved.add(number)
+        if self.loss is not None or not self.running:
+            self.to_repeat[number] = stage, index, None, encode(())
+        elif self.deferred is not None:
+            self.deferred.append(partial(self._wake, number, stage, index))
+        else:
+            self.held_calls.unserved.discard(number)
+            super().wake(stage, index)
+
+    def _repeat(self) -> None:
+        """Sends the logged calls and wakes. Nobody waits for their answers."""
+        cluster, unserved = self.cluster, self.held_calls.unserved
+        requests, self.to_repeat = self.to_repeat, {}
+        for number, (stage, index, method, (encoded, _, buffers)) in sorted(requests.items()):
+            if method is None:
+                unserved.discard(number)
+                super().wake(stage, index)
+                continue
+
+            def served(ticket: int, number: int = number) -> None:
+                self.calls.pop(ticket, None)
+                unserved.discard(number)
+
+            rank = self.plan.stages[stage].ranks[index or 0]
+            ticket, _ = cluster.question(rank, served)
+            self.calls[ticket] = None
+            frame = frames.CALL, ticket, self.id, stage, index, method, encoded
+            cluster.send(rank, frame, buffers)
+
     def took(self, count: int) -> None:
         if not self.replay:
             self.held_reports.bookmark.advance(count)
@@ -63,6 +144,10 @@ class CheckpointedRun(Run):
         (self.held_publishes if published else self.held_reports).incoming.put(values, size)
         if published and self.feeds:
             self.hurry()
+
+    def subscribes_to(self, topic: str) -> bool:
+        claims = (data.listing.topic for stage in self.plan.stages for data in stage.inputs)
+        return any(claim and matcher(claim[0]).fullmatch(topic) for claim in claims)
 
     def hurry(self) -> int:
         """Asks for a checkpoint soon. All up to now is in effect once that is `applied`."""
@@ -92,7 +177,7 @@ class CheckpointedRun(Run):
 
     def wind_up(self, over: bool) -> None:
         """The last checkpoint has been taken: ends the tasks that are left."""
-        self.suspended = not over
+        self.suspended, self.wound_up = not over, True
         self.tell(frames.CANCEL)
         self.cluster.at(monotonic() + GRACE * 1.5, self.finish, self.id)
         if not self.pending:
@@ -110,6 +195,7 @@ class CheckpointedRun(Run):
             self.tell(frames.CANCEL)
             for ticket in list(self.calls):
                 self.cluster.answer(ticket, None, NodeLost(*error.args))
+            self.held_calls.refuse(error)
             self.changed.notify_all()
 
     def check_callable(self) -> None:
@@ -135,6 +221,7 @@ class CheckpointedRun(Run):
 
     def finish(self) -> None:
         super().finish()
+        self.held_calls.refuse(GranulesError(UNSAVED))
         self.changed.notify_all()
 
     def close_cycle(self, cycle: int) -> None:

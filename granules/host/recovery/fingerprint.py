@@ -1,113 +1,157 @@
 """What makes a graph the same graph, so that a checkpoint of another is refused with the reason.
 
-A task's starting attributes count, since saved ones would silently replace them. Its code does not,
-so a job can be mended and resumed. These descriptions are stored: they must not change.
+A task's starting attributes count, since saved ones would silently replace them. Its code counts
+only once the job has finished, so a job can be mended and resumed. These facts are stored: they
+must not change. Credentials are left out of them, and no message quotes a string of the user's.
 """
 
-import hashlib
 import os
-import sys
-from collections.abc import Mapping
-from enum import Enum
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import attrs
 
+from granules.host.recovery.describe import describe, describe_as_format_1, state_of
+from granules.host.recovery.program import program_of
 from granules.model.graph import Graph
 from granules.model.task import DatasetSpec, Items
 from granules.wire.attributes import attributes, transient
 from granules.wire.datasets import split_mode
 
+Key: TypeAlias = tuple[int, str]
+"""A dataset's stage and name."""
+
+FREE: Final = frozenset({"on_malformed", "settle", "timeout"})
+"""Options that may change until the job has finished, as no record read so far depends on them."""
+
+_SECRET_OPTION: Final = re.compile(
+    r"(?i)(.*_)?(pass(word|wd|phrase)|secret(_key)?|token|credentials?|(api|access)_?key|auth)"
+)
+_SECRET_TEXT: Final = re.compile(r"(?i)(?<=://)[^/\s]*@|\b(password|pwd|token|secret)=[^\s&;]*")
+
+
+class Difference(NamedTuple):
+    why: str
+    dataset: Key | None = None
+    option: str | None = None  # with a dataset and none, its arguments differ
+
 
 class Fingerprint:
-    """`facts` about a graph, by what each is a fact of. A dataset's `mode` is not among them."""
+    """It describes a graph as it is when this is made."""
 
     def __init__(self, graph: Graph, named: Mapping[str, DatasetSpec]) -> None:
-        self.facts = _outline(graph, named, None)
-        self.graph, self.named = graph, named
+        self.graph = graph
+        self.specs = {
+            (number, name): bound or named[name]
+            for number, stage in enumerate(graph.stages)
+            for name, bound in stage.datasets.items()
+        }
+        self.facts = self._outline(_state) | {self._what(key): "present" for key in self.specs}
+        options = [v for s in self.specs.values() for v in _options(s).values() if callable(v)]
+        code = [[stage.task for stage in graph.stages], [e.route for e in graph.edges], options]
+        self.program = describe(code, program_of)
 
-    def difference(self, saved: Mapping[str, str]) -> str | None:
-        given = self.facts
-        differ = [what for what in {**saved, **given} if saved.get(what) != given.get(what)]
-        for mode in ("read", "write") if differ else ():  # which format 1 had, for a stream
-            spelt = _outline(self.graph, self.named, mode)
-            differ = [what for what in differ if saved.get(what) != spelt.get(what)]
-        for what in differ:
-            return f"{what} was {saved.get(what, 'absent')}, and is {given.get(what, 'absent')}"
-        return None
+    def stored(self, folder: Path) -> dict[str, Any]:
+        """Its part of a checkpoint in that folder."""
+        datasets = {key: _dataset(spec, folder) for key, spec in self.specs.items()}
+        return {"graph": self.facts, "datasets": datasets, "program": self.program}
 
+    def differences(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
+        """Between a checkpoint and what `stored` gives."""
+        for what in _differing(old["graph"], self.facts):
+            yield Difference(_explain(what, old["graph"], self.facts))
+        for key, (arguments, nearby, options) in new["datasets"].items():
+            was, what = old["datasets"][key], self._what(key)
+            if arguments != was[0] and nearby != was[1]:
+                yield Difference(f"{what} has other arguments", key)
+            for name in _differing(was[2], options):
+                yield Difference(f"the option {name!r} of {what} has changed", key, name)
 
-def _outline(graph: Graph, named: Mapping[str, DatasetSpec], mode: str | None) -> dict[str, str]:
-    facts = {"the list of stages": repr([stage.name for stage in graph.stages])}
-    for stage in graph.stages:
-        of, task = f"of stage {stage.name!r}", stage.task
-        facts[f"the task {of}"] = getattr(task, "__qualname__", type(task).__qualname__)
-        facts[f"the size {of}"] = f"{stage.instances}" + " (a gang)" * stage.gang
-        schedule = stage.schedule and attrs.astuple(stage.schedule)[:6]
-        facts[f"the schedule {of}"] = repr(schedule)
-        for name, value in attributes(task).items():
-            if name not in transient(task):
-                facts[f"the starting value of {name!r} in the task {of}"] = _brief(value)
-        for name, bound in stage.datasets.items():
-            spec = bound or named[name]
-            if isinstance(spec, Items):
-                facts[f"dataset {name!r} {of}"] = _brief(spec.records)
-            else:
-                options = split_mode(spec.options)[1] | ({"mode": mode} if mode else {})
-                facts[f"dataset {name!r} {of}"] = _brief([spec.kind, spec.args, options])
-    for edge in graph.edges:
-        route = edge.route if isinstance(edge.route, str) else _brief(edge.route)
-        what = f"edge {edge.name!r} from {edge.source.name!r} to {edge.target.name!r}"
-        facts[what] = route + " (feedback)" * edge.feedback
-    return facts
+    def differences_from_format_1(
+        self, old: Mapping[str, str], added: Collection[str]
+    ) -> Iterator[Difference]:
+        """It had one fact for a dataset, with a stream's mode. Options in `added` may be new."""
+        facts = self._outline(describe_as_format_1)
+        for key, spec in self.specs.items():
+            what, texts = self._what(key), list(_spellings(spec, added))
+            facts[what] = old[what] if old.get(what) in texts else texts[0]
+        for what in _differing(old, facts):
+            yield Difference(_explain(what, old, facts))
 
+    def _what(self, key: Key) -> str:
+        return f"dataset {key[1]!r} of stage {self.graph.stages[key[0]].name!r}"
 
-def _brief(value: Any) -> str:
-    text = _describe(value, [])
-    return text if len(text) <= 200 else f"{text[:40]}... #{_digest(text.encode(errors='replace'))}"
-
-
-def _describe(value: Any, inside: list[int]) -> str:
-    """Text that is the same for equal values in any process, which a pickle is not."""
-    if value is None or type(value) in (bool, int, float, complex, str):
-        return hex(value) if type(value) is int and value.bit_length() > 4096 else repr(value)
-    if isinstance(value, bytes | bytearray):
-        return f"bytes #{_digest(value)}"
-    if isinstance(value, os.PathLike):
-        return repr(os.fspath(value))
-    if isinstance(value, Enum):
-        return f"{type(value).__qualname__}.{value.name}"
-    if isinstance(value, type | ModuleType | BuiltinFunctionType):
-        return str(getattr(value, "__qualname__", value.__name__))
-    if id(value) in inside or len(inside) > 50:
-        return "..."
-    inside = [*inside, id(value)]
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
-        if value.dtype.hasobject:
-            return _describe(value.tolist(), inside)
-        data = numpy.ascontiguousarray(value).reshape(-1).view("B")
-        return f"array {value.dtype.str} {value.shape} #{_digest(data)}"
-    if isinstance(value, Mapping):
-        pairs = (f"{_describe(k, inside)}: {_describe(v, inside)}" for k, v in value.items())
-        return "{" + ", ".join(sorted(pairs)) + "}"
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(_describe(item, inside) for item in value)) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(_describe(item, inside) for item in value) + "]"
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    if isinstance(value, FunctionType | MethodType):
-        return f"{name}{_describe(attributes(value), inside)}"
-    try:
-        recipe = value.__reduce_ex__(4)
-    except Exception:
-        return str(name)
-    if isinstance(recipe, str):
-        return recipe
-    parts = [part if n < 2 else list(part or ()) for n, part in enumerate(recipe[1:5])]
-    return f"{name}{_describe(parts, inside)}"
+    def _outline(self, text: Callable[[Any], str]) -> dict[str, str]:
+        facts = {"the list of stages": repr([stage.name for stage in self.graph.stages])}
+        for stage in self.graph.stages:
+            of, task = f"of stage {stage.name!r}", stage.task
+            facts[f"the task {of}"] = getattr(task, "__qualname__", type(task).__qualname__)
+            facts[f"the size {of}"] = f"{stage.instances}" + " (a gang)" * stage.gang
+            schedule = stage.schedule and attrs.astuple(stage.schedule)[:6]
+            facts[f"the schedule {of}"] = repr(schedule)
+            for name, value in attributes(task).items():
+                if name not in transient(task):
+                    facts[f"the starting value of {name!r} in the task {of}"] = text(value)
+        for edge in self.graph.edges:
+            route = edge.route if isinstance(edge.route, str) else text(edge.route)
+            what = f"edge {edge.name!r} from {edge.source.name!r} to {edge.target.name!r}"
+            facts[what] = route + " (feedback)" * edge.feedback
+        return facts
 
 
-def _digest(data: Any) -> str:
-    return hashlib.sha256(data).hexdigest()[:24]
+def _state(value: Any) -> str:
+    return describe(value, state_of)
+
+
+def _public(value: Any) -> str:
+    """Describes a value, but for the credentials in its addresses."""
+    return describe(value, lambda v: state_of(_SECRET_TEXT.sub("", v) if type(v) is str else v))
+
+
+def _options(spec: DatasetSpec | Items) -> dict[str, Any]:
+    return {} if isinstance(spec, Items) else split_mode(spec.options)[1]
+
+
+def _dataset(spec: DatasetSpec | Items, folder: Path) -> tuple[str, str, dict[str, str]]:
+    """Its arguments, the same as seen from the folder, which may move with it, and its options."""
+    if isinstance(spec, Items):
+        return (text := _state(spec.records)), text, {}
+
+    def texts(argument: Any) -> tuple[str, str]:
+        if isinstance(argument, list | tuple):
+            pairs = [texts(one) for one in argument]
+            return _state([pair[0] for pair in pairs]), _state([pair[1] for pair in pairs])
+        absolute = isinstance(argument, str | Path) and os.path.isabs(argument)
+        return _public(argument), _public(
+            os.path.relpath(argument, folder) if absolute else argument
+        )
+
+    options = {k: _public(v) for k, v in _options(spec).items() if not _SECRET_OPTION.fullmatch(k)}
+    return *texts([spec.kind, spec.args]), options
+
+
+def _spellings(spec: DatasetSpec | Items, added: Collection[str]) -> Iterator[str]:
+    if isinstance(spec, Items):
+        yield describe_as_format_1(spec.records)
+        return
+    given = _options(spec)
+    for options in given, {name: value for name, value in given.items() if name not in added}:
+        for mode in {}, {"mode": "read"}, {"mode": "write"}:
+            yield describe_as_format_1([spec.kind, spec.args, options | mode])
+
+
+def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [what for what in {**old, **new} if old.get(what) != new.get(what)]
+
+
+def _explain(what: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    texts = old.get(what, "absent"), new.get(what, "absent")
+    if not what.startswith(("the starting", "dataset", "edge")) or not re.search(
+        "['\"]", "".join(texts)
+    ):
+        return f"{what} was {texts[0]}, and is {texts[1]}"
+    if "absent" in texts:
+        return f"{what} {'is' if what in old else 'was'} absent"
+    return f"{what} has changed"

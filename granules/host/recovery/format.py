@@ -2,7 +2,11 @@
 
 id, seed      of the job, for as long as the folder lasts
 position      where its subscriptions started, if its broker is a log
-graph         facts that tell it from another graph
+graph         facts that tell it from another graph; `datasets` has those of each dataset
+program       what stands for its code and globals
+streams       by stage and name, the datasets that it subscribes to
+digests       by stage and name, what stands for each input's records
+calls         the number of the next call to be logged, and those before it that it lacks
 replaced      by stage and name, the outputs that go to a draft
 instances     by stage and index, what its node saved, with each large block as a blob's name
 partitions    by stage and dataset, each instance's partitions, for those that have been read
@@ -14,10 +18,11 @@ blobs         every blob named above
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from granules.host.recovery.fingerprint import Fingerprint
+from granules.host.recovery.fingerprint import FREE, Fingerprint, Key
 from granules.host.recovery.migration import from_format_1
 from granules.host.recovery.store import Store
 from granules.model.errors import CheckpointError
@@ -27,6 +32,7 @@ from granules.wire.plan import DatasetPlan, JobPlan
 from granules.wire.saved import Saver, load
 
 Records = Sequence[tuple[int, int, dict[str, Any]]]
+Shares = Mapping[int, Sequence[Partition]]
 
 EMPTY: dict[str, Any] = {
     "stopped": (False, False),
@@ -34,6 +40,7 @@ EMPTY: dict[str, Any] = {
     "taken": 0,
     "publishes": ([], 0),
     "published": 0,
+    "calls": (0, []),
 }
 
 
@@ -41,6 +48,8 @@ class Contents:
     def __init__(self, store: Store, names: dict[str, Any], seed: int | None) -> None:
         self.store, self.names, self.seed = store, names, seed
         self.shares: dict[tuple[int, str], DatasetPlan] = {}
+        self.moved: dict[Key, str] = {}  # inputs with other arguments, until their digests match
+        self.mended = False  # whether the program is not the checkpoint's
         fresh = int.from_bytes(os.urandom(16)) if seed is None else seed
         self.own: dict[str, Any] = {"id": os.urandom(8).hex(), "seed": fresh}
 
@@ -50,15 +59,49 @@ class Contents:
             return from_format_1(content, self.store, self.names)
         return content
 
-    def adopt(self, saved: Mapping[str, Any] | None, fingerprint: Fingerprint) -> None:
+    def adopt(
+        self, saved: Mapping[str, Any] | None, fingerprint: Fingerprint, finished: bool
+    ) -> None:
         """Makes sure that a checkpoint is this job's, and takes on its identity."""
+        stored = fingerprint.stored(self.store.folder)
         if saved is not None:
-            if why := fingerprint.difference(saved["graph"]):
-                self.refuse(why)
+            self._compare(saved, fingerprint, stored, finished)
             if self.seed not in (None, saved["seed"]):
                 self.refuse(f"the seed was {saved['seed']}, and is {self.seed}")
+            self.mended = saved["program"] != fingerprint.program
+            if finished and saved["program"] and self.mended:
+                raise CheckpointError(
+                    f"{self.store.folder} holds a finished job, whose code or globals have changed "
+                    "since. Remove the folder to run it again"
+                )
             self.own = {key: saved[key] for key in ("id", "seed", "position")}
-        self.own["graph"] = fingerprint.facts
+        self.own |= stored
+
+    def note_advice(self, error: str) -> None:
+        """The next job may have the options that this one's error names."""
+        if (names := " ".join(re.findall(r"\b(\w+)=", error))) or self.store.recall("advice"):
+            self.store.remember("advice", names.encode())
+
+    def _compare(
+        self,
+        saved: Mapping[str, Any],
+        fingerprint: Fingerprint,
+        stored: Mapping[str, Any],
+        finished: bool,
+    ) -> None:
+        free = () if finished else FREE.union(self.store.recall("advice").decode().split())
+        if saved["format"] == 1:
+            differences = fingerprint.differences_from_format_1(saved["graph"], free)
+        else:
+            differences = fingerprint.differences(saved, stored)
+        used = modes(saved)
+        for why, key, option in differences:
+            if key is None:
+                self.refuse(why)
+            elif option is None and used.get(key) == "read":
+                self.moved[key] = why
+            elif option not in free and (finished or key in used or key in saved["streams"]):
+                self.refuse(why)
 
     def refuse(self, why: str) -> NoReturn:
         raise CheckpointError(
@@ -82,7 +125,16 @@ class Contents:
             name for stored in (*pickles, *partitions.values()) if stored for name in stored[1]
         }
         blobs |= {blob for kind in ("reports", "publishes") for _, _, blob in rest[kind][0]}
-        return content | {"replaced": replaced, "blobs": sorted(blobs)}
+        return content | {
+            "replaced": replaced,
+            "streams": [
+                key
+                for key, data in self.shares.items()
+                if data.listing.topic and data.listing.mode == "read"
+            ],
+            "digests": {key: self.shares[key].listing.digest for key in partitions},
+            "blobs": sorted(blobs),
+        }
 
     def fill_in(self, plan: JobPlan, content: Mapping[str, Any] | None) -> JobPlan:
         """Gives a plan the saved instances, and the partitions that their cursors belong to."""
@@ -95,12 +147,31 @@ class Contents:
         for (stage, name), stored in content["partitions"].items() if content else ():
             now, saved = plan.stages[stage].datasets[name], load(get(stored), self.names)
             shares = {n: [Partition(*fields) for fields in share] for n, share in saved.items()}
-            if not now.listing.followed and (change := _change(shares, now)):
+            assert content is not None
+            digest, key = content["digests"].get((stage, name)), (stage, name)
+            if (
+                digest is not None
+                and digest == now.listing.digest
+                and _are_alike(shares, now.shares)
+            ):
+                shares = {
+                    n: [
+                        p._replace(name=old.name)
+                        for p, old in zip(now.shares[n], share, strict=True)
+                    ]
+                    for n, share in shares.items()
+                }
+                self.moved.pop(key, None)
+            elif key in self.moved:
+                self.refuse(self.moved[key])
+            elif not now.listing.followed and (change := _change(shares, digest, now)):
                 raise CheckpointError(
                     f"the input {name!r} of stage {plan.stages[stage].name!r} has changed since "
                     f"the checkpoint in {self.store.folder}: {change}"
                 )
             plan.stages[stage].datasets[name] = now._replace(shares=dict(shares))
+        for why in self.moved.values():  # records that came with the job
+            self.refuse(why)
         self.shares = {
             (number, name): data
             for number, stage in enumerate(plan.stages)
@@ -119,12 +190,20 @@ def modes(content: Mapping[str, Any]) -> dict[tuple[int, str], str]:
     return found
 
 
-def _change(shares: Mapping[int, Sequence[Partition]], now: DatasetPlan) -> str | None:
+def _are_alike(old: Shares, new: Shares) -> bool:
+    """Whether the same records have been cut and shared out in the same way."""
+    first, second = ({n: [p.weight for p in s] for n, s in x.items()} for x in (old, new))
+    return first == second
+
+
+def _change(shares: Shares, digest: str | None, now: DatasetPlan) -> str | None:
     if now.listing.failure is not None:
         error = revive(now.listing.failure)
         return str(error.__cause__ or error)
+    if digest is not None and digest == now.listing.digest:
+        return None
     old, new = ({p.name: p.version for s in x.values() for p in s} for x in (shares, now.shares))
     for name in {**old, **new}:
         if name not in old or name not in new or old[name] != new[name]:
             return f"{name} is not as it was"
-    return None
+    return digest and now.listing.digest and "it holds other records"

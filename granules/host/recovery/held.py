@@ -41,6 +41,10 @@ class HeldValues:
                 values = load((bytes(data), ()), self.names)
                 self._release(first, [detach(encode(one, by_value)) for one in values], len(data))
 
+    def is_past(self, count: int) -> bool:
+        """Whether more have been given out than a checkpoint with that count has."""
+        return max(self.released, self.bookmark.count) > count
+
     def is_behind(self) -> bool:
         """Whether any have come that have not been taken."""
         return bool(self.incoming or any(self.waiting)) or self.bookmark.count < self.count
@@ -74,7 +78,7 @@ class HeldValues:
             first += len(batch)
 
     def _release(self, first: int, batch: list[Any], size: int) -> None:
-        # After a fall back to an older checkpoint, some have been released already.
+        # An earlier host's application may have taken a part of a stored batch.
         if batch := batch[max(self.released - first, 0) :]:
             self.released = max(self.released, first) + len(batch)
             self.release(batch, size)

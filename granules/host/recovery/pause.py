@@ -43,6 +43,8 @@ class Pauser:
         while late := self._try():
             started = time.monotonic()
             self.resume()
+            with self.cluster.lock:
+                self.run.set_slow(True)
             if not self.warned:
                 self.warned = True
                 message = "a checkpoint is put off until the end of the round of %s"
@@ -52,6 +54,8 @@ class Pauser:
             started = time.monotonic()
         # One long round, such as a setup, must not let every later one hold the job as long.
         self.patience = max(FIRST_PATIENCE, self.patience / 2, 2 * (time.monotonic() - started))
+        with self.cluster.lock:
+            self.run.set_slow(self.patience > FIRST_PATIENCE)
         ranks = sorted(self.run.working)
         census = Census(ranks)
         while not census.quiet:

@@ -1,4 +1,4 @@
-"""A folder of checkpoints. This is format 2, and format 1 lacked the last three.
+"""A folder of checkpoints. This is format 2, and format 1 had the first four.
 
     lock                   locked by the host that uses the folder
     checkpoint-00000007    a line of JSON with `format` and `sha256`, then a pickle of built-ins
@@ -6,6 +6,11 @@
     read                   the job's identity, and how many reports the application has taken
     published              the same, and how many of its publishes the broker has
     applied                the same, and one more than the last checkpoint whose records are written
+    effects                the same, for the last that has records or calls, which cannot be undone
+    ended                  the same, for the last with which the job ended
+    calls                  the calls and wakes that no checkpoint has yet
+    advice                 the options that the job's last error named
+    refused, refused-...   where sinks have refused records, and those that were set aside
     stream-...             the journals that a broker keeps
 
 A file is written under another name, synced and renamed, and blobs come before the checkpoint that
@@ -129,6 +134,25 @@ class Store:
         self._kept = dict(sorted(self._kept.items())[-KEPT:])
         return number
 
+    def recall(self, name: str) -> bytes:
+        """A small file beside the checkpoints, which is empty if it is missing."""
+        try:
+            return bytes(self._bytes(self.folder / name))
+        except Damaged:
+            return b""
+
+    def remember(self, name: str, data: bytes, durable: bool = True) -> None:
+        _publish(self.folder / name, [data], durable)
+        if durable:
+            _sync(self.folder)
+
+    def extend(self, name: str, at: int, data: bytes) -> None:
+        """Writes the end of a file, over what a failed write may have left."""
+        with open(self.folder / name, "r+b", opener=_private) as file:
+            file.truncate(at)
+            file.seek(at)
+            file.write(data)
+
     def prune(self) -> None:
         """Removes older checkpoints, and all that a failed write left."""
         needed = set().union(*self._kept.values())
@@ -215,6 +239,10 @@ class Bookmark:
             if durable:
                 os.fsync(self._file.fileno())
 
+    def reach(self, count: int, durable: bool = False) -> None:
+        if count > self.count:
+            self.advance(count - self.count, durable)
+
     def __del__(self) -> None:
         with suppress(AttributeError):
             self._file.close()
@@ -231,14 +259,15 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def _publish(path: Path, blocks: Iterable[Any]) -> None:
+def _publish(path: Path, blocks: Iterable[Any], durable: bool = True) -> None:
     part = path.with_name(path.name + ".part")
     try:
         with open(part, "wb", opener=_private) as file:
             for block in blocks:
                 file.write(block)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         part.replace(path)
     except OSError:
         part.unlink(missing_ok=True)

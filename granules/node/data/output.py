@@ -1,13 +1,24 @@
 """One instance's writing to one dataset: at once or, with checkpoints, when each commits."""
 
+import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 from granules.model.errors import CheckpointError, DatasetError
 from granules.node.instance import Instance
 from granules.plugin.dataset import Sink
 from granules.wire.plan import BACKLOG
 from granules.wire.saved import Saver, load
+
+Batch: TypeAlias = tuple[int, bytes]
+"""The records of one write: how many, and their pickle."""
+
+_order = itertools.count(1)
+
+
+class Refused(Exception):
+    """Of a batch: its number, the records that the sink has of it, the error, and its pickle."""
 
 
 class Output:
@@ -43,10 +54,12 @@ class HeldOutput(Output):
         super().__init__(rehearsal)
         self.instance, self.real = instance, real
         self.before = 0  # records that have taken effect
-        self.batches: list[tuple[int, bytes]] = []
+        self.batches: list[Batch] = []
+        self.unflushed: list[Batch] = []
         self.saved = 0  # how many batches the last snapshot has
         self.size = 0
-        self.begun = False
+        self.tried = False  # whether the sink may have some of those
+        self.begun = 0  # its place among outputs, by their first writes
 
     def write(self, records: Any) -> None:
         if isinstance(records, str | bytes | Mapping):
@@ -62,42 +75,99 @@ class HeldOutput(Output):
         super().write(records)
         # An output exists once it has been written to, though it were with no records.
         if len(records) or not self.begun:
-            self.begun = True
+            self.begun = self.begun or next(_order)
             data = Saver(self.instance.job.names, apart=False).dumps(records)
-            self.batches.append((len(records), data))
+            self.unflushed.append((len(records), data))
             self.size += len(data)
 
-    def save(self) -> tuple[int, list[tuple[int, bytes]]]:
+    def flush(self) -> None:
+        """If the rehearsal refuses, the records since the last flush go, as they would for real."""
+        try:
+            super().flush()
+        except Exception:
+            self.size -= sum(len(data) for _, data in self.unflushed)
+            self.unflushed = []
+            raise
+        self._keep()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            super().close()
+
+    def save(self) -> tuple[int, list[Batch]]:
+        self._keep()
         self.saved = len(self.batches)
         return self.before, self.batches[:]
 
-    def restore(self, before: int, batches: list[tuple[int, bytes]]) -> None:
-        self.before, self.batches, self.saved = before, batches, len(batches)
-        self.size, self.begun = sum(len(data) for _, data in batches), True
+    def restore(self, before: int, batches: list[Batch]) -> None:
+        self.before, self.batches, self.saved, self.tried = before, batches, len(batches), True
+        self.size, self.begun = sum(len(data) for _, data in batches), next(_order)
 
-    def commit(self, applied: bool) -> None:
-        """Writes what the last snapshot holds. The task may be adding more meanwhile."""
-        if (batches := self.batches[: self.saved]) and not applied:
-            sink = self.real()
-            try:
-                self._apply(sink, batches)
-            finally:
-                sink.close()
+    def commit(self, applied: bool, reached: int, left_out: Mapping[int, int]) -> None:
+        """Writes what the last snapshot holds. The task may be adding more meanwhile.
+
+        Earlier tries have written the batches before `reached`, but of those `left_out` only so
+        many records.
+        """
+        batches = {
+            number: (left_out.get(number, count), data)
+            for number, (count, data) in enumerate(self.batches[: self.saved])
+            if left_out.get(number) != 0
+        }
+        if batches and not applied and not self._apply(batches, reached, singly=False):
+            self._apply(batches, reached, singly=True)
         del self.batches[: self.saved]
-        self.before, self.saved = self.before + sum(count for count, _ in batches), 0
-        self.size = sum(len(data) for _, data in self.batches[:])
+        self.before, self.saved = self.before + sum(count for count, _ in batches.values()), 0
+        self.size, self.tried = sum(len(data) for _, data in self.batches + self.unflushed), False
 
-    def _apply(self, sink: Sink, batches: list[tuple[int, bytes]]) -> None:
-        at = self.before
+    def _keep(self) -> None:
+        self.batches += self.unflushed
+        self.unflushed = []
+
+    def _apply(self, batches: dict[int, Batch], reached: int, singly: bool) -> bool:
+        """Says whether one flush took them all. `singly`, it finds the batch at fault."""
+        sink, at, number = self.real(), self.before, None
         counts = "done" in getattr(sink, "__dict__", ()) or type(sink).done is not Sink.done
-        if (done := sink.done if counts else at) < at:
-            raise CheckpointError(
-                f"an output has {done:,} of the {at:,} records that the checkpoint says were "
-                "written: put it back, or remove the checkpoint and start again"
-            )
-        for count, data in batches:
-            if at + count > done or not (count or done):
-                records = load((data, ()), self.instance.job.names)
-                sink.write(records[done - at :] if done > at else records)
-            at += count
-        sink.flush()
+        singly |= not counts  # or what a failed flush had stored would be unknown
+        done = sink.done if counts else at + sum(b[0] for n, b in batches.items() if n < reached)
+        try:
+            if not at <= done <= at + self.tried * sum(count for count, _ in batches.values()):
+                raise CheckpointError(
+                    f"an output has {done:,} of the job's records, and the checkpoint says that "
+                    f"{at:,} were written: put it back, or remove the checkpoint and start again"
+                )
+            self.tried = True
+            for number, (count, data) in batches.items():  # noqa: B007 (a refusal names it)
+                if at + count > done or not (count or done):
+                    records = load((data, ()), self.instance.job.names)
+                    sink.write(records[done - at :] if done > at else records)
+                    if singly:
+                        sink.flush()
+                at += count
+            if not singly:
+                sink.flush()
+        except BaseException as error:
+            with suppress(Exception):
+                sink.close()
+            if number is None or _is_outage(error):
+                raise
+            if singly:
+                raise Refused(number, max(done - at, 0), error, batches[number][1]) from None
+            return False
+        sink.close()
+        return True
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether the store is at fault, and not the records. A database driver has a name for that."""
+    while error is not None:
+        names = [cls.__name__ for cls in type(error).__mro__]
+        if (
+            isinstance(error, OSError | CheckpointError | MemoryError)
+            or "OperationalError" in names
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -38,9 +38,8 @@ class Checkpointer:
                 return self._traffic()
             case orders.Save():
                 return [(s.instance.number, s.instance.index, s.save()) for s in self.snapshots]
-            case orders.Commit(_, applied):
-                for snapshot in self.snapshots:
-                    snapshot.commit(applied)
+            case orders.Commit():
+                return [one for s in self.snapshots for one in s.commit(order)]
 
     def resume(self) -> None:
         """It is called with the node's lock held."""

@@ -5,13 +5,17 @@ on how frames are encoded nor on where instances run. The ends of edges are not 
 instance that had terminated does so again when the job starts, which tells its neighbours.
 """
 
+import pickle
+import time
 from functools import partial
 from typing import Any
 
-from granules.node.data.output import HeldOutput
+from granules.node.data.output import HeldOutput, Refused
 from granules.node.recovery.attributes import Attributes
 from granules.node.rounds import Runner
 from granules.wire.codec import ENVELOPE, decode, detach, encode, freeze
+from granules.wire.failure import summarise
+from granules.wire.orders import Commit, Refusal
 from granules.wire.saved import Saver, load
 
 
@@ -25,6 +29,7 @@ class Snapshot:
         self.held = {n: o for n, o in instance.data.outputs.items() if isinstance(o, HeldOutput)}
         self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
+        self.kept: tuple[dict[str, Any], dict[str, Any]] | None = None  # if it had ended by a stop
         instance.after_setup = self.attributes.after_setup
         if record is not None:
             self._load(record)
@@ -32,10 +37,17 @@ class Snapshot:
     def save(self) -> dict[str, Any]:
         instance, sources = self.instance, self.instance.data.sources
         over, read = instance.is_over(), [name for name in sources if sources[name].was_read]
-        written = {name: held.save() for name, held in self.held.items() if held.begun}
+        written = {name: held.save() for name, held in self._outputs() if held.begun}
+        writes = any(batches for _, batches in written.values())
+        if self.kept is not None:
+            same = Saver(self.names).save(self.kept[1] | {"written": written})
+            return self.kept[0] | {"engine": same, "writes": writes}
+        stopped = self._role_after_a_stop()
+        gone = over and not stopped
         engine = {
+            "clock": None if instance.links.settings.virtual else (instance.ctx.now, time.time()),
             **instance.life.save(instance.links.clock()),
-            **({} if over else instance.ctx.save_state()),
+            **({} if gone else instance.ctx.save_state()),
             "failures": instance.failures,
             "written": written,
             "cursors": {name: sources[name].save() for name in read},
@@ -53,27 +65,71 @@ class Snapshot:
         return {
             "over": over,
             "engine": Saver(self.names).save(engine),
-            "attributes": None if over else self.attributes.save(),
+            "attributes": None if gone else self.attributes.save(),
             "read": read,
             "written": list(written),
+            "writes": writes,
+            "round": instance.life.round,
+            "stopped": stopped,
         }
 
-    def commit(self, applied: bool) -> None:
-        for held in self.held.values():
-            held.commit(applied)
-        for source in self.instance.data.sources.values():
+    def commit(self, order: Commit) -> list[Refusal]:
+        instance, found = self.instance, []
+        for name, held in self._outputs():
+            output = instance.number, instance.index, name
+            try:
+                held.commit(order.applied, *order.refused.get(output, (0, {})))
+            except Refused as refused:
+                batch, stored, error, records = refused.args
+                why = summarise(error, f"writing dataset {name!r} of {instance}")
+                found.append(Refusal(output, batch, stored, why, records))
+        for source in instance.data.sources.values():
             source.commit()
+        return found
+
+    def _outputs(self) -> list[tuple[str, HeldOutput]]:
+        """In the order of their first writes, as a foreign key needs its parent."""
+        return sorted(self.held.items(), key=lambda item: item[1].begun)
+
+    def _role_after_a_stop(self) -> str | None:
+        """What it would be if the job went on. None if there was no stop, or it ended itself."""
+        instance, life = self.instance, self.instance.life
+        if not life.stopped or life.quit or not life.left or self.was_over:
+            return None
+        sources, schedule = instance.data.sources.values(), life.schedule
+        if not life.stopped_early:
+            return "receiver"
+        if (
+            any(source.dataset.follow for source in sources)
+            or not (sources or life.box.inlets)
+            or (schedule.every and schedule.count is None and not schedule.on_data)
+        ):
+            return "endless source"
+        return "source" if not schedule.on_data or any(s.unended for s in sources) else "receiver"
 
     def _load(self, record: dict[str, Any]) -> None:
         instance, box = self.instance, self.instance.life.box
         engine = load(record["engine"], self.names)
+        if self.was_over and record.get("stopped"):
+            data, blocks = record["attributes"]
+            attributes = data, [pickle.PickleBuffer(block) for block in blocks]
+            self.kept = record | {"attributes": attributes}, engine
+        if record.get("revived"):  # senders that stay ended will say so again
+            engine |= {"finished": False, "ended edges": [], "next tick": engine["next tick"] or 0}
+            for saved in engine["inlets"].values():
+                saved["ended"] = False
+        if engine.get("clock") and not instance.links.settings.virtual:
+            then, wall = engine["clock"]
+            now = then + max(time.time() - wall, 0)
+            if not max(then, now - 1) <= instance.ctx.now < now + 1:  # another clock
+                instance.ctx.set_now(now)
         for name, written in engine["written"].items():
             self.held[name].restore(*written)
         for name in record["read"]:
             instance.data.sources[name].was_read = True
         for inlet in box.inlets:
             saved = engine["inlets"][inlet.edge, inlet.sender]
-            waiting = [_seal(*message) for message in saved.pop("waiting")]
+            waiting = [_seal(*message) for message in saved["waiting"]]
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
         instance.failures = engine["failures"]

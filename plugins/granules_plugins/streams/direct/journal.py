@@ -62,6 +62,8 @@ class Journal:
                 os.pwrite(self.fd, b"\0", self.length + len(data))  # which gives the reason
                 raise OSError(0, "the disk is full")
         except OSError as error:
+            with suppress(OSError):
+                os.ftruncate(self.fd, self.length)
             raise CheckpointError(f"{self.path} cannot be written: {error.strerror}") from None
         self.length += len(data)
         if self.since is not None:
@@ -87,16 +89,25 @@ class Journal:
             line.detach()
 
     def _read(self) -> Iterator[tuple[Any, ...]]:
-        """Up to the first record that a crash cut short."""
+        """Up to a last record that a crash cut short."""
+        broken = False
         with suppress(FileNotFoundError), open(self.path, "rb") as file:
             if (status := os.fstat(file.fileno())).st_uid not in (os.geteuid(), 0):
                 raise CheckpointError(f"{self.path} belongs to another user, and is not trusted")
             while len(head := file.read(_HEAD.size)) == _HEAD.size:
                 length, checksum = _HEAD.unpack(head)
                 data = file.read(min(length, status.st_size))
-                if not data or zlib.crc32(data) != checksum:
+                if not data:
                     break
-                yield pickle.loads(data)
+                if zlib.crc32(data) != checksum:
+                    broken = True
+                elif broken:
+                    raise CheckpointError(
+                        f"{self.path} is damaged, and a value of the stream is lost: put the file "
+                        "back, or remove it to go on without the values that wait in it"
+                    )
+                else:
+                    yield pickle.loads(data)
 
     def _rewrite(self) -> None:
         with self.channels.lock:
