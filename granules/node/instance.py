@@ -34,7 +34,8 @@ class Scope(ABC):
         self.names = class_names(classes)
         self.started = self.cancelled = False
         self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
-        self.watchers: list[Callable[[], bool]] = []
+        self.watchers: dict[int | None, list[Callable[[], bool]]] = {}  # by cycle
+        self.cycle_numbers = plan.cycle_numbers()
         self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge
         for edge in plan.edges:
             self.sources[edge.target][edge.name] = plan.stages[edge.source].name
@@ -42,13 +43,16 @@ class Scope(ABC):
         self.claims = {data.claim for data in inputs if data.listing.topic}
         self.topics: set[tuple[int, str]] = set()  # that stages have published to
 
-    def on_rest(self, watcher: Callable[[], bool]) -> None:
-        """Calls it now, and then whenever an instance comes to rest, until it returns True."""
+    def on_rest(self, watcher: Callable[[], bool], cycle: int | None = None) -> None:
+        """Calls it now, and whenever an instance (of that cycle) rests, until it returns True."""
         if not watcher():
-            self.watchers.append(watcher)
+            self.watchers.setdefault(cycle, []).append(watcher)
 
-    def rested(self) -> None:
-        self.watchers = [watcher for watcher in self.watchers if not watcher()]
+    def rested(self, stage: int | None = None) -> None:
+        """An instance of that stage has, or else of any."""
+        for cycle in [*self.watchers] if stage is None else (None, self.cycle_numbers.get(stage)):
+            for watcher in self.watchers.pop(cycle, ()):
+                self.on_rest(watcher, cycle)
 
     def fail(self, failure: Failure) -> None:
         if not self.cancelled:
@@ -134,7 +138,7 @@ class Instance(ABC):
             if not self.review_gang:
                 self.rest(life.box.lacking > 0)
             if job.watchers:
-                job.rested()
+                job.rested(self.number)
             return
         self.links.ready.append(self)
 

@@ -139,7 +139,7 @@ class NodeJob(Scope):
         if not self.living[instance.number]:
             self._tell_progress()
         if self.watchers:
-            self.rested()
+            self.rested(instance.number)
         if not self.alive:
             self._report()
 
@@ -151,7 +151,7 @@ class NodeJob(Scope):
                 self.links.post(HOST, (COUNTS, self.id, number, counts))
             return counts is not None
 
-        self.on_rest(answer)
+        self.on_rest(answer, number)
 
     def close_cycle(self, number: int) -> None:
         self.links.flush()

@@ -109,7 +109,7 @@ class Runner(Instance):
             self.review()
             return
         if job.watchers and life.cause & TIMER:
-            job.rested()
+            job.rested(self.number)
         box = life.box
         if box.owed:
             links.repay(box)

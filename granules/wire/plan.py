@@ -132,8 +132,12 @@ class JobPlan(NamedTuple):
     checkpointed: bool
     position: Any  # where its subscriptions start, on the broker
 
-    def is_unfed(self, cycle: frozenset[int]) -> bool:
-        """Whether no edge or dataset leads into a cycle."""
-        return not any(self.stages[number].inputs for number in cycle) and not any(
-            edge.target in cycle and edge.source not in cycle for edge in self.edges
-        )
+    def cycle_numbers(self) -> dict[int, int]:
+        """By stage, the cycle that it is in."""
+        return {stage: number for number, cycle in enumerate(self.cycles) for stage in cycle}
+
+    def entered_cycles(self) -> set[int]:
+        """Those that an edge leads into."""
+        inside = self.cycle_numbers()
+        ends = ((inside.get(edge.source), inside.get(edge.target)) for edge in self.edges)
+        return {target for source, target in ends if target is not None and target != source}

@@ -1,6 +1,8 @@
+import itertools
 import os
 import signal
 import socket
+import threading
 import time
 from contextlib import closing
 
@@ -9,6 +11,7 @@ import psutil
 import pytest
 
 from granules import Graph, NodeLost, Runtime, Schedule
+from granules_plugins.launchers.process import ProcessLauncher
 from granules_transports.shm.link import Outbound
 from granules_transports.shm.ring import FRAME
 from granules_transports.shm.transport import _GREETING, ShmTransport
@@ -139,3 +142,22 @@ def test_a_loss_and_a_greeting_that_are_noticed_together_are_both_handled(eventu
         arrivals = []
         eventually(lambda: arrivals.extend(reader.poll()) or len(arrivals) == 2)
     assert {rank: frame for rank, frame, _ in arrivals} == {1: None, 2: b"hello"}
+
+
+def test_the_runtime_takes_calls_while_a_node_is_being_launched():
+    class Slow(ProcessLauncher):
+        def launch(self, order):
+            if next(launches) == 2:
+                launching.set()
+                assert go_on.wait(60)
+            return super().launch(order)
+
+    launches, launching, go_on = itertools.count(), threading.Event(), threading.Event()
+    with Runtime(nodes=2, launcher=Slow()) as rt:
+        other = rt.submit(lambda ctx: None, schedule=Schedule(on_data=True), placement=0)
+        rt.submit(lambda ctx: os._exit(1), placement=1)
+        assert launching.wait(60)
+        other.stop()
+        go_on.set()
+        assert other.result(60) == []
+        assert rt.submit(lambda ctx: ctx.report(1), placement=1).result(60) == [1]

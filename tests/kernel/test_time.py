@@ -54,3 +54,28 @@ def test_a_timer_may_add_and_forget_others_as_it_fires():
     timers.add(3, lambda: fired.append("forgotten"), "job")
     timers.fire(5)
     assert (fired, timers.next) == (["added"], inf)
+
+
+steps = st.tuples(
+    st.sampled_from(["add", "add", "fire", "forget"]),
+    st.integers(0, 9),
+    st.none() | st.integers(0, 3),
+)
+
+
+@given(st.lists(steps, max_size=60))
+def test_forgotten_calls_neither_fire_nor_set_the_next_time(steps):
+    timers, waiting, fired = Timers(), [], []
+    for order, (step, time, owner) in enumerate(steps):
+        if step == "add":
+            timers.add(time, partial(fired.append, (time, order, owner)), owner)
+            waiting.append((time, order, owner))
+        elif step == "forget":
+            timers.forget(owner)
+            waiting = [entry for entry in waiting if entry[2] != owner]
+        else:
+            fired.clear()
+            timers.fire(time)
+            assert fired == sorted(entry for entry in waiting if entry[0] <= time)
+            waiting = [entry for entry in waiting if entry[0] > time]
+        assert timers.next == min((entry[0] for entry in waiting), default=inf)

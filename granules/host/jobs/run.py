@@ -20,7 +20,7 @@ from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
-from granules.host.jobs.draining import Drain
+from granules.host.jobs.draining import Drain, Subscribers
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.reports import Reports
 from granules.kernel.ending import Census
@@ -73,6 +73,7 @@ class Run:
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
         ]
+        self.subscribers = Subscribers(plan)
         self.pauses = [FIRST_PAUSE] * len(plan.cycles)
         self.standstill = Census(self.working, waves=3)
         self.drain = Drain(plan, self.working)
@@ -219,10 +220,7 @@ class Run:
 
     def on_publishes(self, rank: int, stage: int, topic: str) -> None:
         self.topics.add(topic)
-        for number, other in enumerate(self.plan.stages):
-            own = [data.listing.topic[0] for data in other.inputs if data.listing.topic]
-            if any(topic == "*" or matcher(pattern).fullmatch(topic) for pattern in own):
-                self.feeds.add((stage, number))
+        self.feeds.update((stage, number) for number in self.subscribers.of(topic))
 
     def on_failed(self, rank: int, failure: Failure) -> None:
         self.fail(failure)
@@ -309,10 +307,12 @@ class Run:
 
     def tell_stop(self, loops: bool) -> None:
         self.tell(frames.STOP)
+        entered = self.plan.entered_cycles()
         for number, cycle in enumerate(self.plan.cycles):
             # A loop that no edge or stream feeds is a source too, and would never drain.
-            fed = any(e.target in cycle and e.source not in cycle for e in self.plan.edges)
-            if loops or not (fed or any(self.plan.stages[n].subscribes for n in cycle)):
+            if loops or not (
+                number in entered or any(self.plan.stages[n].subscribes for n in cycle)
+            ):
                 self.close_cycle(number)
 
     def close_cycle(self, cycle: int) -> None:

@@ -17,13 +17,17 @@ class Wiring:
         self.inlets: list[Inlet] = []
         self.outlets: list[Outlet] = []
         self.fans: dict[int, int] = {}  # by channel to a relay, the receivers behind it
-        self.cycles = [Cycle(job.plan.is_unfed(stages)) for stages in job.plan.cycles]
+        entered, stages = job.plan.entered_cycles(), job.plan.stages
+        self.cycles = [
+            Cycle(unfed=number not in entered and not any(stages[n].inputs for n in cycle))
+            for number, cycle in enumerate(job.plan.cycles)
+        ]
 
     def wire(self, edge: EdgePlan) -> list[EdgePort]:
         """Gives the receivers their inlets, and returns the senders' ports."""
         plan = self.job.plan
-        around = zip(plan.cycles, self.cycles, strict=True)
-        cycle = next((c for stages, c in around if {edge.source, edge.target} <= stages), None)
+        at, to = map(self.job.cycle_numbers.get, (edge.source, edge.target))
+        cycle = self.cycles[at] if at is not None and at == to else None
         groups: dict[str, list[int]] = {}  # by machine, the receivers that share a relay
         if edge.route == "broadcast":
             for receiver, rank in enumerate(plan.stages[edge.target].ranks):

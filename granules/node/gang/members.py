@@ -192,7 +192,7 @@ class Gang:
         for seat in self.seats:
             seat.member.rest(bool(self.ballot.votes & LACKS))
         if self.job.watchers:
-            self.job.rested()
+            self.job.rested(self.seats[0].member.number)
 
     def _send(self, party: int, note: Note) -> None:
         self.sent += 1
