@@ -47,7 +47,7 @@ class Kept:
 
     def is_as_new(self):
         engine = self.runtime._engine
-        used = engine.runs.by_id or engine.runs.broker.outlets or engine.shares.tokens
+        used = engine.runs.by_id or engine.runs.broker.outlets or engine.shares.regions
         return not (used or engine.cluster.asks) and set(engine.cluster.peers) == {1, 2}
 
     def close(self):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.interrupts import on_interrupt
@@ -31,10 +31,10 @@ from granules.plugin.launcher import Launcher
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
-
     from granules.costmodel.calibration import Calibration
     from granules.model.checkpoint import Checkpoint
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -310,10 +310,13 @@ class Runtime:
         self._engine.resources.modules.enter(self._cluster.ready())
         return self._engine.executors.make()
 
-    def share(self, array: ArrayLike) -> NDArray[Any]:
-        """A read-only copy that tasks can hold, of which each machine keeps only one."""
+    def share(self, obj: T, writable: bool = False) -> T:
+        """A copy that tasks can hold, whose arrays and Arrow buffers each machine keeps only once.
+
+        Those are read-only. With `writable`, it is an array that the host and all tasks write to.
+        """
         self._cluster.ready()
-        return self._cluster.shield.run(partial(self._engine.shares.share, array))
+        return self._engine.shares.share(obj, writable)
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters, in a few seconds. The result has `predict`."""

@@ -21,7 +21,7 @@ from granules.wire.codec import attach
 from granules.wire.failure import Failure, describe
 from granules.wire.frames import FAILED, HOST
 from granules.wire.plan import JobPlan, StagePlan
-from granules.wire.saved import class_names
+from granules.wire.script import Script
 
 
 class Scope(ABC):
@@ -29,9 +29,9 @@ class Scope(ABC):
 
     stages: Sequence[Mapping[int, Instance]]  # those on this node, by index
 
-    def __init__(self, links: Links, plan: JobPlan, classes: list[type]) -> None:
-        self.links, self.plan, self.id, self.classes = links, plan, plan.id, classes
-        self.names = class_names(classes)
+    def __init__(self, links: Links, plan: JobPlan, script: Script) -> None:
+        self.links, self.plan, self.id, self.script = links, plan, plan.id, script
+        self.names = script.names()
         self.started = self.cancelled = False
         self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
         self.watchers: dict[int | None, list[Callable[[], bool]]] = {}  # by cycle
@@ -70,12 +70,34 @@ class Scope(ABC):
 
 class Instance(ABC):
     __slots__ = (
-        "alarm", "calls", "home", "index", "job", "life", "links", "meter", "number", "observed",
-        "plan", "restoring", "review_gang", "reviews_round", "size", "stage", "task", "waits_for",
-        "waits_since", "work", "worker",
+        "alarm",
+        "calls",
+        "class_body",
+        "home",
+        "index",
+        "job",
+        "life",
+        "links",
+        "meter",
+        "number",
+        "observed",
+        "plan",
+        "restoring",
+        "review_gang",
+        "reviews_round",
+        "script",
+        "size",
+        "stage",
+        "task",
+        "waits_for",
+        "waits_since",
+        "work",
+        "worker",
     )  # fmt: skip
 
     worker: Worker
+    script: Script  # its own copy of the script's classes and globals
+    class_body: list[str]  # the attributes that it was given from the bodies of imported classes
 
     def __init__(self, job: Scope, number: int, index: int, task: Any) -> None:
         self.job, self.links, self.number, self.index = job, job.links, number, index

@@ -1,6 +1,5 @@
 """One job on one node: its instances, from their building to their end."""
 
-import pickle
 import sys
 from functools import partial
 from math import inf
@@ -23,8 +22,11 @@ from granules.node.services.console import Console
 from granules.node.stats import Baseline, counters, delays
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
+from granules.wire.bundle import load_task
+from granules.wire.code import adopt, has_classes
 from granules.wire.frames import COUNTS, DONE, DRAINING, HOST
 from granules.wire.plan import GRACE, JobPlan
+from granules.wire.script import Script
 
 
 class NodeJob(Scope):
@@ -33,9 +35,9 @@ class NodeJob(Scope):
     stages: list[dict[int, Runner]]
 
     def __init__(
-        self, links: Links, plan: JobPlan, classes: list[type], console: Console, broker: NodeBroker
+        self, links: Links, plan: JobPlan, script: Script, console: Console, broker: NodeBroker
     ) -> None:
-        super().__init__(links, plan, classes)
+        super().__init__(links, plan, script)
         self.console, self.broker, self.reported = console, broker, False
         self.abandoned: list[str] = []
         self.baseline = Baseline(inf, process_time(), delays(links.pool))
@@ -186,9 +188,9 @@ class NodeJob(Scope):
     def counters(self, spans: bool) -> dict[str, Any]:
         return counters(self, self.stages, self.gangs, self.wiring.fans, self.baseline, spans)
 
-    def dataset(self, number: int, name: str) -> Dataset:
+    def dataset(self, number: int, name: str, script: Script | None = None) -> Dataset:
         plan = self.plan.stages[number].datasets[name]
-        dataset: Dataset = pickle.loads(plan.maker)()
+        dataset: Dataset = (script or self.script).loads(plan.maker)()
         if isinstance(dataset, TopicDataset):
             dataset.access = StageAccess(self, self.broker, plan.claim)
         return dataset
@@ -196,13 +198,20 @@ class NodeJob(Scope):
     def _build(self, number: int) -> dict[int, Runner]:
         stage = self.plan.stages[number]
         indices = [index for index, rank in enumerate(stage.ranks) if rank == self.links.rank]
-        datasets = {name: self.dataset(number, name) for name in stage.datasets if indices}
-        return {
-            n: Runner(
-                self, number, n, pickle.loads(stage.task), datasets, self.console, self.broker
+        # A dataset of the script's must give each instance records of that instance's own classes.
+        apart = [name for name, data in stage.datasets.items() if has_classes(data.maker)]
+        common = {n: self.dataset(number, n) for n in stage.datasets if indices and n not in apart}
+        built = {}
+        for index in indices:
+            task, script, body = load_task(stage.task, self.script, number)
+            datasets = common | {name: self.dataset(number, name, script) for name in apart}
+            for shares in (stage.datasets[name].shares for name in apart):
+                shares[index] = adopt(shares.get(index, ()), script)
+            built[index] = one = Runner(
+                self, number, index, task, datasets, self.console, self.broker
             )
-            for n in indices
-        }
+            one.script, one.class_body = script, body
+        return built
 
     def _abandon(self) -> None:
         stuck = [i for i in self.instances if not i.is_over()]

@@ -24,6 +24,7 @@ from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import describe
 from granules.wire.frames import ANSWER, HOST, PONG, Frame
 from granules.wire.plan import JobPlan, Settings, Surroundings
+from granules.wire.script import Script
 from granules.wire.threads import start_afresh
 
 MANY: Final = 2000  # instances on one node
@@ -151,8 +152,8 @@ class Node:
             case orders.Enter(surroundings):
                 self._enter(surroundings)
             case orders.Survey(surroundings, maker, mode, instances, digest):
-                _classes = self._enter(surroundings)
-                return survey(pickle.loads(maker)(), mode, instances, self.settings, digest)
+                script = self._enter(surroundings)
+                return survey(script.loads(maker)(), mode, instances, self.settings, digest)
             case orders.Deploy(plan):
                 self._deploy(plan)
             case orders.Replace(id, step, stages):
@@ -170,22 +171,23 @@ class Node:
                 checkpointer = self.jobs[order.job].checkpointer
                 return checkpointer and checkpointer.obey(order)
 
-    def _enter(self, surroundings: Surroundings) -> list[type]:
-        """Gives the job's classes, which last only while they are referred to."""
+    def _enter(self, surroundings: Surroundings) -> Script:
+        """Gives the job's copy of the script, for what belongs to no one instance."""
         if not self.settings.in_host:
             with self.entering:
                 self.process.follow(surroundings)
                 self.modules.offer(surroundings.modules)
                 importlib.invalidate_caches()
                 self.console.set_levels(surroundings.levels)
-        classes: list[type] = pickle.loads(surroundings.definitions or pickle.dumps([]))
-        return classes
+        script = Script(surroundings.definitions)
+        script.announce()
+        return script
 
     def _deploy(self, plan: JobPlan) -> None:
-        classes = self._enter(plan.surroundings)
+        script = self._enter(plan.surroundings)
         count = sum(stage.ranks.count(self.links.rank) for stage in plan.stages)
         with _full_collections_postponed(count >= MANY and not self.settings.in_host):
-            job = NodeJob(self.links, plan, classes, self.console, self.broker)
+            job = NodeJob(self.links, plan, script, self.console, self.broker)
         with self.links.lock:
             self.jobs[job.id] = job
             job.attach()

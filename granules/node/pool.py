@@ -27,6 +27,7 @@ from typing import Any, Final
 
 from granules.kernel.timers import Timers
 from granules.plugin.transport import Arrival, Transport
+from granules.wire import script
 from granules.wire.plan import Settings
 from granules.wire.threads import start_afresh
 
@@ -243,6 +244,7 @@ class Pool:
             self.transport.wake()
 
     def _serve(self, me: Worker) -> None:
+        script.running.worker = me
         with self.lock:
             try:
                 me.go = False

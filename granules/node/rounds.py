@@ -90,6 +90,7 @@ class Runner(Instance):
     def release(self) -> None:
         """Lets go of the user's objects now, as the rest must wait for the collector."""
         del self.task, self.run
+        self.script = self.job.script
         self.after_setup, self.plan = None, self.plan._replace(task=b"", datasets={})
         self.data.sources.clear()
         self.data.outputs.clear()

@@ -3,7 +3,9 @@
 cloudpickle sends such a class by value, and fills it in again wherever it is loaded. That costs
 100 microseconds a message and, when an instance comes back, overwrites the host's own class with
 stale globals. So each such class gets a token here. A job sends its classes once, to every node,
-and after that the token stands for the class. A class is never filled in at home.
+and after that the token stands for the class: the host's own, or that of a node's current `Script`.
+
+Stored checkpoints refer to `_make`, `_fill`, `_module` and `_attach`, which must stay.
 """
 
 import io
@@ -12,173 +14,259 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Container, Mapping
-from types import CodeType
-from typing import Any
+from operator import is_
+from types import CodeType, FunctionType
+from typing import Any, Final
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
 from granules.model.errors import GranulesError
+from granules.wire import arrays, generators
+from granules.wire.script import Script, current, definer
+from granules.wire.state import global_data
 
-_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
+_TRACKER: Final = -2  # the argument by which cloudpickle would find an earlier copy of a class
+
+_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()  # those of no `Script`
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
-_pickles: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
-_foreign: WeakSet[type] = WeakSet()
+_pickles: dict[type, tuple["Witness", bytes]] = {}
 _blank: WeakSet[type] = WeakSet()
 
 defined: WeakSet[type] = WeakSet()
 """On a node, the classes that came with a job, and that all ranks therefore know."""
 
-beside_host = False
-"""Whether a node is a thread of the host, whose script may since have redefined a class."""
-
-arrays: dict[bytes, Any] = {}
-"""On a node, the shared arrays, by token."""
-
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends `known` classes and `shared` arrays (tokens by `id`) as their tokens.
+    """Sends `known` classes as their tokens, and arrays in `shared` memory as their places.
 
-    The arrays that it met are kept in `used`.
+    With `shared`, even if it is empty, a writable memory map goes as a part of its file.
     """
+
+    is_code = False
+    """Whether generators that were not seeded arrive as new ones."""
+
+    modules: dict[int, str] | None = None
+    """Names for the globals of functions, by `id`. With them, a `Script` has one copy of each."""
 
     def __init__(
         self,
         known: Container[type] = (),
-        shared: Mapping[int, bytes] | None = None,
+        shared: Mapping[bytes, arrays.Region] | None = None,
         on_buffer: Callable[[pickle.PickleBuffer], object] | None = None,
     ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5, buffer_callback=on_buffer)
-        self.known, self.shared = known, shared or {}
-        self.used: list[Any] = []
+        self.known, self.shared = known, shared
+        self.used: list[Any] = []  # the shared arrays that it met
+        self.classes: set[type] = set()  # those that it met that cannot be imported
+        self.functions: list[FunctionType] = []  # likewise
+
+    @staticmethod
+    def is_by_value(kind: type) -> bool:
+        reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(kind)
+        return reduced is not NotImplemented and len(reduced) == 6
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
         return self.file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type):
-            if obj in self.known:
-                return _lookup, (_tokens[obj],)
-            if type(self) is Pickler and obj in _pickles:
-                return _bind, (_tokens[obj], _pickles[obj])
-            reduced = super().reducer_override(obj)
-            if reduced is NotImplemented or len(reduced) < 6:
-                return reduced
-            token = _tokens.setdefault(obj, os.urandom(12))
-            _classes[token] = obj
-            return self.by_value(obj, token, reduced)
-        if type(obj) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
+        kind = type(obj)
+        if issubclass(kind, type):
+            return self._reduce_class(obj)
+        if kind is FunctionType:
+            return self._reduce_function(obj)
+        if kind is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
-        if (numpy := sys.modules.get("numpy")) and type(obj) is getattr(numpy, "ndarray", None):
-            if id(obj) in self.shared:
-                self.used.append(obj)
-                return _array, (self.shared[id(obj)],)
-            # As they are, these would arrive read-only, or in another byte order.
-            if not obj.flags.writeable or not (obj.dtype.isnative or obj.flags.forc):
-                return obj.copy(order="K").__reduce_ex__(5)
-        return super().reducer_override(obj)
+        if (special := _special.get(kind)) is None:
+            if len(_special) > 1000:
+                _special.clear()
+            special = _special[kind] = _is_special(kind)
+        return self._reduce_special(obj) if special else NotImplemented
 
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
         """A value's class goes with it, pickled once and loaded only where it is new."""
-        inner = _Describer(self.known, self.shared)
+        inner = Describer(self.known, self.shared)
         data = inner.dumps(cls)
         self.used += inner.used
         if not inner.used and not self.known:
-            _pickles[cls] = data
+            if len(_pickles) >= 64:
+                _pickles.clear()
+            _pickles[cls] = Witness(inner), data
         return _bind, (token, data)
 
+    def by_place(self, obj: Any, place: arrays.Place) -> Any:
+        self.used.append(obj)
+        return arrays.Place.resolve, (place,)
 
-class _Describer(Pickler):
+    def by_file(self, array: Any, root: Any) -> Any:
+        return arrays.reduce_map(array, root)
+
+    def module_of(self, function: FunctionType) -> str | None:
+        """The name of a function's globals, which is the same in a host that resumes the job."""
+        if (modules := self.modules) is None:
+            return None
+        found = function.__globals__
+        if id(found) not in modules:
+            name = str(found.get("__name__"))
+            if getattr(sys.modules.get(name), "__dict__", None) is not found:
+                name += f" {sum(other.startswith(f'{name} ') for other in modules.values())}"
+            modules[id(found)] = name
+        return modules[id(found)]
+
+    def _reduce_class(self, cls: type) -> Any:
+        if cls in self.known:
+            return _lookup, (_tokens[cls],)
+        if type(self) is Pickler and (kept := _pickles.get(cls)) and kept[0].holds():
+            return _bind, (_tokens[cls], kept[1])
+        if type(self) is Collector and cls in _tokens and cls.__module__ == "__main__":
+            reduced = ()  # it needs no recipe
+        elif (reduced := super().reducer_override(cls)) is NotImplemented or len(reduced) < 6:
+            return reduced
+        if cls not in _tokens:
+            _classes[_tokens.setdefault(cls, os.urandom(12))] = cls
+        self.classes.add(cls)
+        return self.by_value(cls, _tokens[cls], reduced)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if (reduced := super().reducer_override(function)) is NotImplemented:
+            return reduced
+        self.functions.append(function)
+        if (module := self.module_of(function)) is None:
+            return reduced
+        make, (code, first, *rest), state, _, _, fill = reduced
+        return make, (code, _Globals(module, first), *rest), (fill, state), None, None, _attach
+
+    def _reduce_special(self, obj: Any) -> Any:
+        if self.shared and (place := arrays.locate(obj, self.shared)):
+            return self.by_place(obj, place)
+        if arrays.is_array(obj):
+            if self.shared is not None and (root := arrays.written_map(obj)) is not None:
+                return self.by_file(obj, root)
+            return arrays.reduce_copy(obj)
+        if self.shared and (table := arrays.as_arrow(obj)) is not None:
+            parts = (b for c in table.columns for chunk in c.chunks for b in chunk.buffers())
+            if any(arrays.locate(part, self.shared) for part in parts):
+                return arrays.from_arrow, (table,)
+        reduced = generators.reduce_global(obj)
+        return reduced or (self.is_code and generators.reduce_unseeded(obj)) or NotImplemented
+
+
+_special: dict[type, bool] = {}
+
+
+def _is_special(kind: type) -> bool:
+    """Whether a type may be an array, a table, a buffer or a random generator."""
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return not packages.isdisjoint(("numpy", "random", "pyarrow", "polars"))
+
+
+class Describer(Pickler):
+    """Its pickle holds the classes themselves."""
+
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
         return describe_class(token, reduced)
 
 
-def describe_class(token: bytes, reduced: tuple[Any, ...]) -> Any:
-    """cloudpickle's recipe for a class, made to leave a known class alone.
+class Collector(Pickler):
+    """Its pickle holds only the tokens of classes."""
 
-    Stored checkpoints refer to `_make` and `_fill`: they must stay where they are.
-    """
+    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
+        return _lookup, (token,)
+
+
+class Witness:
+    """Tells whether any attribute or global of the code in a pickle has been assigned since."""
+
+    def __init__(self, met: Pickler) -> None:
+        self.classes = list(met.classes)
+        self.globals = [(f.__globals__, name) for f in met.functions for name in global_data(f)]
+        self.cells = [cell for f in met.functions for cell in f.__closure__ or ()]
+        self.values = self._values()
+
+    def holds(self) -> bool:
+        now = self._values()
+        return len(now) == len(self.values) and all(map(is_, now, self.values))
+
+    def _values(self) -> list[Any]:
+        found = [module.get(name) for module, name in self.globals]
+        for cls in self.classes:
+            found += vars(cls).values()
+        try:
+            return found + [cell.cell_contents for cell in self.cells]
+        except ValueError:  # one is empty, so nothing can be said
+            return [object()]
+
+
+class _Globals:
+    def __init__(self, module: str, first: dict[str, Any]) -> None:
+        self.module, self.first = module, first
+
+    def __reduce__(self) -> Any:
+        return _module, (self.module, self.first)
+
+
+def describe_class(token: bytes, reduced: tuple[Any, ...]) -> Any:
+    """cloudpickle's recipe for a class, made to leave a known class alone."""
     make, args, state, _, _, fill = reduced
     return _make, (token, make, args), (fill, state), None, None, _fill
 
 
-class _Collector(Pickler):
-    classes: set[type]
-
-    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
-        self.classes.add(cls)
-        return _lookup, (token,)
-
-
-class _Definer(_Describer):
-    classes: set[type]
-
-    def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
-        self.classes.add(cls)
-        return (*super().by_value(cls, token, reduced)[:5], _define)
-
-
-class Bundle:
-    """The code of one job. It keeps the job's classes and shared arrays alive."""
-
-    def __init__(self, shared: Mapping[int, bytes]) -> None:
-        self.shared = shared
-        self.classes: set[type] = set()
-        self.arrays: list[Any] = []
-
-    def dumps(self, value: Any) -> bytes:
-        """A pickle that can be loaded wherever `definitions` has been."""
-        return self._dumps(_Collector, value)
-
-    def definitions(self) -> bytes:
-        """A pickle of all the classes met so far. Whoever loads it must keep the result."""
-        while True:  # a class may bring others with it, and the result must hold those too
-            classes = list(self.classes)
-            data = self._dumps(_Definer, classes)
-            if len(classes) == len(self.classes):
-                return data
-
-    def _dumps(self, kind: type[_Collector | _Definer], value: Any) -> bytes:
-        pickler = kind(shared=self.shared)
-        pickler.classes = self.classes
-        data = pickler.dumps(value)
-        self.arrays += pickler.used
-        return data
-
-
 def travels_by_name(data: bytes) -> bool:
-    """Whether a plain pickle of the host's means the same on a node, and has no shared array."""
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    return not by_value and b"__main__" not in data and b"numpy" not in data
+    """Whether a plain pickle of the host's means the same on a node, and has nothing shared."""
+    words = b"__main__", b"numpy", b"random", b"pyarrow", b"polars"
+    return not cloudpickle.list_registry_pickle_by_value() and not any(w in data for w in words)
+
+
+def has_classes(data: bytes) -> bool:
+    """Whether a pickle of a `Collector` may name a class by its token."""
+    return b"_lookup" in data
+
+
+def adopt(value: Any, script: Script) -> Any:
+    """A copy of a value, made of a script's own classes."""
+    return script.loads(Pickler().dumps(value))
+
+
+def token_of(cls: type) -> bytes:
+    return _tokens[cls]
+
+
+def any_token(cls: type) -> bytes | None:
+    return _tokens.get(cls)
 
 
 def class_of(token: bytes) -> type | None:
-    return _classes.get(token)
+    """The current script's class, or the host's own where no script is current."""
+    script = current()
+    return _classes.get(token) if script is None else script.find(token)
 
 
 def _lookup(token: bytes) -> type:
-    if (cls := _classes.get(token)) is None:
-        raise GranulesError("a value's class belongs to a job that has ended")
+    if (cls := class_of(token)) is None:
+        other = definer(token)
+        if (cls := other.find(token) if other else _classes.get(token)) is None:
+            raise GranulesError("a value's class belongs to a job that has ended")
     return cls
 
 
 def _bind(token: bytes, data: bytes) -> Any:
-    cls = _classes.get(token)
+    cls = class_of(token)
     return pickle.loads(data) if cls is None or cls in _blank else cls
 
 
-def _array(token: bytes) -> Any:
-    return arrays[token]
-
-
 def _make(token: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    if (cls := _classes.get(token)) is None:
-        cls = make(*args)
+    script = current()
+    if script is not None and script.lender is not None and token in script.definitions.pickles:
+        return _lookup(token)
+    classes = _classes if script is None else script.classes
+    if (cls := classes.get(token)) is None:
+        cls = make(*args[:_TRACKER], None, *args[_TRACKER + 1 :])
         _blank.add(cls)
-        _foreign.add(cls)
-        _tokens[cls], _classes[token] = token, cls
+        _tokens[cls], classes[token] = token, cls
+        if script is not None and token in script.definitions.pickles:
+            defined.add(cls)
     return cls
 
 
@@ -188,11 +276,16 @@ def _fill(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
         _blank.discard(cls)
 
 
-def _define(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
-    global beside_host
-    if cls in _foreign:  # filled in for each job: the globals that it uses may have changed
-        how[0](cls, how[1])
-        _blank.discard(cls)
-    else:
-        beside_host = True
-    defined.add(cls)
+def _module(name: str, first: dict[str, Any]) -> dict[str, Any]:
+    script = current()
+    return first if script is None else script.globals.setdefault(name, first)
+
+
+def _attach(function: FunctionType, how: tuple[Callable[[Any, Any], object], Any]) -> None:
+    """Fills a function in. Of the globals that it brings, those that are there already stay."""
+    fill, (own, slots) = how
+    there = function.__globals__
+    slots["__globals__"] = {n: v for n, v in slots["__globals__"].items() if n not in there}
+    fill(function, (own, slots))
+    if (script := current()) is not None:
+        script.functions.append(function)

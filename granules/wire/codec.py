@@ -35,6 +35,9 @@ _codes: dict[Any, str] = {}  # by dtype and by scalar type
 _scalars: dict[str, Any] = {}
 
 
+_careful: set[type] = set()  # types that a plain pickle was tried on in vain
+
+
 def _meet_numpy() -> None:
     global _ndarray
     import numpy
@@ -52,7 +55,11 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
     if kind is _ndarray and pickler is None:
         # Pickling a small array takes 10 microseconds more than this.
         dtype = value.dtype
-        if (letter := _codes.get(dtype)) and dtype.metadata is None and not value.flags.fnc:
+        if (
+            (letter := _codes.get(dtype))
+            and dtype.metadata is None
+            and (value.flags.c_contiguous or _by_rows(value))
+        ):
             size = value.nbytes
             if size < LARGE:
                 return (ARRAY, letter, value.shape, value.tobytes()), size + OVERHEAD, ()
@@ -71,6 +78,12 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
     if _ndarray is None and "numpy" in sys.modules:
         _meet_numpy()
     return _pickled(value, pickler)
+
+
+def _by_rows(array: Any) -> bool:
+    """Whether a copy of an array with gaps would be in C order, as `tobytes` gives it."""
+    steps = [abs(step) for step, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    return steps == sorted(steps, reverse=True)
 
 
 def _flat_tuple(value: tuple[Any, ...], arrays: bool) -> Encoded | None:
@@ -94,17 +107,24 @@ def _stands_alone(array: Any, among: tuple[Any, ...]) -> bool:
     return once and array.nbytes < LARGE and array.dtype in _codes
 
 
-def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded:
-    found: list[pickle.PickleBuffer] = []
-    data: bytes | None
+def _plain_pickle(value: Any, found: list[pickle.PickleBuffer], in_host: bool) -> bytes | None:
+    """The quick way, or None where that could change the value."""
     try:
         data = pickle.dumps(value, 5, buffer_callback=found.append)
     except Exception:  # a class that cannot be imported, or what the next try will explain
-        data = None
-    else:
-        stale = code.beside_host and b"__main__" in data  # the name may come to mean another class
-        if stale or (pickler is not None and not code.travels_by_name(data)):
-            data = None
+        return None
+    if in_host:
+        return data if code.travels_by_name(data) else None
+    if _ndarray is not None and b"reconstruct\x94" in data:  # numpy's way for unusual arrays
+        if type(value).__module__ != "builtins" and len(_careful) < 100:
+            _careful.add(type(value))
+        return None
+    return data
+
+
+def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded:
+    found: list[pickle.PickleBuffer] = []
+    data = None if type(value) in _careful else _plain_pickle(value, found, pickler is not None)
     if data is None or (found and any(buffer.raw().readonly for buffer in found)):
         found.clear()
         try:

@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 from granules.kernel.schedule import Schedule
 from granules.plugin.dataset import Partition
 from granules.wire.failure import Failure
+from granules.wire.script import Definitions
 
 CAPACITY: Final = 4 << 20
 """Bytes that may wait per sender and receiver, unless the edge says otherwise."""
@@ -59,7 +60,7 @@ class Surroundings(NamedTuple):
     levels: dict[str, int]  # of the host's loggers
     environment: dict[str, str | None]  # the variables that the host has changed or removed
     modules: dict[str, Module]
-    definitions: bytes
+    definitions: Definitions
 
 
 class Listing(NamedTuple):

@@ -10,15 +10,16 @@ import pickle
 import pkgutil
 import sys
 import threading
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Final, TypeAlias
 from weakref import WeakKeyDictionary
 
 from granules.model.errors import CheckpointError
-from granules.wire.code import Pickler, class_of, describe_class, travels_by_name
+from granules.wire.arrays import Place, as_subclass, is_array, locate, regions
+from granules.wire.code import Pickler, any_token, class_of, describe_class, travels_by_name
+from granules.wire.script import ClassIn, Script
 
 APART: Final = 64 << 10
 """Blocks of this size stay outside the pickle, so that one which has not changed is kept once."""
@@ -31,20 +32,15 @@ _loading = threading.local()
 _frozen: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 
 
-def class_names(classes: Iterable[type]) -> dict[str, Any]:
-    """The classes whose names are their own. The module is left out, as a script's may change."""
-    classes = list(classes)
-    counts = Counter(cls.__qualname__ for cls in classes)
-    return {f"class {cls.__qualname__}": cls for cls in classes if counts[cls.__qualname__] == 1}
-
-
 class Saver(Pickler):
-    """With `apart`, the large blocks still alias the value.
+    """With `apart`, the large blocks still alias the value. The functions of a `script` stay its.
 
     `arrays` are all that it met, and `met` the names that it used.
     """
 
-    def __init__(self, names: Mapping[str, Any], apart: bool = True) -> None:
+    def __init__(
+        self, names: Mapping[str, Any], apart: bool = True, script: Script | None = None
+    ) -> None:
         blocks: list[pickle.PickleBuffer] = []
 
         def in_band(block: pickle.PickleBuffer) -> bool:
@@ -55,25 +51,46 @@ class Saver(Pickler):
 
         super().__init__(on_buffer=in_band)
         self.blocks = blocks
-        self.names = {id(value): name for name, value in names.items()}
+        self.names = {_key(value): name for name, value in names.items()}
+        self.regions = regions if Place in map(type, names.values()) else {}
+        self.globals = {id(one): name for name, one in script.globals.items()} if script else {}
         self.arrays: list[Any] = []
+        self.parts: set[int] = set()  # the plain arrays that subclasses were taken apart into
         self.met: set[str] = set()
 
     def save(self, value: Any) -> Saved:
         return self.dumps(value), self.blocks
 
+    def module_of(self, function: FunctionType) -> str | None:
+        return self.globals.get(id(function.__globals__))
+
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self.names:
-            self.met.add(self.names[id(obj)])
-            return named, (self.names[id(obj)],)
+        name = self.names.get(id(obj))
+        if name is None and isinstance(obj, type):
+            name = self.names.get(any_token(obj))
+        elif name is None and self.regions:
+            name = self.names.get(locate(obj, self.regions))
+        if name is not None:
+            self.met.add(name)
+            return named, (name,)
+        reduced = super().reducer_override(obj)
         if type(obj) is CodeType:
-            return code_of, (_PYTHON, super().reducer_override(obj)[1][0])
-        if isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ())):
-            self.arrays.append(obj)
-        return super().reducer_override(obj)
+            return code_of, (_PYTHON, reduced[1][0])
+        if is_array(obj):
+            if id(obj) not in self.parts:
+                self.arrays.append(obj)
+            if reduced is not NotImplemented and reduced[0] is as_subclass:
+                self.parts.add(id(reduced[1][0]))
+        return reduced
 
     def by_value(self, cls: type, token: bytes, reduced: tuple[Any, ...]) -> Any:
         return describe_class(token, reduced)
+
+
+def _key(value: Any) -> object:
+    if type(value) is ClassIn:
+        return value.token
+    return value if type(value) is Place else id(value)
 
 
 class _Loader(pickle.Unpickler):
@@ -119,13 +136,14 @@ class _Freezer(Saver):
 
 
 def class_named(token: bytes, name: str, whole: bytes) -> Any:
-    return class_of(token) or _loading.names.get(name) or pickle.loads(whole)
+    return class_of(token) or (named(name) if name in _loading.names else pickle.loads(whole))
 
 
 def named(name: str) -> Any:
     if name not in _loading.names:
         raise CheckpointError(f"the checkpoint refers to {name}, which this job does not have")
-    return _loading.names[name]
+    value = _loading.names[name]
+    return value.resolve() if type(value) in (ClassIn, Place) else value
 
 
 def code_of(python: str, data: bytes) -> Any:

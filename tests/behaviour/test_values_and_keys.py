@@ -161,3 +161,20 @@ def test_a_key_that_could_go_astray_is_refused(rt, pair, key):
 def test_a_value_that_cannot_be_pickled_fails_its_sender(across):
     with pytest.raises(TaskError, match="cannot be pickled"):
         across(lambda ctx: ctx.emit([threading.Lock()]), forward)
+
+
+def test_writes_to_a_memory_map_of_the_hosts_reach_its_file(rt, tmp_path):
+    out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", "i8", (3, 2), fortran_order=True)
+    rt.bsp(lambda ctx: out[ctx.index].fill(ctx.index + 1) or out.flush(), size=3)
+    with rt.executor() as pool:
+        pool.submit(lambda part: part.fill(9), np.asarray(out)[1:, 1]).result()
+    assert np.load(tmp_path / "out.npy").tolist() == [[1, 1], [2, 9], [3, 9]]
+
+
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_any_other_memory_map_arrives_as_a_copy(rt, tmp_path, mode):
+    np.save(tmp_path / "in.npy", np.ones(3))
+    mapped = np.load(tmp_path / "in.npy", mmap_mode=mode)
+    (got,) = rt.bsp(lambda ctx: mapped.__iadd__(1), size=1)
+    assert (type(got), got.tolist()) == (np.memmap, [2, 2, 2])
+    assert np.load(tmp_path / "in.npy").tolist() == [1, 1, 1]

@@ -222,3 +222,28 @@ def test_a_process_that_has_not_imported_numpy_can_decode_arrays():
     frame, _ = capture((np.float32(1), np.arange(3)))
     output = subprocess.check_output([sys.executable, "-c", script], input=frame)
     assert output.strip() == b"float32 [0, 1, 2]"
+
+
+@pytest.mark.parametrize("rows", [4, 9000])
+@pytest.mark.parametrize("dtype", ["f8", "M8[s]"])
+def test_fortran_order_is_kept_in_a_slice_too(rows, dtype):
+    whole = np.asfortranarray(np.arange(rows * 4).astype(dtype).reshape(rows, 4))
+    for array in whole, whole[1:], np.ma.array(whole[1:]):
+        for got in travel(array), travel(array, from_host), travel((array, 1))[0], *travel([array]):
+            assert_same(got, array)
+            assert got.flags.f_contiguous
+
+
+class Measured(np.ndarray):
+    def __array_finalize__(self, source):
+        self.unit = getattr(source, "unit", None)
+
+
+@pytest.mark.parametrize("pickler", [None, from_host])
+def test_a_subclass_of_an_array_keeps_its_attributes(pickler):
+    array = np.arange(4.0).view(Measured)
+    array.unit = "m"
+    hard = np.ma.array([1, 2], mask=[1, 0], hard_mask=True, fill_value=7)
+    got, masked = travel({"in": (array, hard)}, pickler)["in"]
+    assert_same(got, array)
+    assert (got.unit, masked.hardmask, masked.filled().tolist()) == ("m", True, [7, 2])

@@ -23,6 +23,7 @@ from granules.host.cluster.members import Cluster
 from granules.wire.frames import FETCH, SOURCE, Frame
 from granules.wire.orders import Enter
 from granules.wire.plan import Module, Surroundings
+from granules.wire.script import Definitions
 
 MOST_MODULES: Final = 20_000
 _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "granules_transports")
@@ -45,7 +46,7 @@ class Modules:
         self._versions = count(1)
         cluster.handlers[FETCH] = self._on_fetch
 
-    def surroundings(self, definitions: bytes = b"") -> Surroundings:
+    def surroundings(self, definitions: Definitions) -> Surroundings:
         """The host's, as they are now. A node is sent its `part_of` them."""
         try:
             directory = os.getcwd()
@@ -64,7 +65,7 @@ class Modules:
 
     def enter(self, ranks: Iterable[int]) -> None:
         """Has nodes take on the host's surroundings, for calls that belong to no job."""
-        now = self.surroundings()
+        now = self.surroundings(Definitions())
         self._cluster.ask([(rank, Enter(self.part_of(now, rank))) for rank in ranks])
 
     def _offer(self) -> dict[str, Module]:

@@ -1,84 +1,178 @@
-"""`rt.share`: one read-only copy of an array for each machine."""
+"""`rt.share`: a value whose arrays and Arrow buffers each machine holds only once.
+
+They are copied into one segment, and the value is built again around them. From then on, whatever
+lies in that segment is pickled as its place there, be it the whole value, a column or a slice.
+"""
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import weakref
 from collections.abc import Container, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final, TypeVar
 
+from granules.host.cluster.environment import is_beside_host
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.transport import Segment
-from granules.wire.code import Pickler
+from granules.wire import arrays
+from granules.wire.arrays import Place, Region
+from granules.wire.bundle import CallPickler
+from granules.wire.code import Collector, Pickler
 from granules.wire.codec import Encoded, encode
 from granules.wire.frames import SHARE, UNSHARE
 
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
+T = TypeVar("T")
+ALIGNMENT: Final = 64
+
+
+class _Placer(Collector):
+    """Gives each array and Arrow buffer of a value a place in a region that is yet to be made."""
+
+    def __init__(self, token: bytes, shared: dict[bytes, Region]) -> None:
+        super().__init__()
+        self.token, self.size, self.regions = token, 0, shared
+        self.placed: list[tuple[Place | None, Any]] = []  # no place for what is shared already
+
+    def reducer_override(self, obj: Any) -> Any:
+        import numpy
+
+        place = None
+        if (table := arrays.as_arrow(obj)) is not None:
+            return arrays.from_arrow, (table,)
+        if (found := arrays.locate(obj, self.regions)) and not self.regions[found.token].writable:
+            pass
+        elif arrays.is_arrow_buffer(obj):
+            obj = numpy.frombuffer(obj, "B")
+            place = self._place(obj, None)
+        elif type(obj) is numpy.ndarray and not obj.dtype.hasobject:
+            place = self._place(obj, obj.dtype)
+        else:
+            return super().reducer_override(obj)
+        self.placed.append((place, obj))
+        return _placed, (len(self.placed) - 1,)
+
+    def _place(self, array: Any, dtype: Any) -> Place:
+        import numpy
+
+        strides = numpy.empty_like(array).strides  # its order, without gaps; no page is touched
+        place = Place(self.token, self.size, array.shape, strides, dtype)
+        self.size += array.nbytes + ALIGNMENT - array.nbytes % ALIGNMENT
+        return place
+
+
+def _placed(number: int) -> Any:
+    raise NotImplementedError("only a _Builder can load this")
+
+
+class _Builder(pickle.Unpickler):
+    def __init__(self, data: bytes, parts: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.parts = parts
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.parts.__getitem__ if found is _placed else found
 
 
 class Shares:
-    """The shared arrays. Each stays on the nodes while the host or a job refers to it."""
+    """The shared regions. Each stays on the nodes while the host or a job refers to it."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.tokens: dict[int, bytes] = {}  # by the array's id
-        self._segments: dict[bytes, tuple[bytes, Segment]] = {}
+        self.regions: dict[bytes, Region] = {}
+        self._segments: dict[bytes, tuple[Any, Segment]] = {}  # how to open a writable one
         self._sending: list[Future[Any]] = []
         self._passed: dict[int, tuple[int, int, bytes]] = {}  # by ticket: through, to and what
         cluster.on_lost.append(self._on_lost)
         cluster.on_joined.append(self._on_joined)
 
-    def share(self, source: ArrayLike) -> NDArray[Any]:
+    def share(self, source: T, writable: bool) -> T:
+        if writable:
+            self._check_writable(source)
+        placer = _Placer(os.urandom(12), {} if writable else dict(self.regions))
+        try:
+            data = placer.dumps(source)
+        except Exception as error:
+            raise GranulesError(
+                f"cannot share this {type(source).__name__}, as it cannot be pickled: {error}"
+            ) from error
+        memory = self._fill(placer, writable) if placer.size else None
+        parts = [part if place is None else place.resolve(memory) for place, part in placer.placed]
+        value: T = _Builder(data, parts).load()
+        return value
+
+    def capture(
+        self, value: Any, known: Container[type] | None = None
+    ) -> tuple[Encoded, list[Any]]:
+        """Encodes a call, and gives what must stay until it has been answered.
+
+        A job's has the classes that are `known` there. Any other brings its own.
+        """
+        picklers: list[Pickler] = []
+
+        def pickler(on_buffer: Any) -> Pickler:
+            kind = CallPickler if known is None else Pickler
+            picklers.append(kind(known or (), self.regions, on_buffer))
+            return picklers[-1]
+
+        return encode(value, pickler), [array for one in picklers for array in one.used]
+
+    def _check_writable(self, source: Any) -> None:
+        if not arrays.is_array(source) or source.dtype.hasobject:
+            raise GranulesError(
+                "writable=True is for a numpy array of numbers or other fixed-size items, not for "
+                f"this {type(source).__name__}"
+            )
+        for settings in self.cluster.settings:
+            if not is_beside_host(settings):
+                raise GranulesError(
+                    f"writable=True needs every node on the host's machine, and one is at "
+                    f"{settings.machine}: have the tasks report their parts"
+                )
+
+    def _fill(self, placer: _Placer, writable: bool) -> Any:
+        """Makes the region and sends it. It lasts as long as the array of its bytes."""
         import numpy
 
-        if id(source) in self.tokens and isinstance(source, numpy.ndarray):
-            return source
-        if isinstance(source, numpy.ma.MaskedArray):
-            raise GranulesError("rt.share would lose the mask: share the data and the mask apart")
-        source = numpy.asarray(source)
-        if source.dtype.hasobject:
-            raise GranulesError("rt.share needs an array of numbers or other fixed-size items")
-        segment = Segment.create(max(source.nbytes, 1))
-        numpy.frombuffer(segment, source.dtype, source.size).reshape(source.shape)[...] = source
-        view = memoryview(segment).toreadonly()
-        array = numpy.frombuffer(view, source.dtype, source.size).reshape(source.shape)
-        token, layout = os.urandom(12), pickle.dumps((array.dtype, array.shape, array.size))
-        with self.cluster.lock:
+        token, segment = placer.token, Segment.create(placer.size)
+        for place, part in placer.placed:
+            if place is not None:
+                place.array(segment)[...] = part
+        view = memoryview(segment)
+        memory = numpy.frombuffer(view if writable else view.toreadonly(), "B")
+        status = os.fstat(segment.fd)
+        file = f"/proc/{os.getpid()}/fd/{segment.fd}", status.st_dev, status.st_ino
+        weakref.finalize(memory, self._dropped, token).atexit = False
+
+        def send() -> None:
             self.cluster.check_open()
-            self._segments[token] = layout, segment
-            self.tokens[id(array)] = token
+            self._segments[token] = file if writable else None, segment
+            self.regions[token] = Region(arrays.address_of(memory), placer.size, writable)
             machines: dict[str, list[int]] = {}
             for rank, peer in self.cluster.peers.items():
                 if peer.address:
                     machines.setdefault(peer.settings.machine, []).append(rank)
             for first, *neighbours in machines.values():
                 self._send(first, token, neighbours)
-        weakref.finalize(array, self._dropped, id(array), token).atexit = False
+
+        self.cluster.do(send)
         self.settle()
-        return array
-
-    def capture(self, value: Any, known: Container[type] = ()) -> tuple[Encoded, list[Any]]:
-        """Encodes a value, and gives the shared arrays that must stay until it has been used."""
-        picklers: list[Pickler] = []
-
-        def pickler(on_buffer: Any) -> Pickler:
-            picklers.append(Pickler(known, self.tokens, on_buffer))
-            return picklers[-1]
-
-        return encode(value, pickler), [array for one in picklers for array in one.used]
+        return memory
 
     def settle(self) -> None:
         """Waits until the nodes have every array that was sent to them."""
-        for future in list(self._sending):
-            with suppress(NodeLost):  # its replacement will be sent them all
-                future.result()
-        with self.cluster.lock:
-            self._sending = [future for future in self._sending if not future.done()]
+        try:
+            for future in list(self._sending):
+                with suppress(NodeLost):  # its replacement will be sent them all
+                    future.result()
+        finally:
+            with self.cluster.lock:
+                self._sending = [future for future in self._sending if not future.done()]
 
     def clear(self) -> None:
         self._segments.clear()
@@ -90,22 +184,22 @@ class Shares:
             tickets[other], future = self.cluster.question(other, self._passed.pop)
             self._passed[tickets[other]] = rank, other, token
             self._sending.append(future)
-        layout, segment = self._segments[token]
-        self.cluster.send(rank, (SHARE, tickets.pop(rank), token, layout, tickets), [segment])
+        file, segment = self._segments[token]
+        self.cluster.send(rank, (SHARE, tickets.pop(rank), token, file, tickets), [segment])
 
     def _on_lost(self, lost: int, error: NodeLost) -> None:
         for ticket, (through, rank, token) in list(self._passed.items()):
             if through == lost and token in self._segments:
-                layout, segment = self._segments[token]
-                self.cluster.send(rank, (SHARE, ticket, token, layout, {}), [segment])
+                file, segment = self._segments[token]
+                self.cluster.send(rank, (SHARE, ticket, token, file, {}), [segment])
 
     def _on_joined(self, rank: int) -> None:
         for token in self._segments:
             self._send(rank, token)
 
-    def _dropped(self, key: int, token: bytes) -> None:
+    def _dropped(self, token: bytes) -> None:
         # The collector may call this under the lock, so the rest is left to the pump.
-        del self.tokens[key]
+        self.regions.pop(token, None)
         if os.getpid() == self.cluster.pid and not self.cluster.closed:
             self.cluster.later(lambda: self._unshare(token))
 

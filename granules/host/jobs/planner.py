@@ -31,7 +31,7 @@ from granules.plugin.dataset import Partition
 from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
 from granules.wire import datasets, orders
-from granules.wire.code import Bundle
+from granules.wire.bundle import Bundle
 from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan
 from granules.wire.recipes import Program
 
@@ -61,7 +61,7 @@ class Planner:
     ) -> None:
         self.submitted, self.traced = time.time(), traced
         self.audience, self.runs, self.shares = audience, resources.runs, resources.shares
-        bundle = Bundle(resources.shares.tokens)
+        bundle = Bundle(resources.shares.regions)
         self.asked = [
             check_states(s.task.observed if isinstance(s.task, Task) else ()) for s in graph.stages
         ]
@@ -69,7 +69,7 @@ class Planner:
         self.numbers = {stage: number for number, stage in enumerate(self.stages)}
         self._check()
         self.is_program = isinstance(self.stages[0].task, Program)  # whose values are kept
-        self.tasks = [self._dumps(s.task, f"the task of stage {s.name!r}") for s in self.stages]
+        self.tasks = [self._dumps(s.task, f"the task of stage {s.name!r}", s) for s in self.stages]
         self.routes = [
             e.route if isinstance(e.route, str) else self._dumps(e.route, f"the route of {e!r}")
             for e in self.edges
@@ -260,8 +260,10 @@ class Planner:
             self.modes[key] = datasets.split_mode(spec.options)[0]
         self.makers[key] = self._dumps(maker, what)
 
-    def _dumps(self, value: Any, what: str) -> bytes:
+    def _dumps(self, value: Any, what: str, stage: Stage | None = None) -> bytes:
         try:
+            if stage is not None:
+                return self.bundle.task(value, self.numbers[stage], stage.instances)
             return self.bundle.dumps(value)
         except Exception as error:
             raise GranulesError(

@@ -28,7 +28,7 @@ from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.plugin.broker import Lease
 from granules.plugin.topics import matcher
 from granules.wire import frames, orders
-from granules.wire.code import Bundle
+from granules.wire.bundle import Bundle
 from granules.wire.codec import attach
 from granules.wire.failure import Failure
 from granules.wire.frames import Frame

@@ -37,10 +37,10 @@ from granules.model.errors import (
     TaskError,
 )
 from granules.wire import orders
+from granules.wire.bundle import class_names
 from granules.wire.codec import by_value, encode
 from granules.wire.failure import revive
 from granules.wire.plan import GRACE
-from granules.wire.saved import class_names
 from granules.wire.threads import start_afresh
 
 log = logging.getLogger("granules")

@@ -141,7 +141,7 @@ class HeldOutput(Output):
             self.tried = True
             for number, (count, data) in batches.items():  # noqa: B007 (a refusal names it)
                 if at + count > done or not (count or done):
-                    records = load((data, ()), self.instance.job.names)
+                    records = self.instance.script.call(load, (data, ()), self.instance.job.names)
                     sink.write(records[done - at :] if done > at else records)
                     if singly:
                         sink.flush()

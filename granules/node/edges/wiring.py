@@ -1,6 +1,5 @@
 """Making a node's ends of a job's edges."""
 
-import pickle
 from collections.abc import Iterator
 
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
@@ -50,7 +49,9 @@ class Wiring:
         here, size = machines[self.job.links.rank], len(receivers)
         room = UNBOUNDED if edge.feedback else edge.capacity or CAPACITY
         for index, instance in self.job.stages[edge.source].items():
-            route = pickle.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
+            route = (
+                instance.script.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
+            )
             port = EdgePort(instance, edge.name, route)
             for receiver in [index] if edge.route == "same" else range(size):
                 channel, machine = (

@@ -1,4 +1,4 @@
-"""Saving a task's attributes so that they come back right, or refusing to."""
+"""Saving a task's attributes and its code's state so that they come back right, or refusing to."""
 
 import hashlib
 import sys
@@ -6,58 +6,89 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Final
 
 from granules.model.errors import CheckpointError
 from granules.node.instance import Instance
-from granules.wire import code
+from granules.node.recovery.code_state import CodeState, Slot, describe
+from granules.wire import arrays
 from granules.wire.attributes import attributes, put_back, transient
+from granules.wire.code import Collector
 from granules.wire.saved import Saved, Saver, load
+
+CODE: Final = "<code>"
+"""The key, among the saved attributes, of the globals and class attributes that have changed."""
 
 
 class Attributes:
     """It is made before `setup`, to know what came with the job and has no state of its own."""
 
     def __init__(self, instance: Instance, ctx: object) -> None:
-        self.instance = instance
+        self.instance, self.code = instance, CodeState(instance)
         self.names = {**instance.job.names, "the task": instance.task, "ctx": ctx}
         for name, value in attributes(instance.task).items():
-            if _is_constant(value):
+            if _is_constant(value) and name not in instance.class_body:
                 self.names[f"the original {name}"] = value
-        if shared := {token.hex(): array for token, array in list(code.arrays.items())}:
-            saver = Saver({**shared, **self.names})
+        self.outside: str | None = None  # what holds memory that a recovery would not put back
+        for key, value in (self._split()[0] | self.code.read()).items():
+            probe = _Probe()
             with suppress(Exception):  # the first checkpoint names the attribute
-                saver.save(self._split()[0])
-            for token in saver.met & shared.keys():
-                self.names[f"the shared array {_digest(token)}"] = shared[token]
+                probe.dumps(value)
+            if probe.written:
+                self.outside = self.outside or _describe(key)
+            for place in probe.places:
+                name = f"the shared array {_digest(place)}"
+                while self.names.setdefault(name, place) != place:
+                    name += " again"
+            if type(key) is str and (whole := arrays.locate(value, arrays.regions)):
+                self.names = {f"the original {key}": whole} | self.names
         self.made: dict[str, Any] = {}  # what `setup` will make again, so others may refer to it
 
     def after_setup(self) -> None:
         self.made = {f"the transient {name}": value for name, value in self._split()[1].items()}
+        self.made |= {f"the transient {describe(s)}": v for s, v in self.code.after_setup().items()}
 
     def save(self) -> Saved:
+        self.code.check()
+        return self._save()
+
+    def _save(self) -> Saved:
         values, apart = self._split()
-        alive = set(map(id, apart.values()))
+        slots = self.code.read()
+        if changed := self.code.changed(slots):
+            values[CODE] = changed
+        alive = set(map(id, [*apart.values(), *self.code.transients().values()]))
         self.made = {name: value for name, value in self.made.items() if id(value) in alive}
-        saver = Saver(self.made | self.names)
+        saver = self._saver()
         try:
             saved = saver.save(values)
         except Exception as error:
-            culprit = next((name for name in values if self._arrays(name) is None), None)
+            culprit = next((key for key, found in self._arrays() if found is None), "(unknown)")
             raise CheckpointError(
-                f"the attribute {culprit!r} of {self.instance} cannot be pickled ({error}): make "
+                f"{_describe(culprit)} of {self.instance} cannot be pickled ({error}): make "
                 "it in setup, and name it in the task's `transient`"
             ) from error
+        for array in saver.arrays:
+            if arrays.written_map(array) is not None:
+                self.outside = self.outside or _describe(self._holder(array))
+        if self.outside:
+            raise CheckpointError(
+                f"{self.outside} of {self.instance} holds a writable memmap or shared array, which "
+                "a recovery would not put back: if writing a part again does no harm, name it in "
+                "the task's `transient`"
+            )
+        if self.code.keep_aliases(slots, saver):
+            return self._save()
         # A transient attribute may only point into the state, which must not be lost for that.
         if state := [n for n in saver.met & self.made.keys() if self._is_state(self.made[n])]:
             for name in state:
                 del self.made[name]
-            return self.save()
+            return self._save()
         if saver.arrays:
             ndarray = sys.modules["numpy"].ndarray
             others = [value for value in apart.values() if isinstance(value, ndarray)]
             for pair in _views(saver.arrays, others):
-                first, second = (self._holder(array) for array in pair)
+                first, second = (_name(self._holder(array)) for array in pair)
                 raise CheckpointError(
                     f"arrays in the attributes {first!r} and {second!r} of {self.instance} are "
                     "views of each other, and would come back apart: copy one, or name it in the "
@@ -67,13 +98,17 @@ class Attributes:
 
     def restore(self, saved: Saved) -> None:
         now, values = self._split()[0], load(saved, self.made | self.names)
+        self.code.restore(values.pop(CODE, {}))
         put_back(self.instance.task, values, now.keys() - values.keys())
 
     def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values = attributes(self.instance.task)
         left_out = transient(self.instance.task) & values.keys()
         apart = {name: values.pop(name) for name in left_out}
-        return values, apart
+        return {n: v for n, v in values.items() if n not in self.instance.class_body}, apart
+
+    def _saver(self) -> Saver:
+        return Saver(self.made | self.names, script=self.instance.script)
 
     def _is_state(self, value: Any) -> bool:
         try:
@@ -82,32 +117,61 @@ class Attributes:
             return False
         return True
 
-    def _arrays(self, name: str) -> list[Any] | None:
-        """Those inside one attribute, or None if it cannot be pickled."""
-        saver = Saver(self.made | self.names)
-        try:
-            saver.save(attributes(self.instance.task)[name])
-        except Exception:
-            return None
-        return saver.arrays
+    def _arrays(self) -> Iterator[tuple[str | Slot, list[Any] | None]]:
+        """Those inside each part of the state, or None for one that cannot be pickled."""
+        values, apart = self._split()
+        for key, value in (values | self.code.changed(self.code.read()) | apart).items():
+            saver = self._saver()
+            try:
+                saver.save(value)
+            except Exception:
+                yield key, None
+            else:
+                yield key, saver.arrays
 
-    def _holder(self, array: Any) -> str:
-        names = attributes(self.instance.task)
-        return next((n for n in names if id(array) in map(id, self._arrays(n) or ())), "(unknown)")
+    def _holder(self, array: Any) -> str | Slot:
+        holders = (key for key, found in self._arrays() if id(array) in map(id, found or ()))
+        return next(holders, "(unknown)")
 
 
-@lru_cache(64)
-def _digest(token: str) -> str:
+class _Probe(Collector):
+    """Finds the shared memory in a value, and whether any is `written` to."""
+
+    def __init__(self) -> None:
+        super().__init__((), arrays.regions, lambda buffer: False)
+        self.places: list[arrays.Place] = []
+        self.written = False
+
+    def by_place(self, obj: Any, place: arrays.Place) -> Any:
+        self.places.append(place)
+        self.written |= arrays.regions[place.token].writable
+        return tuple, ()
+
+    def by_file(self, array: Any, root: Any) -> Any:
+        self.written = True
+        return tuple, ()
+
+
+def _name(key: str | Slot) -> str:
+    return key if isinstance(key, str) else key[1]
+
+
+def _describe(key: str | Slot) -> str:
+    return f"the attribute {key!r}" if isinstance(key, str) else describe(key)
+
+
+@lru_cache(1024)
+def _digest(place: arrays.Place) -> str:
     """A shared array has another token in another host, so it goes by what it holds."""
-    array = code.arrays[bytes.fromhex(token)]
-    digest = hashlib.sha256(array.reshape(-1).view("B")).hexdigest()[:24]
+    array = place.array()
+    digest = hashlib.sha256(array.ravel().view("B")).hexdigest()[:24]
     return f"{array.dtype.str} {array.shape} {digest}"
 
 
 def _is_constant(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return value.__closure__ is None
-    return isinstance(value, type | ModuleType) or id(value) in map(id, list(code.arrays.values()))
+    return isinstance(value, type | ModuleType)
 
 
 def _views(saved: list[Any], others: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -32,7 +32,7 @@ class Snapshot:
         self.kept: tuple[dict[str, Any], dict[str, Any]] | None = None  # if it had ended by a stop
         instance.after_setup = self.attributes.after_setup
         if record is not None:
-            self._load(record)
+            instance.script.call(self._load, record)
 
     def save(self) -> dict[str, Any]:
         instance, sources = self.instance, self.instance.data.sources

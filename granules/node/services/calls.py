@@ -64,7 +64,7 @@ def invoke(function: Callable[..., Any], arguments: Any) -> Any:
 class Errand:
     """A function that the executor sent. It queues as an instance does."""
 
-    __slots__ = ("call", "console", "ticket", "worker")
+    __slots__ = ("call", "console", "script", "ticket", "worker")
 
     stage, home = -1, None
     worker: Worker

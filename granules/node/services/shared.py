@@ -1,11 +1,13 @@
-"""The arrays of `rt.share`, as a node keeps them."""
+"""The memory of `rt.share`, as a node keeps them."""
 
-import pickle
+import os
+from contextlib import suppress
 from typing import Any
 
+from granules.model.errors import GranulesError
 from granules.node.links import Links
 from granules.plugin.transport import Segment
-from granules.wire import code
+from granules.wire.arrays import Region, address_of, regions
 from granules.wire.frames import SHARE, UNSHARE
 
 
@@ -15,21 +17,40 @@ class SharedArrays:
         self.tokens: set[bytes] = set()
         links.on(UNSHARE, lambda frame, _: self.drop(frame[1]))
 
-    def keep(self, buffer: Any, token: bytes, layout: bytes, neighbours: dict[int, int]) -> None:
-        """It is called without the node's lock, and passes the array on to its `neighbours`."""
+    def keep(self, buffer: Any, token: bytes, file: Any, neighbours: dict[int, int]) -> None:
+        """It is called without the node's lock, and passes the region on to its `neighbours`.
+
+        One that is writable has a `file`, by which the host's own memory can be opened.
+        """
         import numpy
 
-        if not isinstance(segment := buffer, Segment):  # it came from another machine
-            segment = Segment.create(len(buffer))
-            segment[:] = buffer
-        with self.links.lock:
-            for rank, ticket in neighbours.items():
-                self.links.post(rank, (SHARE, ticket, token, layout, {}), [segment])
-        dtype, shape, count = pickle.loads(layout)
-        array = numpy.frombuffer(memoryview(segment).toreadonly(), dtype, count)
+        segment = buffer
+        try:
+            if file is not None:
+                segment = _same_memory(buffer, *file)
+            elif not isinstance(buffer, Segment):  # it came from another machine
+                segment = Segment.create(len(buffer))
+                segment[:] = buffer
+        finally:  # the host waits for their answers too
+            with self.links.lock:
+                for rank, ticket in neighbours.items():
+                    self.links.post(rank, (SHARE, ticket, token, file, {}), [segment])
+        view = memoryview(segment)
+        memory = numpy.frombuffer(view if file else view.toreadonly(), "B")
         self.tokens.add(token)
-        code.arrays[token] = array.reshape(shape)
+        regions[token] = Region(address_of(memory), len(memory), file is not None, memory)
 
     def drop(self, token: bytes) -> None:
         self.tokens.discard(token)
-        code.arrays.pop(token, None)
+        regions.pop(token, None)
+
+
+def _same_memory(buffer: Any, path: str, *identity: int) -> Any:
+    """Some transports pass a segment on as it is, and the others copy it."""
+    places: list[Any] = [buffer.fd, path] if isinstance(buffer, Segment) else [path]
+    for where in places:
+        with suppress(OSError):
+            status = os.stat(where)
+            if (status.st_dev, status.st_ino) == identity:
+                return Segment(os.open(path, os.O_RDWR)) if where is path else buffer
+    raise GranulesError("writable=True needs memory in common with the host: use transport='shm'")
