@@ -15,7 +15,7 @@ import attrs
 
 from granules.host.recovery.describe import describe, describe_as_format_1, state_of
 from granules.host.recovery.program import program_of
-from granules.model.graph import Graph
+from granules.model.graph import Graph, Stage
 from granules.model.task import DatasetSpec, Items
 from granules.wire.attributes import attributes, transient
 from granules.wire.datasets import split_mode
@@ -36,6 +36,7 @@ class Difference(NamedTuple):
     why: str
     dataset: Key | None = None
     option: str | None = None  # with a dataset and none, its arguments differ
+    attribute: bool = False  # whether a task has gained or lost one
 
 
 class Fingerprint:
@@ -61,7 +62,7 @@ class Fingerprint:
     def differences(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
         """Between a checkpoint and what `stored` gives."""
         for what in _differing(old["graph"], self.facts):
-            yield Difference(_explain(what, old["graph"], self.facts))
+            yield _difference(what, old["graph"], self.facts)
         for key, (arguments, nearby, options) in new["datasets"].items():
             was, what = old["datasets"][key], self._what(key)
             if arguments != was[0] and nearby != was[1]:
@@ -78,7 +79,15 @@ class Fingerprint:
             what, texts = self._what(key), list(_spellings(spec, added))
             facts[what] = old[what] if old.get(what) in texts else texts[0]
         for what in _differing(old, facts):
-            yield Difference(_explain(what, old, facts))
+            yield _difference(what, old, facts)
+
+    def added_attributes(self, old: Mapping[str, str]) -> list[list[str]]:
+        """By stage, those that its task did not start with when a checkpoint was made."""
+        new = self.facts.keys() - old.keys()
+        return [
+            [name for name in attributes(stage.task) if _start(stage, name) in new]
+            for stage in self.graph.stages
+        ]
 
     def _what(self, key: Key) -> str:
         return f"dataset {key[1]!r} of stage {self.graph.stages[key[0]].name!r}"
@@ -93,12 +102,21 @@ class Fingerprint:
             facts[f"the schedule {of}"] = repr(schedule)
             for name, value in attributes(task).items():
                 if name not in transient(task):
-                    facts[f"the starting value of {name!r} in the task {of}"] = text(value)
+                    facts[_start(stage, name)] = text(value)
         for edge in self.graph.edges:
             route = edge.route if isinstance(edge.route, str) else text(edge.route)
             what = f"edge {edge.name!r} from {edge.source.name!r} to {edge.target.name!r}"
             facts[what] = route + " (feedback)" * edge.feedback
         return facts
+
+
+def _start(stage: Stage, attribute: str) -> str:
+    return f"the starting value of {attribute!r} in the task of stage {stage.name!r}"
+
+
+def _difference(what: str, old: Mapping[str, str], new: Mapping[str, str]) -> Difference:
+    attribute = what.startswith("the starting") and (what in old) != (what in new)
+    return Difference(_explain(what, old, new), attribute=attribute)
 
 
 def _state(value: Any) -> str:

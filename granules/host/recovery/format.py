@@ -5,6 +5,7 @@ position      where its subscriptions started, if its broker is a log
 graph         facts that tell it from another graph; `datasets` has those of each dataset
 program       what stands for its code and globals
 streams       by stage and name, the datasets that it subscribes to
+missing       by stage and name, the datasets that had no mode and were not there
 digests       by stage and name, what stands for each input's records
 calls         the number of the next call to be logged, and those before it that it lacks
 replaced      by stage and name, the outputs that go to a draft
@@ -49,6 +50,9 @@ class Contents:
         self.store, self.names, self.seed = store, names, seed
         self.shares: dict[tuple[int, str], DatasetPlan] = {}
         self.moved: dict[Key, str] = {}  # inputs with other arguments, until their digests match
+        self.found = -1  # the checkpoint that was in the folder, of which the next three speak
+        self.added: list[list[str]] = []  # by stage, the attributes that tasks have gained
+        self.finished = False
         self.mended = False  # whether the program is not the checkpoint's
         fresh = int.from_bytes(os.urandom(16)) if seed is None else seed
         self.own: dict[str, Any] = {"id": os.urandom(8).hex(), "seed": fresh}
@@ -74,6 +78,8 @@ class Contents:
                     f"{self.store.folder} holds a finished job, whose code or globals have changed "
                     "since. Remove the folder to run it again"
                 )
+            self.finished = finished
+            self.added = fingerprint.added_attributes(saved["graph"])
             self.own = {key: saved[key] for key in ("id", "seed", "position")}
         self.own |= stored
 
@@ -95,7 +101,9 @@ class Contents:
         else:
             differences = fingerprint.differences(saved, stored)
         used = modes(saved)
-        for why, key, option in differences:
+        for why, key, option, attribute in differences:
+            if attribute and not finished:
+                continue
             if key is None:
                 self.refuse(why)
             elif option is None and used.get(key) == "read":
@@ -127,6 +135,7 @@ class Contents:
         blobs |= {blob for kind in ("reports", "publishes") for _, _, blob in rest[kind][0]}
         return content | {
             "replaced": replaced,
+            "missing": [key for key, data in self.shares.items() if data.listing.mode == "new"],
             "streams": [
                 key
                 for key, data in self.shares.items()
@@ -143,7 +152,12 @@ class Contents:
             self.refuse(f"its streams were {'built in' if position is None else 'on a broker'}")
         for (stage, index), record in content["instances"].items() if content else ():
             parts = {part: get(record[part]) for part in ("engine", "attributes")}
+            if content and content["number"] <= self.found:
+                parts["added"] = self.added[stage]
             plan.stages[stage].saved[index] = record | parts
+        for stage, name in content.get("missing", ()) if content and self.finished else ():
+            if plan.stages[stage].datasets[name].listing.mode == "read":
+                self.refuse(f"dataset {name!r} of stage {plan.stages[stage].name!r} was missing")
         for (stage, name), stored in content["partitions"].items() if content else ():
             now, saved = plan.stages[stage].datasets[name], load(get(stored), self.names)
             shares = {n: [Partition(*fields) for fields in share] for n, share in saved.items()}

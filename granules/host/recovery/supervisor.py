@@ -61,7 +61,6 @@ class Supervisor:
         self.notes: list[tuple[str, Any]] = []  # for the observers, once they listen
         self.restarts = self.number = 0  # losses since the job last got further; its checkpoint
         self.rounds = 0  # that all instances had run by that checkpoint
-        self.found = -1  # the checkpoint that was in the folder
         self.has_recovered = self.reviving = False
         planner.digests = True
         self.thread = threading.Thread(target=self._watch, name="granules-checkpoints", daemon=True)
@@ -94,7 +93,7 @@ class Supervisor:
         id = (content or self.contents.own)["id"]
         self.ended = Bookmark(self.store.folder / "ended", id, 0)
         if content is not None:
-            self.found = content["number"]
+            self.contents.found = content["number"]
             # Once its drafts may have been committed, only the job's end can say that they have.
             unsure = content["replaced"] and _is_over(content) and not self.ended.count
             self.reviving = content["stopped"][0] and not unsure
@@ -111,7 +110,7 @@ class Supervisor:
         return content and self._revive(content)
 
     def _revive(self, content: dict[str, Any]) -> dict[str, Any]:
-        if not self.reviving or content["number"] > self.found:
+        if not self.reviving or content["number"] > self.contents.found:
             return content
         if (going := revived(content, self.planner.stages, self.planner.edges)) is None:
             return content
@@ -288,7 +287,9 @@ class Supervisor:
 
     def _apply(self) -> None:
         """Gives the last checkpoint's records to their sinks, and its publishes to the broker."""
-        self.committer.commit(self.number, self.contents.mended and self.number == self.found)
+        self.committer.commit(
+            self.number, self.contents.mended and self.number == self.contents.found
+        )
         while self.outbox:
             for topic, run_of in groupby(map(unpack_value, self.outbox.take()), itemgetter(0)):
                 self._publish(topic, [entry[1:] for entry in run_of])

@@ -13,6 +13,7 @@ from typing import Any
 from granules.node.data.output import HeldOutput, Refused
 from granules.node.recovery.attributes import Attributes
 from granules.node.rounds import Runner
+from granules.wire.attributes import attributes, put_back
 from granules.wire.codec import ENVELOPE, decode, detach, encode, freeze
 from granules.wire.failure import summarise
 from granules.wire.orders import Commit, Refusal
@@ -112,8 +113,8 @@ class Snapshot:
         engine = load(record["engine"], self.names)
         if self.was_over and record.get("stopped"):
             data, blocks = record["attributes"]
-            attributes = data, [pickle.PickleBuffer(block) for block in blocks]
-            self.kept = record | {"attributes": attributes}, engine
+            state = data, [pickle.PickleBuffer(block) for block in blocks]
+            self.kept = record | {"attributes": state}, engine
         if record.get("revived"):  # senders that stay ended will say so again
             engine |= {"finished": False, "ended edges": [], "next tick": engine["next tick"] or 0}
             for saved in engine["inlets"].values():
@@ -135,13 +136,16 @@ class Snapshot:
         instance.failures = engine["failures"]
         if not self.was_over:
             instance.restoring, self.ended_edges = True, engine["ended edges"]
-            instance.after_setup = partial(self._restore, engine, record["attributes"])
+            instance.after_setup = partial(self._restore, engine, record)
 
-    def _restore(self, engine: dict[str, Any], attributes: Any) -> None:
+    def _restore(self, engine: dict[str, Any], record: dict[str, Any]) -> None:
         """Follows `setup`, which has read its resident data again and has had no other effect."""
         instance = self.instance
         self.attributes.after_setup()
-        self.attributes.restore(attributes)
+        added = {k: v for k, v in attributes(instance.task).items() if k in record.get("added", ())}
+        self.attributes.restore(record["attributes"])
+        if added:  # by mended code, and so not to be deleted
+            put_back(instance.task, attributes(instance.task) | added, set())
         instance.ctx.restore_state(engine)
         for name, source in instance.data.sources.items():
             source.restore(engine["cursors"].get(name), engine["pending"].get(name, []))

@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +101,36 @@ def test_an_unfinished_job_can_be_mended(answer):
     with pytest.raises(GranulesError, match="ZeroDivisionError"):
         answer(SCRIPT.replace("* 10", "/ 0"))
     assert answer(SCRIPT) == [10]
+
+
+def test_a_mended_task_may_gain_an_attribute(local):
+    class Count(Task):
+        schedule = Schedule(every=0.005)
+
+        def __init__(self, **more):
+            vars(self).update(more, rounds=0)
+
+        def run(self, ctx):
+            self.rounds += 1
+            ctx.report((self.rounds - ctx.round, getattr(self, "new", None), ctx.round > 0))
+
+    for more, expected in ({"old": 1}, (1, None, False)), ({"new": 2}, (1, 2, True)):
+        job = local.submit(Count(**more), checkpoint=Checkpoint("saved", 0))
+        assert next(iter(job)) == expected
+        job.suspend(30)
+        list(job)
+
+
+def test_a_finished_job_does_not_answer_for_an_input_that_has_appeared(local):
+    def count(ctx):
+        with suppress(GranulesError):
+            ctx.report(ctx.load("in"))
+
+    options = {"datasets": {"in": dataset("text", "in")}, "schedule": Schedule(count=1)}
+    assert local.submit(count, checkpoint="saved", **options).result(30) == []
+    Path("in").write_text("a line\n")
+    with pytest.raises(CheckpointError, match="was missing"):
+        local.submit(count, checkpoint="saved", **options)
 
 
 def one_by_one(ctx):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from granules import NoSubscriber
 from granules.plugin import Channel, Channels, Claim, Keyed, Lease
 from granules.plugin.topics import covers, is_pattern
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
@@ -89,9 +90,13 @@ class HostEndpoint(Endpoint):
         with self.channels.lock:
             every = self.table.matches(topic)
         matches = [match for match in every if match[0].form[1]]
+        others = [match for match in every if match not in matches]
         for number, (value, key) in enumerate(values, first):
             forms = self.pack(topic, value, matches)
             with self.channels.lock:
+                claims = (target.subscriber.claim for target, _ in matches)
+                if matches and not others and self.journals.keys().isdisjoint(claims):
+                    raise NoSubscriber(f"the subscribers to {topic!r} have ended")
                 for target, index in matches:
                     journal = self.journals.get(target.subscriber.claim)
                     if not journal or journal.writers.get(writer, 0) > number:
@@ -99,7 +104,6 @@ class HostEndpoint(Endpoint):
                     if isinstance(line := target.channel(index, key), Line):
                         line.put(forms[target.form], ("writer", writer, number + 1))
                         journal.writers[writer] = number + 1
-        others = [match for match in every if match not in matches]
         return self.publish(topic, values, others) if others or not matches else None
 
     def on_room(self) -> None:
