@@ -22,6 +22,7 @@ from granules.host.jobs.run import Runs
 from granules.model.errors import Cancelled
 from granules.plugin.launcher import Launcher, Place
 from granules.plugin.registry import Plugins
+from granules.wire.codec import Encoded
 from granules.wire.plan import Settings
 
 MOST_NODES: Final = 1024
@@ -68,7 +69,7 @@ class Engine:
             self.runs = Runs(self.cluster, HostBroker(self.cluster, self._broker, opened))
             self.shares, modules = Shares(self.cluster), Modules(self.cluster, self.remote)
             self.resources = Resources(self.runs, self.shares, modules, self.plugins)
-            self.executors = Executors(self.cluster, self.shares.capture)
+            self.executors = Executors(self.cluster, partial(_capture_call, self.resources))
             on_error.callback(self.cluster.close)
             self.cluster.start()
             self.cluster.ready()
@@ -141,6 +142,11 @@ class Engine:
             remote=place.remote,
             broker=self._broker,
         )
+
+
+def _capture_call(resources: Resources, call: Any) -> tuple[Encoded, object]:
+    resources.modules.keep_up()
+    return resources.shares.capture(call)
 
 
 def _on_this_machine(nodes: int | Sequence[str] | None) -> list[Place]:

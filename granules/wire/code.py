@@ -5,17 +5,18 @@ cloudpickle sends such a class by value, and fills it in again wherever it is lo
 stale globals. So each such class gets a token here. A job sends its classes once, to every node,
 and after that the token stands for the class: the host's own, or that of a node's current `Script`.
 
-Stored checkpoints refer to `_make`, `_fill`, `_module` and `_attach`, which must stay.
+Stored checkpoints refer to `_make`, `_fill`, `_module`, `_attach` and `_retiree`, which must stay.
 """
 
 import io
 import marshal
 import os
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Container, Mapping
 from operator import is_
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -32,6 +33,8 @@ _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()  # those of n
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _pickles: dict[type, tuple["Witness", bytes]] = {}
 _blank: WeakSet[type] = WeakSet()
+_retired: WeakKeyDictionary[type, tuple[str, int]] = WeakKeyDictionary()
+_retirees: WeakValueDictionary[tuple[str, int], type] = WeakValueDictionary()
 
 defined: WeakSet[type] = WeakSet()
 """On a node, the classes that came with a job, and that all ranks therefore know."""
@@ -118,6 +121,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, cls: type) -> Any:
         if cls in self.known:
             return _lookup, (_tokens[cls],)
+        if _retired and cls in _retired:
+            return _retiree, _retired[cls]
         if type(self) is Pickler and (kept := _pickles.get(cls)) and kept[0].holds():
             return _bind, (_tokens[cls], kept[1])
         if type(self) is Collector and cls in _tokens and cls.__module__ == "__main__":
@@ -217,6 +222,19 @@ def travels_by_name(data: bytes) -> bool:
     """Whether a plain pickle of the host's means the same on a node, and has nothing shared."""
     words = b"__main__", b"numpy", b"random", b"pyarrow", b"polars"
     return not cloudpickle.list_registry_pickle_by_value() and not any(w in data for w in words)
+
+
+def retire(module: ModuleType, version: int) -> None:
+    """Notes that `version` replaces a module, whose classes the running jobs go on sending."""
+    for cls in list(vars(module).values()):
+        if issubclass(type(cls), type) and cls.__module__ == module.__name__:
+            _retired[cls] = key = f"{cls.__module__}:{cls.__qualname__}", version
+            _retirees[key] = cls
+
+
+def _retiree(name: str, version: int) -> Any:
+    old = _retirees.get((name, version)) if current() else None
+    return old or pkgutil.resolve_name(name)
 
 
 def has_classes(data: bytes) -> bool:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from granules import Runtime, Task
+from granules import Graph, Runtime, Schedule, Task
 
 
 @pytest.fixture
@@ -32,11 +32,38 @@ def rt(monkeypatch):
 
 
 def test_nodes_follow_variables_that_are_set_changed_and_removed(rt, monkeypatch):
-    for value in "north", "south", None:
-        monkeypatch.setenv("REGION", value) if value else monkeypatch.delenv("REGION")
-        with rt.executor() as pool:
-            assert pool.submit(os.getenv, "REGION").result() == value
-        assert rt.bsp(lambda ctx: os.getenv("REGION"), size=1) == [value]
+    with rt.executor() as pool:
+        for ask in lambda: pool.submit(os.getenv, "REGION").result(), lambda: rt.bsp(region)[0]:
+            for value in "north", "south", None:
+                monkeypatch.setenv("REGION", value) if value else monkeypatch.delenv("REGION")
+                assert ask() == value
+
+
+def region(ctx):
+    return os.getenv("REGION")
+
+
+def test_an_executor_follows_a_reload_and_an_older_job_keeps_its_own_classes(rt, folder):
+    source = (
+        "import granules\n"
+        "class Point: pass\n"
+        "def version(): return {}\n"
+        "def send(ctx): ctx.emit(Point())\n"
+        "def take(ctx):\n"
+        "    for point in ctx.receive(): ctx.report((isinstance(point, Point), version()))\n"
+    )
+    write(folder / "own_points.py", source.format(1))
+    module, graph = importlib.import_module("own_points"), Graph()
+    graph.connect(
+        graph.add(module.send, schedule=Schedule(every=60, count=1)), graph.add(module.take)
+    )
+    job = rt.submit(graph)
+    with rt.executor() as pool:
+        write(folder / "own_points.py", source.format(2))
+        importlib.reload(module)
+        assert pool.submit(module.version).result() == 2
+    job.wake("send")
+    assert job.result(20) == [(True, 1)]
 
 
 def test_nodes_follow_a_reloaded_module_and_running_jobs_keep_the_old_one(rt, folder):

@@ -36,6 +36,10 @@ class Environment:
         self._first = dict(os.environ)
         self._changed: set[str] = set()
 
+    def mark(self) -> object:
+        """A value that differs when any variable does. It is far quicker than `changes`."""
+        return os.environ._data.copy()  # type: ignore[attr-defined]
+
     def changes(self) -> dict[str, str | None]:
         """The present value of each that has changed at any time. None is for one that is gone."""
         now = dict(os.environ)

@@ -20,6 +20,7 @@ from typing import Any, Final
 from granules.host.cluster.console import levels
 from granules.host.cluster.environment import Environment, is_beside_host
 from granules.host.cluster.members import Cluster
+from granules.model.errors import GranulesError
 from granules.wire.frames import FETCH, SOURCE, Frame
 from granules.wire.orders import Enter
 from granules.wire.plan import Module, Surroundings
@@ -44,18 +45,16 @@ class Modules:
         self._sources: dict[str, bytes] = {}
         self._environment, self._lock = Environment(), threading.Lock()
         self._versions = count(1)
+        self._entered: object = None  # the mark of what `enter` last sent
         cluster.handlers[FETCH] = self._on_fetch
 
     def surroundings(self, definitions: Definitions) -> Surroundings:
         """The host's, as they are now. A node is sent its `part_of` them."""
-        try:
-            directory = os.getcwd()
-        except OSError:
-            directory = None
+        self._entered = None
         path = [os.path.abspath(entry) for entry in sys.path]
         with self._lock:
             changes, modules = self._environment.changes(), self._offer()
-        return Surroundings(path, directory, levels(), changes, modules, definitions)
+        return Surroundings(path, _directory(), levels(), changes, modules, definitions)
 
     def part_of(self, surroundings: Surroundings, rank: int) -> Surroundings:
         """The host's variables may hold secrets, and paths that mean nothing on another machine."""
@@ -66,7 +65,23 @@ class Modules:
     def enter(self, ranks: Iterable[int]) -> None:
         """Has nodes take on the host's surroundings, for calls that belong to no job."""
         now = self.surroundings(Definitions())
+        mark = self._mark()
         self._cluster.ask([(rank, Enter(self.part_of(now, rank))) for rank in ranks])
+        self._entered = mark
+
+    def keep_up(self) -> None:
+        """Does that again before a call, if they have changed and this thread may wait."""
+        if self._mark() != self._entered and not self._cluster.is_current():
+            with suppress(GranulesError):  # the call will meet what has gone wrong
+                self.enter(self._up())
+
+    def _up(self) -> list[int]:
+        return [rank for rank, peer in list(self._cluster.peers.items()) if peer.address]
+
+    def _mark(self) -> object:
+        specs = list(map(id, map(_spec, list(self._specs))))
+        variables = self._environment.mark()
+        return self._up(), len(sys.modules), specs, sys.path[:], _directory(), variables
 
     def _offer(self) -> dict[str, Module]:
         """Nodes on this machine can find most for themselves."""
@@ -105,6 +120,13 @@ class Modules:
             with suppress(OSError):
                 source = Path(module.file).read_bytes()
         self._cluster.send(rank, (SOURCE, frame[1], source))
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
 
 
 def _spec(name: str) -> object:

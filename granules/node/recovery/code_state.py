@@ -124,6 +124,8 @@ class Baseline:
                 yield slot
                 continue
             before, digest = self.marks[slot]
+            if value is before and is_constant(value):
+                continue
             if (digest is None and value is not before) or _digest(value) != digest:
                 yield slot
 

@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from granules.node.links import Links
+from granules.wire.code import retire
 from granules.wire.frames import FETCH, HOST, SOURCE, Frame
 from granules.wire.plan import Module
 
@@ -40,15 +41,15 @@ class HostModules:
                 if known.version:
                     changed.add(name)
         self.reloaded |= changed
-        self._forget(changed)
+        self._forget(changed, max((modules[name].version for name in changed), default=0))
         if modules and self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
-    def _forget(self, names: set[str]) -> None:
+    def _forget(self, names: set[str], version: int) -> None:
         """Has modules imported afresh, and those that use them. Running jobs keep the old ones."""
         while names := names & sys.modules.keys():
             for name in names:
-                sys.modules.pop(name, None)
+                retire(sys.modules.pop(name), version)
             names = {name for name in list(self.offered) if _depends(name, names)}
 
     def _on_source(self, frame: Frame, _: Sequence[Any]) -> None:

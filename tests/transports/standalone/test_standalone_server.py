@@ -9,6 +9,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
@@ -202,3 +203,15 @@ def test_a_package_that_a_node_lacks_is_named_with_the_node(
     finally:
         sys.modules.pop("only_here", None)
     assert re.search(f"node 0 at {server.address}.*No module named 'only_here'", str(caught.value))
+
+
+def test_a_remote_node_gets_neither_the_hosts_variables_nor_its_memory(
+    server, connect, monkeypatch
+):
+    with connect(server) as rt:
+        monkeypatch.setenv("HOSTS_SECRET", "kept")
+        shared = rt.share({"rows": np.arange(5)})
+        found = rt.bsp(lambda ctx: (os.getenv("HOSTS_SECRET"), shared["rows"].sum()), size=1)
+        assert found == [(None, 10)]
+        with pytest.raises(GranulesError, match="host's machine"):
+            rt.share(np.zeros(3), writable=True)
