@@ -1,6 +1,6 @@
 """Pickling arrays so that they arrive as they were: subclasses, memory maps and shared memory.
 
-Stored checkpoints refer to `as_subclass` and `set_attributes`, which must stay.
+Stored checkpoints refer to `as_subclass`, `set_attributes` and `from_arrow`, which must stay.
 """
 
 import mmap
@@ -84,6 +84,14 @@ def as_arrow(value: Any) -> Any:
         return table if from_arrow(table).schema == value.schema else None
     except Exception:  # pyarrow is not installed, or has no type for a column
         return None
+
+
+def shared_table(value: Any, shared: Mapping[bytes, Region]) -> Any:
+    """The recipe for a polars table that has columns in shared memory, or else None."""
+    if (table := as_arrow(value)) is None:
+        return None
+    parts = (part for column in table.columns for one in column.chunks for part in one.buffers())
+    return (from_arrow, (table,)) if any(locate(part, shared) for part in parts) else None
 
 
 def from_arrow(table: Any) -> Any:

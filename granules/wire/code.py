@@ -5,7 +5,8 @@ cloudpickle sends such a class by value, and fills it in again wherever it is lo
 stale globals. So each such class gets a token here. A job sends its classes once, to every node,
 and after that the token stands for the class: the host's own, or that of a node's current `Script`.
 
-Stored checkpoints refer to `_make`, `_fill`, `_module`, `_attach` and `_retiree`, which must stay.
+Stored checkpoints refer to `_make`, `_fill`, `_module`, `_attach`, `_cached` and `_retiree`, which
+must stay.
 """
 
 import io
@@ -15,6 +16,7 @@ import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Container, Mapping
+from functools import cached_property, lru_cache
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final
@@ -27,6 +29,7 @@ from granules.wire import arrays, generators
 from granules.wire.script import Script, current, definer
 from granules.wire.state import global_data
 
+_CACHED: Final = type(lru_cache(id))
 _TRACKER: Final = -2  # the argument by which cloudpickle would find an earlier copy of a class
 
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()  # those of no `Script`
@@ -82,6 +85,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if kind is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
+        if kind is cached_property:  # on Python 3.11 it holds a lock
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if kind is _CACHED and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if (special := _special.get(kind)) is None:
             if len(_special) > 1000:
                 _special.clear()
@@ -150,10 +157,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self.shared is not None and (root := arrays.written_map(obj)) is not None:
                 return self.by_file(obj, root)
             return arrays.reduce_copy(obj)
-        if self.shared and (table := arrays.as_arrow(obj)) is not None:
-            parts = (b for c in table.columns for chunk in c.chunks for b in chunk.buffers())
-            if any(arrays.locate(part, self.shared) for part in parts):
-                return arrays.from_arrow, (table,)
+        if self.shared and (table := arrays.shared_table(obj, self.shared)):
+            return table
         reduced = generators.reduce_global(obj)
         return reduced or (self.is_code and generators.reduce_unseeded(obj)) or NotImplemented
 
@@ -215,7 +220,23 @@ class _Globals:
 def describe_class(token: bytes, reduced: tuple[Any, ...]) -> Any:
     """cloudpickle's recipe for a class, made to leave a known class alone."""
     make, args, state, _, _, fill = reduced
+    if (slots := state[0].get("__slots__")) and len(args) == 6:
+        args = (*args[:3], args[3] | {"__slots__": _slots(slots, args[2])}, *args[4:])
     return _make, (token, make, args), (fill, state), None, None, _fill
+
+
+def _slots(slots: Any, bases: tuple[type, ...]) -> list[str]:
+    """cloudpickle's copy of a class has none, so the host could not load that copy's objects.
+
+    The copy keeps a `__dict__` beside them, which the objects in older checkpoints need.
+    """
+    names = [slots] if isinstance(slots, str) else list(slots)
+    lacking = [
+        name
+        for name, offset in [("__dict__", "__dictoffset__"), ("__weakref__", "__weakrefoffset__")]
+        if not any(getattr(base, offset) or Pickler.is_by_value(base) for base in bases)
+    ]
+    return [name for name in names if name not in ("__dict__", "__weakref__")] + lacking
 
 
 def travels_by_name(data: bytes) -> bool:
@@ -294,9 +315,13 @@ def _fill(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
         _blank.discard(cls)
 
 
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
+
+
 def _module(name: str, first: dict[str, Any]) -> dict[str, Any]:
     script = current()
-    return first if script is None else script.globals.setdefault(name, first)
+    return first if script is None else script.module(name, first)
 
 
 def _attach(function: FunctionType, how: tuple[Callable[[Any, Any], object], Any]) -> None:

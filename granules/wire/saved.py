@@ -17,7 +17,7 @@ from typing import Any, Final, TypeAlias
 from weakref import WeakKeyDictionary
 
 from granules.model.errors import CheckpointError
-from granules.wire.arrays import Place, as_subclass, is_array, locate, regions
+from granules.wire.arrays import Place, as_subclass, is_array, locate, regions, shared_table
 from granules.wire.code import Pickler, any_token, class_of, describe_class, travels_by_name
 from granules.wire.script import ClassIn, Script
 
@@ -73,6 +73,8 @@ class Saver(Pickler):
         if name is not None:
             self.met.add(name)
             return named, (name,)
+        if self.regions and (table := shared_table(obj, self.regions)):
+            return table
         reduced = super().reducer_override(obj)
         if type(obj) is CodeType:
             return code_of, (_PYTHON, reduced[1][0])

@@ -8,6 +8,7 @@ have each its own `RATE`, and yet a `Point` that one publishes is a `Point` to t
 from __future__ import annotations
 
 import gc
+import inspect
 import pickle
 import threading
 from collections import deque
@@ -39,11 +40,21 @@ class _Running(threading.local):
 running = _Running()
 _loaded = 0
 _definers: WeakValueDictionary[bytes, Script] = WeakValueDictionary()
+_owners: WeakValueDictionary[int, Script] = WeakValueDictionary()  # by the id of their globals
 _recent: deque[Script] = deque(maxlen=64)
 
 
 def current() -> Script | None:
-    return running.script or getattr(getattr(running.worker, "item", None), "script", None)
+    if running.script is not None:
+        return running.script
+    if running.worker is not None:
+        return getattr(running.worker.item, "script", None)
+    frame = inspect.currentframe() if _owners else None  # a task may have started this thread
+    while frame is not None:
+        if (script := _owners.get(id(frame.f_globals))) is not None:
+            return script
+        frame = frame.f_back
+    return None
 
 
 def definer(token: bytes) -> Script | None:
@@ -105,6 +116,12 @@ class Script:
             if token not in self.classes and token in self.definitions.pickles:
                 self.loads(self.definitions.pickles[token])
             return self.classes.get(token)
+
+    def module(self, name: str, first: dict[str, Any]) -> dict[str, Any]:
+        """The globals of a module, which are `first` if it has none yet."""
+        found = self.globals.setdefault(name, first)
+        _owners[id(found)] = self
+        return found
 
     def names(self) -> dict[str, Any]:
         """What a checkpoint calls its classes."""

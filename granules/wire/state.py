@@ -19,8 +19,27 @@ from granules.wire.attributes import attributes
 _ATOMS: Final = frozenset({bool, bytes, complex, float, int, str, range, object, type(None)})
 _FIXED: Final = (
     type, FunctionType, BuiltinFunctionType, ModuleType, Enum, PurePath, re.Pattern, Schedule,
+    type(object.__setattr__),
 )  # fmt: skip
 _NOT_STATE: Final = {"_abc_impl", "_field_defaults", "schedule", "transient", "observed"}
+_GENERATED: Final = {
+    f"__{name}__"
+    for name in [
+        "new",
+        "init",
+        "repr",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "hash",
+        "setattr",
+        "delattr",
+        "getattr",
+    ]
+}
 
 
 def is_constant(value: Any) -> bool:
@@ -45,8 +64,7 @@ def class_data(cls: type) -> dict[str, Any]:
 
 def function_data(function: FunctionType) -> dict[str, Any]:
     """Its closure, defaults and attributes. Methods that a library wrote for a class have none."""
-    name, generated = function.__name__, function.__code__.co_filename.startswith("<")
-    if name == "__repr__" or (generated and name.startswith("__") and name != "__call__"):
+    if _is_generated(function):
         return {}
     own = {f".{name}": value for name, value in vars(function).items() if name[:2] != "__"}
     return attributes(function) | own
@@ -69,9 +87,9 @@ def is_stateless(classes: Iterable[type], functions: Iterable[FunctionType]) -> 
     """Whether instances could share this code and never know."""
     classes = list(classes)
     holders = {"cls", "type", "__class__", *(cls.__name__ for cls in classes)}
-    for function in functions:
+    for function in (one for one in functions if not _is_generated(one)):
         data = function_data(function)
-        if _assigns(function.__code__, frozenset(holders) if data else frozenset()):
+        if _assigns(function.__code__, frozenset(holders)):
             return False
         if not all(map(is_constant, [*data.values(), *global_data(function).values()])):
             return False
@@ -102,6 +120,12 @@ def class_body(task: Any, leave: Iterable[type]) -> dict[str, Any]:
 def is_data(value: Any) -> bool:
     containers = list, dict, set, deque, bytearray, tuple
     return type(value) in _ATOMS - {object} or isinstance(value, containers) or is_array(value)
+
+
+def _is_generated(function: FunctionType) -> bool:
+    """Whether dataclasses, attrs or the like wrote a method."""
+    generated = function.__code__.co_filename.startswith(("<attrs", "<string>"))
+    return function.__name__ == "__repr__" or (generated and function.__name__ in _GENERATED)
 
 
 def _is_library(cls: type) -> bool:

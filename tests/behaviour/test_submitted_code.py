@@ -1,7 +1,9 @@
 import enum
+import functools
 import importlib
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from random import randint
 
@@ -120,6 +122,21 @@ def test_a_function_and_a_class_see_the_same_globals(rt):
     assert rt.bsp(lambda ctx: Logger().note(ctx.index) or LOG, size=3) == [[0], [1], [2]]
 
 
+def test_cached_functions_and_properties_travel_with_empty_caches(rt, monkeypatch):
+    @functools.cache
+    def power(n):
+        return power(n - 1) * RATE if n else 1
+
+    class Model:
+        @functools.cached_property
+        def value(self):
+            return power(3)
+
+    assert power(3) == 1
+    monkeypatch.setitem(globals(), "RATE", 2)
+    assert rt.bsp(lambda ctx: Model().value, size=2) == [8, 8]
+
+
 def test_the_body_of_an_imported_class_is_each_instances_own(rt, tmp_path, monkeypatch):
     (tmp_path / "own_keeper.py").write_text(
         "import granules\n"
@@ -160,6 +177,26 @@ def test_a_class_is_itself_along_edges_in_routes_and_in_gangs(rt):
     assert rt.bsp(total, size=4) == [True] * 4
     counted = rt.map_reduce(lambda p: [(Side.LEFT, p == Point(1))], int.__add__, [Point(1)] * 5)
     assert counted == {Side.LEFT: 5}
+
+
+def test_a_class_is_itself_in_a_thread_that_a_task_starts(rt):
+    def gather(ctx):
+        with ThreadPoolExecutor(1) as helper:
+            return helper.submit(lambda: ctx.allgather(Point(1)) == [Point(1)] * 2).result()
+
+    assert rt.bsp(gather, size=2) == [True, True]
+
+
+def test_objects_with_slots_come_back_to_the_host(rt):
+    @dataclass(slots=True)
+    class Base:
+        x: int
+
+    @dataclass(slots=True, weakref_slot=True)
+    class Derived(Base):
+        y: int
+
+    assert rt.bsp(lambda ctx: (Base(1), Derived(2, 3)), size=1) == [(Base(1), Derived(2, 3))]
 
 
 def test_a_published_value_takes_the_class_of_the_job_that_reads_it(rt, monkeypatch):

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import count, islice
+from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any, Final
 
@@ -79,7 +79,8 @@ class Modules:
         return [rank for rank, peer in list(self._cluster.peers.items()) if peer.address]
 
     def _mark(self) -> object:
-        specs = list(map(id, map(_spec, list(self._specs))))
+        modules = map(sys.modules.get, list(self._specs))  # this runs for each call, so all in C
+        specs = list(map(id, map(getattr, modules, repeat("__spec__"), repeat(None))))
         variables = self._environment.mark()
         return self._up(), len(sys.modules), specs, sys.path[:], _directory(), variables
 

@@ -198,7 +198,7 @@ class CodeState:
         holders = self._holders()
         for (label, name), value in saved.items():
             if label.startswith("module "):
-                self.script.globals.setdefault(label.removeprefix("module "), {})[name] = value
+                self.script.module(label.removeprefix("module "), {})[name] = value
             elif label in holders:
                 holders[label].put(name, value)
         self.kept.update(saved)
