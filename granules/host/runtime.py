@@ -316,7 +316,7 @@ class Runtime:
         Those are read-only. With `writable`, it is an array that the host and all tasks write to.
         """
         self._cluster.ready()
-        return self._engine.shares.share(obj, writable)
+        return self._cluster.shield.run(partial(self._engine.shares.share, obj, writable))
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters, in a few seconds. The result has `predict`."""

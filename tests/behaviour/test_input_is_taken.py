@@ -72,6 +72,17 @@ def test_input_that_is_never_taken_fails_the_job_by_name(rt, lines, pair):
         receiver.result(60)
 
 
+def test_values_that_wait_on_a_closed_stream_are_taken_later_or_fail_the_job(rt):
+    bound = {"in": dataset("stream", "t")}
+    late = rt.submit(Late(lambda ctx: ctx.round >= 40), datasets=bound)
+    idle = rt.submit(lambda ctx: None, datasets=bound)
+    with rt.stream("t") as stream:
+        stream.publish(1)
+    assert late.result(60) == [1]
+    with pytest.raises(TaskError, match="never took what waits on dataset 'in'"):
+        idle.result(60)
+
+
 def test_what_a_count_or_a_finish_leaves_is_logged(rt, lines, pair, caplog):
     rt.submit(
         lambda ctx: ctx.read("in", 2), schedule=Schedule(count=1), datasets=lines("ab")

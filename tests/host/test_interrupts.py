@@ -146,7 +146,8 @@ def test_the_calls_on_a_job_leave_it_working(rt, options, elsewhere):
         everywhere(act, check)
     everywhere(lambda: job.call(job.stage, "echo", np.zeros(50_000)).result(), check, step=3)
     everywhere(job.stats, check, step=3)
-    everywhere(lambda: rt.share(np.zeros(3)), check)
+    shared = []  # kept, or the interrupt would come in a finalizer, which Python ignores
+    everywhere(lambda: shared.append(rt.share(np.zeros(3))), check)
     everywhere(job.stop)
     assert elsewhere(job.result) == []
 

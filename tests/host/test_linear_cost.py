@@ -1,4 +1,4 @@
-"""Cost is counted in lines of the engine that run, in the host and on nodes that are its threads."""
+"""Cost is counted in the lines of the engine that run, in the host and on nodes in its threads."""
 
 import sys
 import threading

@@ -69,8 +69,7 @@ class CheckpointedRun(Run):
         request = freeze(call)
 
         def keep(answer: Future[Any]) -> Future[Any]:
-            future = Future[Any]()
-            future.set_running_or_notify_cancel()
+            future = self.cluster.future()
             answer.add_done_callback(partial(self._hold, self.plan, request, future))
             return future
 

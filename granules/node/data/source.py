@@ -34,7 +34,17 @@ def cause_of(failure: Failure) -> BaseException:
 
 
 class _Part:
-    __slots__ = ("cursor", "ended", "news", "partition", "queued", "reader", "saved", "share")
+    __slots__ = (
+        "cursor",
+        "ended",
+        "news",
+        "partition",
+        "queued",
+        "reader",
+        "saved",
+        "sealed",
+        "share",
+    )
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
@@ -42,6 +52,7 @@ class _Part:
         self.cursor: Any = None
         self.saved: Any = None  # the cursor that the last snapshot has
         self.queued = self.ended = False
+        self.sealed = False  # a feed to which no more can come, though records may wait
         self.share = 0.0
         self.news = False  # notified since its last read began
 
@@ -54,7 +65,6 @@ class Source:
         self.failure = plan.listing.failure  # it is raised by a read, which the task may catch
         self.parts = [_Part(partition) for partition in plan.shares.get(instance.index, ())]
         self.todo: deque[_Part] = deque()  # those that may have records
-        self.unended = len(self.parts)
         self.pending: list[Any] = []  # records that are past the cursors, and not yet taken
         self.was_read = self.cut = self.stopped = self.stocked = self.live = False
         self.announced = self.dry = False
@@ -166,7 +176,6 @@ class Source:
             for part in self.parts:
                 part.cursor, part.ended = cursors[part.partition.name] if cursors else (None, False)
                 part.queued = False
-            self.unended = sum(not part.ended for part in self.parts)
             self._open_parts()
 
     def commit(self) -> None:
@@ -248,6 +257,7 @@ class Source:
         live = self.dataset.follow
         if isinstance(part.reader, Feed):
             stocked, live = part.reader.state()
+            part.sealed = not live
         if part.ended or part.queued:
             return
         if stocked:
@@ -255,7 +265,6 @@ class Source:
             self.todo.insert(0 if first else len(self.todo), part)
         elif not live:
             part.ended = True
-            self.unended -= 1
 
     def _news(self, part: _Part) -> None:
         with self.instance.links.lock:
@@ -268,9 +277,9 @@ class Source:
     def _count(self, news: bool = False, took: bool = False) -> None:
         untried = self.failure is not None and not self.was_read
         stocked = bool(self.todo or self.pending or untried) and not self.cut
-        live = (
-            self.dataset.follow and not self.cut and (self.unended > 0 or not self.dataset.pushed)
-        )
+        live = self.dataset.follow and not self.cut
+        if live and self.dataset.pushed:
+            live = not all(part.ended or part.sealed for part in self.parts)
         dry, box = live and not stocked, self.instance.life.box
         box.input_changed(stocked - self.stocked, live - self.live, dry - self.dry, news, took)
         if stocked and not self.stocked and self.announced:

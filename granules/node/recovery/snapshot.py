@@ -106,7 +106,8 @@ class Snapshot:
             or (schedule.every and schedule.count is None and not schedule.on_data)
         ):
             return "endless source"
-        return "source" if not schedule.on_data or any(s.unended for s in sources) else "receiver"
+        unended = any(not part.ended for source in sources for part in source.parts)
+        return "source" if not schedule.on_data or unended else "receiver"
 
     def _load(self, record: dict[str, Any]) -> None:
         instance, box = self.instance, self.instance.life.box
