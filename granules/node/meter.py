@@ -17,11 +17,12 @@ class Meter:
     """
 
     __slots__ = (
-        "blocked", "busy", "ended", "held", "held_since", "off_cpu", "published",
+        "blocked", "busy", "dropped", "ended", "held", "held_since", "off_cpu", "published",
         "published_bytes", "queued", "set_up", "setup", "since", "synced", "torn_down",
     )  # fmt: skip
 
     def __init__(self) -> None:
+        self.dropped: dict[tuple[str, str], int] | None = None  # messages, before a recovery
         self.queued = self.busy = self.off_cpu = self.blocked = self.synced = self.held = 0.0
         self.setup = self.since = 0.0  # since it was queued, or its round began
         self.set_up = self.torn_down = self.ended = self.held_since = inf  # when each began

@@ -134,6 +134,9 @@ def _edge(
     ]
     living = [inlet for inlet in inlets if inlet.owner.life.state is not TERMINATE]
     refused = sum(outlet.dropped * fan for outlet, fan in outlets)
+    for end, stage in ("out", edge.source), ("in", edge.target):
+        earlier = filter(None, (instance.meter.dropped for instance in stages[stage].values()))
+        refused += sum(counts.get((end, edge.name), 0) for counts in earlier)
     backlog = sum(inlet.count - inlet.sequence for inlet in living)
     late = sum(inlet.count - inlet.sequence for inlet in inlets) - backlog
     return {

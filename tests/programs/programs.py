@@ -105,7 +105,11 @@ def is_legal(program):
             stage.schedule == "all" and (stage.skips or stage.raises == "in its first round"),
             stage.schedule == "all" and stage.fatal == "never reads",
             stage.schedule == "ticks" and stage.loop,
-            stage.loop == "on a later tick" and stage.schedule != "data and ticks",
+            stage.loop == "on a later tick" and (stage.schedule != "data and ticks" or stage.skips),
+            # Nothing can tell how far a loop over an array had got, so it fails as a whole.
+            stage.input == "npy"
+            and stage.raises == "on some records"
+            and (stage.limit or stage.schedule in ("ticks", "data and ticks")),
             stage.input == "rounds" and stage != evolve(plain, state=stage.state),
             stage.loads and (stage != evolve(plain, loads=True) or stage.input == "stream"),
             # Which records come first is a matter of timing, so only their number can be known.

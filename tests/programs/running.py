@@ -94,6 +94,8 @@ def build(program, folder, kill):
             kill=kill,
         )
         datasets, schedule = {}, SCHEDULES[stage.schedule]
+        if stage.loop == "on a later tick":  # long after the cycle has fallen quiet
+            schedule = Schedule(on_data=True, every=0.1)
         if stage.input == "rounds":
             schedule = Schedule(count=stage.records + 1)
         elif stage.input:

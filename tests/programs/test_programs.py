@@ -16,7 +16,9 @@ from granules import Runtime
 from .programs import INPUTS, Edge, Stage, draw, smaller
 from .running import check
 
-SEEDS = range(*map(int, os.environ.get("GRANULES_PROGRAMS", "20").split(":")))
+QUICK = [*range(9, 28), 49]  # which have the rare habits too
+ASKED = os.environ.get("GRANULES_PROGRAMS")
+SEEDS = range(*map(int, ASKED.split(":"))) if ASKED else QUICK
 AT_ONCE = 50
 MOST_TRIES = 100
 
@@ -55,9 +57,9 @@ def shrink(program, deployment, error, fault):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("first", SEEDS[::AT_ONCE])
+@pytest.mark.parametrize("first", range(0, len(SEEDS), AT_ONCE))
 def test_a_program_gives_what_the_model_does_on_every_deployment(first, fault):
-    for seed in range(first, min(first + AT_ONCE, SEEDS.stop)):
+    for seed in SEEDS[first : first + AT_ONCE]:
         program, deployments = draw(seed)
         for deployment in deployments:
             if error := fault(program, deployment):
@@ -73,3 +75,10 @@ def test_every_habit_is_drawn():
         for field in filter(lambda field: field.metadata, attrs.fields(kind)):
             seen = {getattr(value, field.name) for value in values}
             assert seen == {field.default, *field.metadata["choices"]}, field.name
+
+
+def test_the_quick_programs_have_the_rare_habits():
+    stages = [stage for seed in QUICK for stage in draw(seed)[0]]
+    for name in "loads", "quota", "fatal", "gang", "skips", "raises":
+        assert any(getattr(stage, name) for stage in stages), name
+    assert any(stage.loop == "on a later tick" for stage in stages)

@@ -7,6 +7,7 @@ instance that had terminated does so again when the job starts, which tells its 
 
 import pickle
 import time
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -50,6 +51,7 @@ class Snapshot:
             **instance.life.save(instance.links.clock()),
             **({} if gone else instance.ctx.save_state()),
             "failures": instance.failures,
+            "dropped": self._dropped(),
             "written": written,
             "cursors": {name: sources[name].save() for name in read},
             "pending": {name: sources[name].pending for name in read},
@@ -87,6 +89,16 @@ class Snapshot:
         for source in instance.data.sources.values():
             source.commit()
         return found
+
+    def _dropped(self) -> dict[tuple[str, str], int]:
+        """By its end of each edge, the messages that came too late for a task and are gone."""
+        instance, found = self.instance, Counter(self.instance.meter.dropped)
+        for name, port in instance.ctx.ports.items():
+            found["out", name] += sum(outlet.dropped for outlet in port.outlets)
+        for inlet in instance.life.box.inlets:
+            waiting = sum(len(values) for values, _ in inlet.batches)
+            found["in", inlet.edge] += inlet.count - inlet.sequence - waiting
+        return dict(+found)
 
     def _outputs(self) -> list[tuple[str, HeldOutput]]:
         """In the order of their first writes, as a foreign key needs its parent."""
@@ -135,6 +147,7 @@ class Snapshot:
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
         instance.failures = engine["failures"]
+        instance.meter.dropped = engine.get("dropped")
         if not self.was_over:
             instance.restoring, self.ended_edges = True, engine["ended edges"]
             instance.after_setup = partial(self._restore, engine, record)

@@ -282,3 +282,25 @@ def test_a_large_value_sent_for_a_gangs_next_round_is_saved(rt, scene):
 
     options = {"instances": 2, "gang": True, "schedule": Schedule()}
     assert rt.submit(member, checkpoint=scene.checkpoint(), **options).result(60) == ["recovered"]
+
+
+def test_messages_that_were_dropped_before_a_recovery_are_still_logged(rt, scene, caplog):
+    def source(ctx):
+        if ctx.round < 5:
+            ctx.emit(ctx.round)
+        elif scene.notes("crashed"):
+            ctx.finish()
+        if ctx.round == 0:
+            scene.wait("finished")
+        elif ctx.round >= 5:
+            scene.crash_after_a_checkpoint()
+
+    def target(ctx):
+        if ctx.receive():
+            ctx.finish()
+            scene.note("finished")
+
+    graph = Graph()
+    graph.connect(graph.add(source, schedule=Schedule(every=0.02)), graph.add(target))
+    rt.submit(graph, checkpoint=scene.checkpoint()).result(60)
+    assert "target ended without taking 4 of the messages" in caplog.text
