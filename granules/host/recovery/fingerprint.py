@@ -133,7 +133,7 @@ def _options(spec: DatasetSpec | Items) -> dict[str, Any]:
 
 
 def _dataset(spec: DatasetSpec | Items, folder: Path) -> tuple[str, str, dict[str, str]]:
-    """Its arguments, the same as seen from the folder, which may move with it, and its options."""
+    """Its arguments, the same as seen from the folder, which may move with it, and the rest."""
     if isinstance(spec, Items):
         return (text := _state(spec.records)), text, {}
 
@@ -147,7 +147,7 @@ def _dataset(spec: DatasetSpec | Items, folder: Path) -> tuple[str, str, dict[st
         )
 
     options = {k: _public(v) for k, v in _options(spec).items() if not _SECRET_OPTION.fullmatch(k)}
-    return *texts([spec.kind, spec.args]), options
+    return *texts(spec.args), options | {"kind": spec.kind}
 
 
 def _spellings(spec: DatasetSpec | Items, added: Collection[str]) -> Iterator[str]:

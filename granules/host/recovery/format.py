@@ -5,7 +5,7 @@ position      where its subscriptions started, if its broker is a log
 graph         facts that tell it from another graph; `datasets` has those of each dataset
 program       what stands for its code and globals
 streams       by stage and name, the datasets that it subscribes to
-missing       by stage and name, the datasets that had no mode and were not there
+outputs       the same, for those that it appends to, or that had no mode and were not there
 digests       by stage and name, what stands for each input's records
 calls         the number of the next call to be logged, and those before it that it lacks
 replaced      by stage and name, the outputs that go to a draft
@@ -126,7 +126,8 @@ class Contents:
                 if key not in partitions and not (data := self.shares[key]).held:
                     shares = {n: [tuple(p) for p in share] for n, share in data.shares.items()}
                     partitions[key] = put(Saver(self.names).save(shares))
-        replaced = [key for key, data in self.shares.items() if data.listing.mode == "replace"]
+        directions = {key: data.listing.mode for key, data in self.shares.items()}
+        replaced = [key for key, mode in directions.items() if mode == "replace"]
         content = self.own | rest | {"instances": records, "partitions": partitions}
         pickles = [record[part] for record in records.values() for part in ("engine", "attributes")]
         blobs = {
@@ -135,7 +136,7 @@ class Contents:
         blobs |= {blob for kind in ("reports", "publishes") for _, _, blob in rest[kind][0]}
         return content | {
             "replaced": replaced,
-            "missing": [key for key, data in self.shares.items() if data.listing.mode == "new"],
+            "outputs": [key for key, mode in directions.items() if mode in ("new", "append")],
             "streams": [
                 key
                 for key, data in self.shares.items()
@@ -147,51 +148,44 @@ class Contents:
 
     def fill_in(self, plan: JobPlan, content: Mapping[str, Any] | None) -> JobPlan:
         """Gives a plan the saved instances, and the partitions that their cursors belong to."""
-        position, get = self.own.setdefault("position", plan.position), self.store.get_saved
+        position = self.own.setdefault("position", plan.position)
         if (position is None) != (plan.position is None):
             self.refuse(f"its streams were {'built in' if position is None else 'on a broker'}")
-        for (stage, index), record in content["instances"].items() if content else ():
-            parts = {part: get(record[part]) for part in ("engine", "attributes")}
-            if content and content["number"] <= self.found:
-                parts["added"] = self.added[stage]
-            plan.stages[stage].saved[index] = record | parts
-        for stage, name in content.get("missing", ()) if content and self.finished else ():
-            if plan.stages[stage].datasets[name].listing.mode == "read":
-                self.refuse(f"dataset {name!r} of stage {plan.stages[stage].name!r} was missing")
-        for (stage, name), stored in content["partitions"].items() if content else ():
-            now, saved = plan.stages[stage].datasets[name], load(get(stored), self.names)
-            shares = {n: [Partition(*fields) for fields in share] for n, share in saved.items()}
-            assert content is not None
-            digest, key = content["digests"].get((stage, name)), (stage, name)
-            if (
-                digest is not None
-                and digest == now.listing.digest
-                and _are_alike(shares, now.shares)
-            ):
-                shares = {
-                    n: [
-                        p._replace(name=old.name)
-                        for p, old in zip(now.shares[n], share, strict=True)
-                    ]
-                    for n, share in shares.items()
-                }
-                self.moved.pop(key, None)
-            elif key in self.moved:
-                self.refuse(self.moved[key])
-            elif not now.listing.followed and (change := _change(shares, digest, now)):
-                raise CheckpointError(
-                    f"the input {name!r} of stage {plan.stages[stage].name!r} has changed since "
-                    f"the checkpoint in {self.store.folder}: {change}"
-                )
-            plan.stages[stage].datasets[name] = now._replace(shares=dict(shares))
-        for why in self.moved.values():  # records that came with the job
-            self.refuse(why)
+        if content is not None:
+            self._restore(plan, content)
         self.shares = {
             (number, name): data
             for number, stage in enumerate(plan.stages)
             for name, data in stage.datasets.items()
         }
         return plan._replace(name=self.own["id"], checkpointed=True, position=position)
+
+    def _restore(self, plan: JobPlan, content: Mapping[str, Any]) -> None:
+        get, stages = self.store.get_saved, plan.stages
+        for (stage, index), record in content["instances"].items():
+            parts = {part: get(record[part]) for part in ("engine", "attributes")}
+            added = self.added[stage] if content["number"] <= self.found else []
+            stages[stage].saved[index] = record | parts | {"added": added}
+        for stage, name in content["outputs"] if self.finished else ():
+            if stages[stage].datasets[name].listing.mode == "read":
+                self.refuse(f"dataset {name!r} of stage {stages[stage].name!r} was missing")
+        for (stage, name), stored in content["partitions"].items():
+            now, saved = stages[stage].datasets[name], load(get(stored), self.names)
+            shares = {n: [Partition(*fields) for fields in share] for n, share in saved.items()}
+            digest = content["digests"].get((stage, name))
+            if digest and digest == now.listing.digest and (same := _in_place_of(shares, now)):
+                shares = same
+                self.moved.pop((stage, name), None)
+            elif (stage, name) in self.moved:
+                self.refuse(self.moved[stage, name])
+            elif not now.listing.followed and (change := _change(shares, digest, now)):
+                raise CheckpointError(
+                    f"the input {name!r} of stage {stages[stage].name!r} has changed since "
+                    f"the checkpoint in {self.store.folder}: {change}"
+                )
+            stages[stage].datasets[name] = now._replace(shares=dict(shares))
+        for why in self.moved.values():  # records that came with the job
+            self.refuse(why)
 
 
 def modes(content: Mapping[str, Any]) -> dict[tuple[int, str], str]:
@@ -201,13 +195,25 @@ def modes(content: Mapping[str, Any]) -> dict[tuple[int, str], str]:
         found |= {(stage, name): "read" for name in record["read"]}
         for key in [(stage, name) for name in record["written"]]:
             found[key] = "replace" if key in content["replaced"] else "append"
+    made = [content["datasets"][key] for key in content["outputs"] if found.get(key) == "append"]
+    for key in set(content["outputs"]) - found.keys():
+        arguments, _, options = content["datasets"][key]
+        if any(
+            arguments == other[0] and other[2] | options == options | other[2] for other in made
+        ):
+            found[key] = "append"  # it is there only because another stage has written to it
     return found
 
 
-def _are_alike(old: Shares, new: Shares) -> bool:
-    """Whether the same records have been cut and shared out in the same way."""
-    first, second = ({n: [p.weight for p in s] for n, s in x.items()} for x in (old, new))
-    return first == second
+def _in_place_of(old: Shares, now: DatasetPlan) -> dict[int, list[Partition]] | None:
+    """The present partitions, under the names that cursors know, if they were cut the same way."""
+    first, second = ({n: [p.weight for p in s] for n, s in x.items()} for x in (old, now.shares))
+    if first != second:
+        return None
+    return {
+        n: [new._replace(name=was.name) for new, was in zip(now.shares[n], share, strict=True)]
+        for n, share in old.items()
+    }
 
 
 def _change(shares: Shares, digest: str | None, now: DatasetPlan) -> str | None:

@@ -39,5 +39,5 @@ def from_format_1(old: dict[str, Any], store: Store, names: dict[str, Any]) -> d
         {"position": None}
         | new
         | {"instances": instances, "replaced": [], "publishes": ([], 0), "published": 0}
-        | {"calls": (0, []), "digests": {}, "program": None}
+        | {"calls": (0, []), "digests": {}, "outputs": [], "program": None}
     )

@@ -11,6 +11,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
+from granules.kernel.schedule import Schedule
 from granules.node.data.output import HeldOutput, Refused
 from granules.node.recovery.attributes import Attributes
 from granules.node.rounds import Runner
@@ -129,7 +130,10 @@ class Snapshot:
             state = data, [pickle.PickleBuffer(block) for block in blocks]
             self.kept = record | {"attributes": state}, engine
         if record.get("revived"):  # senders that stay ended will say so again
-            engine |= {"finished": False, "ended edges": [], "next tick": engine["next tick"] or 0}
+            schedule = Schedule(**engine["schedule"]) if engine["schedule"] else instance.life.given
+            delay = 0 if engine["round"] else schedule.delay
+            engine |= {"finished": False, "ended edges": [], "delay": delay}
+            engine["next tick"] = schedule.every and (delay or schedule.every)
             for saved in engine["inlets"].values():
                 saved["ended"] = False
         if engine.get("clock") and not instance.links.settings.virtual:

@@ -149,6 +149,28 @@ def test_a_plugins_refusal_costs_one_write_and_its_outage_none(counts):
     assert Path("lines").read_text().split() == list("01234" if counts else "0134")
 
 
+def test_a_new_output_that_two_stages_share_stays_an_output_for_both(local, scene):
+    def early(ctx):
+        ctx.write("out", ["early"])
+        scene.note("written")
+
+    def submit():
+        graph, bound = Graph(), {"out": dataset("text", "out")}
+        graph.add(early, datasets=bound)
+        late = lambda ctx: ctx.write("out", ["late"])  # noqa: E731
+        graph.add(late, name="late", schedule=Schedule(every=3600, count=1), datasets=bound)
+        return local.submit(graph, checkpoint="saved")
+
+    for _ in range(2):
+        job = submit()
+        scene.wait("written")
+        job.suspend(30)
+    job = submit()
+    job.wake("late")
+    job.result(30)
+    assert Path("out").read_text() == "early\nlate\n"
+
+
 def replace(rt):
     def write(ctx):
         ctx.write("text", [str(ctx.round)])

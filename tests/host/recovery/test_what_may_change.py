@@ -191,6 +191,8 @@ def test_other_bytes_are_refused_whatever_their_size_and_time(local, tmp_path):
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(CheckpointError, match=r"has changed since .* other records"):
         resume(local, data(tmp_path / "old"))
+    with pytest.raises(CheckpointError, match="'kind' of dataset"):
+        resume(local, dataset("jsonl", tmp_path / file))
     os.rename("old", "new")
     with pytest.raises(CheckpointError, match="has other arguments"):
         resume(local, data(tmp_path / "new"))
