@@ -168,8 +168,9 @@ class Supervisor:
                             break
                         run.changed.wait(min(left, 1))
                 if run.error is None and not run.finished:
-                    started = monotonic()
-                    self._try(self._recover if run.loss else self._checkpoint)
+                    started, recovering = monotonic(), run.loss is not None
+                    self._try(self._recover if recovering else self._checkpoint)
+                    started = monotonic() if recovering else started  # which earns it no rest
                     # However short the period, the job gets as much time as its checkpoints take.
                     rested = 2 * monotonic() - started
                     due = max(started + self.options.every, rested)

@@ -102,17 +102,20 @@ def test_a_call_that_no_checkpoint_will_have_raises(local, scene):
 
 def test_restarts_count_only_losses_with_no_progress_between_them(scene):
     def tick(ctx):
-        if ctx.round % 10 == 9 and ctx.round < 30:
-            scene.crash(f"at {ctx.round}")
         ctx.report(ctx.round)
-        if ctx.round == 35:
+        if (losses := len(scene.notes("losses"))) == 3:
+            os._exit(1)
+        if not (seen := scene.notes(f"seen {losses}")):
+            scene.note(f"seen {losses}", str(scene.numbers()[-1]))
+        elif scene.numbers()[-1] > int(seen) + 1:  # a checkpoint has a round of this attempt
+            scene.note("losses")
             os._exit(1)
 
     reports = []
     with Runtime(nodes=1) as rt, pytest.raises(NodeLost, match="used its 1 restarts"):
         saving = scene.checkpoint(0, restarts=1)
-        reports.extend(rt.submit(tick, schedule=Schedule(every=0.03), checkpoint=saving))
-    assert reports == list(range(len(reports))) and scene.notes("at 29")
+        reports.extend(rt.submit(tick, schedule=Schedule(every=0.01), checkpoint=saving))
+    assert reports == list(range(len(reports))) and scene.notes("losses") == "..."
 
 
 def test_now_goes_on_from_the_checkpoint_on_another_clock(local, scene):
