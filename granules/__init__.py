@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.schedule import Schedule, Trigger
-from granules.model.context import Context, Message, Upstream
+from granules.model.context import Context, Group, Message, Upstream
 from granules.model.errors import (
     Cancelled,
     CheckpointError,
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from granules.host.cluster.cores import usable_cores
     from granules.host.job import Job, write_trace
     from granules.host.mapreduce import map_reduce_graph
+    from granules.host.resident import Gang
     from granules.host.runtime import Runtime
     from granules.host.stream import Stream
     from granules.model.checkpoint import Checkpoint
@@ -42,9 +43,11 @@ __all__ = [
     "DatasetError",
     "DatasetSpec",
     "Edge",
+    "Gang",
     "GranulesError",
     "Graph",
     "GraphError",
+    "Group",
     "Job",
     "JobStats",
     "Loading",
@@ -71,6 +74,7 @@ __all__ = [
 _LATE = {
     "Calibration": "granules.costmodel.calibration",
     "Checkpoint": "granules.model.checkpoint",
+    "Gang": "granules.host.resident",
     "Job": "granules.host.job",
     "JobStats": "granules.diagnostics.view",
     "Loading": "granules.costmodel.forecast",

@@ -21,6 +21,7 @@ OTHERS = {
     "_buffer",
     "_asdict",
     "_current_frames",
+    "_getframe",
     "_data",
     "_exit",
     "_fields",

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, Final
 
 from granules.wire.codec import LARGE
-from granules.wire.frames import STEP, pack, unpack
+from granules.wire.frames import GANG, pack, unpack
 
 SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, 256 << 10, 1 << 20, 8 << 20)
 """A value under `LARGE` travels inside the barrier's frame, and any other in one of its own."""
@@ -88,7 +88,7 @@ def alone(ctx: Any) -> dict[str, float]:
 
     commons = [(party, "sync()", None) for party in range(1024)]
     start = perf_counter()
-    frame = pack((STEP, 0, [(0, party, call, common, None) for party, call, common in commons]))
+    frame = pack((GANG, 0, [(0, party, call, common, None) for party, call, common in commons]))
     for _, _, _, _, _ in unpack(frame)[2]:
         pass
     found = {"entry": (perf_counter() - start) / len(commons)}

@@ -38,7 +38,7 @@ class Job:
     def __init__(
         self, run: Run, graph: Graph, engine: Engine, metadata: Mapping[str, Any] | None
     ) -> None:
-        self.id = os.urandom(8).hex()
+        self.id = run.job_id
         self.metadata = dict(metadata or {})
         self._engine, self._stages = engine, graph.stages
         self._numbers = {stage: number for number, stage in enumerate(self._stages)}

@@ -21,6 +21,7 @@ from granules.host.jobs.observers import Audience
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
 from granules.host.mapreduce import Result, map_reduce_graph
+from granules.host.resident import Gang
 from granules.host.startup import MOST_NODES, Engine, Wishes
 from granules.host.stream import Stream
 from granules.kernel.schedule import Schedule, seconds
@@ -28,7 +29,7 @@ from granules.model.errors import GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec
 from granules.plugin.launcher import Launcher
-from granules.wire.recipes import Program
+from granules.wire.recipes import Program, Resident
 
 if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
@@ -285,6 +286,27 @@ class Runtime:
         options.setdefault("name", getattr(fn, "__name__", "bsp"))
         options["schedule"] = Schedule(count=1)
         return self.submit(Program(fn, args), instances=size, gang=True, **options)
+
+    def gang(self, model: object, size: int | None = None, **options: Any) -> Gang:
+        """A resident gang, each of whose members holds a copy of `model`, and has run its `setup`.
+
+        The `options` are those of `submit`, but for a schedule and checkpoints.
+        """
+        if isinstance(model, type):
+            raise GraphError(f"pass an object, {model.__name__}(), and not the class")
+        for name in options.keys() & {"checkpoint", "schedule"}:
+            raise GraphError(f"a resident gang takes no {name}=: use rt.bsp or rt.submit")
+        size = self.cores if size is None else whole_number("size", size)
+        options = {"name": type(model).__name__, **options, "schedule": Schedule(count=1)}
+        job = self.submit(Resident(model), instances=size, gang=True, **options)
+        try:
+            gang = Gang(job, self._engine.runs, self._engine.shares)
+            if hasattr(model, "setup"):
+                gang.call("setup")
+        except BaseException:
+            job.cancel()
+            raise
+        return gang
 
     def map_reduce(
         self,

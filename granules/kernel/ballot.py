@@ -1,19 +1,14 @@
 """A gang's vote between rounds, as one of its nodes takes part in it.
 
-A round's end is a step of the gang's barrier, whose common value is the members' votes. So every
-node reaches the same verdict on the next round, and a member that returns while others wait in
-`sync` shows up as a disagreement. If the verdict is to wait, any node whose votes change opens the
-next ballot.
+A round ends with a step of the gang's barrier, which unites the members' votes. So every node
+reaches the same verdict on the next round. If that is to wait, any node whose votes change opens
+the next ballot.
 """
 
 from collections.abc import Sequence
-from typing import Final
 
-from granules.kernel.barrier import Barrier, Note
+from granules.kernel.barrier import Barrier
 from granules.kernel.life import HELD, RUN, VERDICT, WAIT, Life
-
-RETURNED: Final = "returned"
-"""The call that a ballot stands as, in the barrier."""
 
 
 class Ballot:
@@ -39,21 +34,13 @@ class Ballot:
         """Of a gang that rests: whether this node must open a ballot, or join another's."""
         return self._count(now) != self.cast or self.barrier.awaited()
 
-    def vote(self, now: float) -> list[Note] | None:
-        """Casts the members' votes. Returns all nodes' notes, if that completes the ballot."""
-        if self.between:
-            self.barrier.knock()
+    def vote(self, now: float) -> int | None:
+        """Casts the members' votes. Returns the gang's, if that completes the ballot."""
         self.between, self.cast = True, self._count(now)
-        return self.barrier.enter(RETURNED, self.cast, None)
+        return self.barrier.enter(self.cast)
 
-    def decide(self, notes: Sequence[Note], now: float) -> int | None:
-        """Gives the verdict, to the members too. None means that another node made another call."""
-        votes = 0
-        for note in notes:
-            if note[2] != RETURNED:
-                self.between = False
-                return None
-            votes |= note[3]
+    def decide(self, votes: int, now: float) -> int:
+        """Gives the verdict, to the members too."""
         verdict = VERDICT[votes]
         self.votes, self.ran = votes, verdict == RUN
         if verdict != WAIT:

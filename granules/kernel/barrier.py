@@ -1,138 +1,65 @@
-"""The barrier that ends a superstep, among the nodes that a gang lives on.
+"""Who tells whom in a barrier over frames, and the barrier that unites a gang's votes.
 
-Each node is a party. It enters with a `common` value for all and a parcel for any party, and leaves
-with one note from every party. A party cannot leave a step until all have entered it, so no frame
-is ever more than one step ahead of its receiver, and two inboxes are enough.
+Few parties each tell every other. Many use dissemination: in each of log p hops, a party tells one
+other all that it knows. A party cannot leave a step until all have entered it, so no note is ever
+more than one step ahead of its receiver.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, Final, TypeAlias
+from collections.abc import Callable
+from typing import Final, TypeAlias
 
-Note: TypeAlias = tuple[int, int, Any, Any, Any]
-"""The step, the party it is from, what that party called, its common value and its parcel."""
-
-Send: TypeAlias = Callable[[int, Note], None]
+Note: TypeAlias = tuple[int, int, int]
+"""The step, the hop, and the union of the votes that its sender knows of."""
 
 FEW: Final = 8
 
 
+def hops(size: int) -> list[list[int]]:
+    """For each hop, the distances to the parties that one tells. It hears from as far behind."""
+    if size <= FEW:
+        return [list(range(1, size))]
+    return [[1 << hop] for hop in range((size - 1).bit_length())]
+
+
+def goes_by(distance: int, stride: int, size: int) -> bool:
+    """Whether a parcel for the party `distance` ahead goes to the one `stride` ahead."""
+    return distance == stride if size <= FEW else bool(distance & stride)
+
+
 class Barrier:
-    """For few parties: each sends its note to every other, so the data frames are the barrier."""
-
-    __slots__ = ("early", "inbox", "inside", "me", "others", "send", "size", "step")
-
-    def __init__(self, me: int, size: int, send: Send) -> None:
-        self.me, self.size, self.send = me, size, send
-        self.others = [(me + k) % size for k in range(1, size)]
-        self.step = 0
+    def __init__(self, me: int, size: int, send: Callable[[int, Note], None]) -> None:
+        self.me, self.size, self.send, self.hops = me, size, send, hops(size)
+        self.step = self.hop = self.votes = 0
         self.inside = False
-        self.inbox: list[Note] = []
-        self.early: list[Note] = []
+        self.heard: dict[tuple[int, int], list[int]] = {}  # votes, by step and hop
 
     def awaited(self) -> bool:
         """Whether another party has entered the step that this one has not."""
-        return bool(self.inbox)
+        return bool(self.heard)
 
-    def knock(self) -> None:
-        """This party enters a step that the others may not expect. Here its note tells them."""
-
-    def enter(self, call: Any, common: Any, parcels: Mapping[int, Any] | None) -> list[Note] | None:
-        """Arrives. Returns the notes, in any order, if that completes the step."""
-        step, me, send = self.step, self.me, self.send
-        self.inside = True
-        if parcels:
-            for party in self.others:
-                send(party, (step, me, call, common, parcels.get(party)))
-            return self.receive((step, me, call, common, parcels.get(me)))
-        note = (step, me, call, common, None)
-        for party in self.others:
-            send(party, note)
-        if len(self.inbox) + 1 < self.size:  # as `receive` would, without the call
-            self.inbox.append(note)
-            return None
-        return self.receive(note)
-
-    def receive(self, note: Note) -> list[Note] | None:
-        """Takes a frame. Returns the notes, in any order, if that completes the step."""
-        if note[0] != self.step:
-            self.early.append(note)
-            return None
-        notes = self.inbox
-        notes.append(note)
-        if len(notes) < self.size:
-            return None
-        self.step += 1
-        self.inside, self.inbox, self.early = False, self.early, []
-        return notes
-
-
-class Dissemination(Barrier):
-    """For many parties: log p hops, in each of which a party tells one other all that it knows.
-
-    Parcels go straight to their party. A notice of each follows the hops that spell its distance in
-    binary, so after the last hop a party knows which parcels to wait for.
-
-    A hop's frame is `(step, party, hop, commons, notices)`, and a parcel's has None as its hop.
-    """
-
-    __slots__ = ("commons", "heard", "hop", "hops", "notices", "parcels")
-
-    def __init__(self, me: int, size: int, send: Send) -> None:
-        super().__init__(me, size, send)
-        self.hops = (size - 1).bit_length()
-        self.hop = 0
-        self.commons: dict[int, tuple[Any, Any]] = {}
-        self.notices: list[int] = []  # each names the party that a parcel went to
-        self.parcels: dict[int, Any] = {}
-        self.heard: dict[int, Note] = {}
-
-    def enter(self, call: Any, common: Any, parcels: Mapping[int, Any] | None) -> list[Note] | None:
-        self.inside, self.hop = True, 0
-        self.commons, self.parcels, self.heard = {self.me: (call, common)}, {}, {}
-        self.notices = list(parcels or ())
-        for party, parcel in (parcels or {}).items():
-            if party == self.me:
-                self.parcels[party] = parcel
-            else:
-                self.send(party, (self.step, self.me, None, None, parcel))
+    def enter(self, votes: int) -> int | None:
+        """Arrives. Returns the union of all votes, if that completes the step."""
+        self.inside, self.hop, self.votes = True, 0, votes
         self._tell()
         return self._advance()
 
-    def receive(self, note: Note) -> list[Note] | None:
-        (self.inbox if note[0] == self.step else self.early).append(note)
+    def receive(self, note: Note) -> int | None:
+        """As `enter`, for another party's note."""
+        self.heard.setdefault((note[0], note[1]), []).append(note[2])
         return self._advance() if self.inside else None
 
     def _tell(self) -> None:
-        if self.hop < self.hops:
-            me, size, stride = self.me, self.size, 1 << self.hop
-            going = [party for party in self.notices if (party - me) % size & stride]
-            self.notices = [party for party in self.notices if not (party - me) % size & stride]
-            self.send((me + stride) % size, (self.step, me, self.hop, dict(self.commons), going))
+        for stride in self.hops[self.hop]:
+            self.send((self.me + stride) % self.size, (self.step, self.hop, self.votes))
 
-    def _advance(self) -> list[Note] | None:
-        for note in self.inbox:
-            if note[2] is None:
-                self.parcels[note[1]] = note[4]
-            else:
-                self.heard[note[2]] = note
-        self.inbox.clear()
-        while self.hop in self.heard:
-            _, _, _, commons, notices = self.heard[self.hop]
-            self.commons.update(commons)
-            self.notices += notices
+    def _advance(self) -> int | None:
+        while len(self.heard.get((self.step, self.hop), ())) == len(self.hops[self.hop]):
+            for votes in self.heard.pop((self.step, self.hop), ()):
+                self.votes |= votes
             self.hop += 1
+            if self.hop == len(self.hops):
+                self.step += 1
+                self.inside = False
+                return self.votes
             self._tell()
-        if self.hop < self.hops or len(self.parcels) < len(self.notices):
-            return None
-        step, parcels = self.step, self.parcels
-        notes = [
-            (step, p, call, common, parcels.get(p)) for p, (call, common) in self.commons.items()
-        ]
-        self.step += 1
-        self.inside, self.inbox, self.early = False, self.early, []
-        self.commons, self.parcels, self.heard = {}, {}, {}
-        return notes
-
-
-def barrier(me: int, size: int, send: Send) -> Barrier:
-    return Barrier(me, size, send) if size <= FEW else Dissemination(me, size, send)
+        return None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from granules.kernel.schedule import Schedule, Trigger
 
 if TYPE_CHECKING:
     from numpy.random import Generator
+
+Op: TypeAlias = str | Callable[[Any, Any], Any]
 
 
 class Message(NamedTuple):
@@ -34,18 +36,75 @@ class Upstream(NamedTuple):
 
 
 @runtime_checkable
-class Context(Protocol):
-    """One instance's view of its job. It belongs to the thread that runs the round.
+class Group(Protocol):
+    """A gang's members, or some of them. All must make the same calls in the same order.
 
-    `send` and all that follows it are for a gang, whose members must make the same calls in the
-    same order.
+    An `op` is a function of two values, which is given them whole from left to right, or a name:
+    sum, mean, prod, min, max, any or all. Those work on arrays, tuples and lists by element and on
+    dicts by key, and pair neighbours. Either way the bits do not depend on where members run.
+
+    `out` is an array that is filled and returned, and may be the input.
     """
 
     index: int
-    """This instance's number in its stage."""
+    """This member's number, from 0."""
 
     size: int
-    """The number of instances in its stage."""
+    """The number of members."""
+
+    def send(self, index: int, value: Any) -> None:
+        """Sends a value, as it is now, to a member. The next `sync` delivers it."""
+
+    def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
+        """Ends the superstep. Returns what was sent here, by sender and then in order of sending.
+
+        With `senders`, as `(index, value)` pairs. With `local`, only the members on this machine
+        meet, and only what they sent each other is delivered.
+        """
+
+    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """Swaps values with those members, which must name this one, and waits for no others."""
+
+    def allreduce(self, value: Any, op: Op = "sum", out: Any = None) -> Any:
+        """All members' values, folded into one."""
+
+    def reduce(self, value: Any, op: Op = "sum", root: int = 0) -> Any:
+        """As `allreduce` at the root, and elsewhere None."""
+
+    def reduce_scatter(self, array: Any, op: Op = "sum") -> Any:
+        """This member's part of the `allreduce`, whose first axis is split as by `array_split`."""
+
+    def scan(self, value: Any, op: Op = "sum", exclusive: bool = False) -> Any:
+        """The values up to this one, folded from the left. `exclusive` gives the first None."""
+
+    def broadcast(self, value: Any = None, root: int = 0, out: Any = None) -> Any:
+        """The root's value."""
+
+    def allgather(self, value: Any, out: Any = None) -> Any:
+        """A list of all members' values, in index order. `out` has one more axis, by member."""
+
+    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
+        """At the root, all members' values in index order. Elsewhere None."""
+
+    def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
+        """This member's item of the root's `values`."""
+
+    def alltoall(self, values: Iterable[Any], out: Any = None) -> Any:
+        """Sends item i to member i, and returns one item from each, as `allgather` does."""
+
+    def split(self, color: Any, key: Any = None) -> Group | None:
+        """The members that gave an equal `color`, in the order of their keys. None gives None."""
+
+    def shared(self, shape: Any, dtype: Any = float) -> Any:
+        """One zeroed, writable array for this machine's members. A `sync` orders their writes."""
+
+
+@runtime_checkable
+class Context(Group, Protocol):
+    """One instance's view of its job. It belongs to the thread that runs the round.
+
+    `index` and `size` are of its stage. The calls of a `Group` are for a gang.
+    """
 
     node: int
     """The number of its node."""
@@ -121,35 +180,3 @@ class Context(Protocol):
 
     def reschedule(self, schedule: Schedule) -> None:
         """Replaces the schedule after this round or call: count, delay and period start then."""
-
-    def send(self, index: int, value: Any) -> None:
-        """Sends a value, as it is now, to a member. The next `sync` delivers it."""
-
-    def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
-        """Ends the superstep. Returns what was sent here, by sender and then in order of sending.
-
-        With `senders`, as `(index, value)` pairs. With `local`, only the members on this machine
-        meet, and only what they sent each other is delivered.
-        """
-
-    def allreduce(self, value: Any, op: str | Callable[[Any, Any], Any] = "sum") -> Any:
-        """All members' values, folded in a fixed order, so that every member gets the same bits.
-
-        A named `op` (sum, prod, min, max, any, all) works on arrays, tuples and lists element by
-        element, and pairs neighbours. A function of two values is given them whole, left to right.
-        """
-
-    def broadcast(self, value: Any = None, root: int = 0) -> Any:
-        """The root's value."""
-
-    def allgather(self, value: Any) -> list[Any]:
-        """All members' values, in index order."""
-
-    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
-        """At the root, all members' values in index order. Elsewhere None."""
-
-    def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
-        """This member's item of the root's `values`."""
-
-    def alltoall(self, values: Iterable[Any]) -> list[Any]:
-        """Sends item i to member i, and returns one item from each, in index order."""

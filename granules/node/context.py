@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from granules.kernel.ballot import Ballot
 from granules.kernel.credit import Inlet
 from granules.kernel.life import TRIGGER
 from granules.kernel.mailbox import Taken
@@ -20,8 +21,10 @@ from granules.node.data.bindings import Bindings
 from granules.node.data.retries import Tracked
 from granules.node.edges.duplicates import SeenIds
 from granules.node.edges.port import EdgePort
-from granules.node.gang.collectives import Collectives
+from granules.node.gang.group import Group
+from granules.node.gang.resident import Server
 from granules.node.instance import Instance
+from granules.node.services.console import Console
 from granules.wire.codec import ENVELOPE, LARGE, PLAIN, decode, encode, freeze
 from granules.wire.frames import HOST
 from granules.wire.plan import REPORT_WINDOW
@@ -31,14 +34,15 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 
-class TaskContext(Collectives):
+class TaskContext(Group):
     __slots__ = (
-        "_box", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked", "aside", "emit", "node",
-        "ports", "reports",
+        "_box", "_console", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked", "aside",
+        "emit", "lock", "node", "ports", "reports",
     )  # fmt: skip
 
-    def __init__(self, instance: Instance, data: Bindings) -> None:
-        super().__init__(instance)
+    def __init__(self, instance: Instance, data: Bindings, console: Console) -> None:
+        super().__init__(instance, instance.index, instance.size)
+        self.lock, self._console = instance.links.lock, console
         self.node: int = instance.links.number
         self.ports: dict[str, EdgePort] = {}
         self.reports = EdgePort(instance, "reports", "same")
@@ -216,6 +220,14 @@ class TaskContext(Collectives):
             raise GraphError(f"reschedule takes a Schedule, not {schedule!r}")
         self.instance.life.reschedule(schedule)
 
+    @property
+    def ballot(self) -> Ballot | None:
+        return self.seat.gang.ballot if self.seat else None
+
+    def serve_calls(self, model: Any) -> None:
+        assert self.seat is not None
+        Server(self.seat, self, model, self._console).serve()
+
     def exits(self, to_host: bool = False) -> list[EdgePort]:
         """All its ports, or those that lead to the host."""
         own = filter(None, [self.reports, self._data.publisher.port])
@@ -250,7 +262,7 @@ class TaskContext(Collectives):
         return {
             "rng": self._rng and self._rng.bit_generator.state,
             "ids": self._seen and self._seen.all(),
-            "letters": self.seat.unsent() if self.seat else [],
+            "letters": self.unsent(),
             "ended edges": [name for name, port in self.ports.items() if port.outlets[0].ended],
         }
 
@@ -258,9 +270,7 @@ class TaskContext(Collectives):
         self._seen = SeenIds(saved["ids"]) if saved["ids"] else None
         if saved["rng"]:
             self.rng.bit_generator.state = saved["rng"]
-        for to, value in saved["letters"]:
-            assert self.seat is not None
-            self.seat.outbox.append(self.seat.letter(to, value))
+        self.resend(saved["letters"])
 
     def _take(self, edge: str | None, limit: int | None) -> Taken:
         instance, box = self.instance, self._box

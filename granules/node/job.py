@@ -57,7 +57,7 @@ class NodeJob(Scope):
             for stage, members in zip(plan.stages, self.stages, strict=True)
             if stage.gang and members
         ]
-        for seat in (seat for gang in self.gangs for seat in gang.seats):
+        for seat in (seat for gang in self.gangs for seat in gang.seats.values()):
             self.stages[seat.member.number][seat.member.index].ctx.seat = seat
         for stages, cycle in zip(plan.cycles, wiring.cycles, strict=True):
             for member in (member for stage in stages for member in self.stages[stage].values()):
@@ -70,7 +70,7 @@ class NodeJob(Scope):
         links = self.links
         links.inlets.update({inlet.id: inlet for inlet in self.wiring.inlets})
         links.outlets.update({outlet.id: outlet for outlet in self.outlets})
-        links.steps.update({gang.id: gang.receive for gang in self.gangs})
+        links.gangs.update({gang.id: gang.receive for gang in self.gangs})
         for instance in self.instances:
             for source in instance.data.sources.values():
                 source.open()
@@ -85,8 +85,8 @@ class NodeJob(Scope):
         for outlet in self.outlets:
             del links.outlets[outlet.id]
         for gang in self.gangs:
-            del links.steps[gang.id]
-            gang.bulk.clear()
+            del links.gangs[gang.id]
+            gang.clear()
         links.pool.timers.forget(self.id)
         links.virtual.timers.forget(self.id)
         for instance in filter(Runner.is_over, self.instances):
@@ -104,6 +104,8 @@ class NodeJob(Scope):
     def stop(self) -> None:
         for instance in self.instances:
             instance.stop()
+        for gang in self.gangs:
+            gang.ring()
         self.stopped = True
         self._tell_progress()
 
@@ -131,6 +133,8 @@ class NodeJob(Scope):
             self.cancelled = True
             for instance in self.instances:
                 instance.cancel()
+            for gang in self.gangs:
+                gang.halt()
             self.rested()
             if self.alive:
                 self.links.pool.at(monotonic() + GRACE, self._abandon, self.id)
@@ -179,8 +183,10 @@ class NodeJob(Scope):
                 return None
         outlets, inlets = self.wiring.outlets, self.wiring.inlets
         sent, received = traffic(outlets, inlets)
-        sent += sum(gang.sent for gang in self.gangs) + sum(i.returned + i.refused for i in inlets)
-        received += sum(g.received for g in self.gangs) + sum(
+        sent += sum(gang.sent + gang.moves for gang in self.gangs) + sum(
+            i.returned + i.refused for i in inlets
+        )
+        received += sum(g.received + g.moves for g in self.gangs) + sum(
             o.returned + o.closed for o in outlets
         )
         return (sent, received), waits[:5]
@@ -233,6 +239,8 @@ class NodeJob(Scope):
 def _cause(instance: Runner) -> object:
     if instance.work is not None:
         blocked = instance.waits_for is not None and instance.worker.blocked
+        if (seat := instance.ctx.seat) and seat.ready and (seat.idle or seat.ready()):
+            return None
         return instance.waits_for if blocked else None
     return next((port for port in instance.ctx.exits() if port.held), None)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeAlias
 
-from granules.kernel.barrier import Note
 from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.node.clock import VirtualClock
@@ -17,10 +16,10 @@ from granules.wire.frames import (
     DATA,
     ENDED,
     FORMAT,
+    GANG,
     HOST,
     QUIT,
     REFUSED,
-    STEP,
     SUSPECT,
     Frame,
     dumps,
@@ -44,7 +43,7 @@ class Links:
         self.unsent: deque[Outlet] = deque()  # outlets with messages that wait for their batch
         self.inlets: dict[int, Inlet] = {}
         self.outlets: dict[int, Outlet] = {}
-        self.steps: dict[int, Callable[[Note], None]] = {}  # by gang
+        self.gangs: dict[int, Callable[[int, Any, Sequence[Any]], None]] = {}
         self.clock: Callable[[], float] = monotonic  # that schedules follow
         self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
         self.virtual = VirtualClock(self.pool)
@@ -52,6 +51,7 @@ class Links:
             self.clock, self.at = self.virtual.read, self.virtual.timers.add
         self.handlers: dict[int, Handler] = {
             DATA: self._on_data,
+            GANG: self._on_gang,
             CREDIT: self._on_credit,
             ENDED: self._on_ended,
             REFUSED: self._on_refused,
@@ -80,10 +80,7 @@ class Links:
         for rank, data, buffers in arrivals:
             if data is not None:
                 frame = unpack(data)
-                if frame[0] != STEP:
-                    self.handlers[frame[0]](frame, buffers)
-                elif (receive := self.steps.get(frame[1])) is not None:
-                    receive(frame[2])
+                self.handlers[frame[0]](frame, buffers)
             elif rank == HOST:
                 self.send(self.rank, (QUIT,))
             else:
@@ -126,6 +123,10 @@ class Links:
             inlet.owner.deliver(inlet, values, size, buffers)
         elif type(channel) is not int:
             self.on_named(frame, buffers)
+
+    def _on_gang(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        if (receive := self.gangs.get(frame[1])) is not None:
+            receive(frame[2], frame[3], buffers)
 
     def _on_credit(self, frame: Frame, buffers: Sequence[Any]) -> None:
         if (outlet := self.outlets.get(frame[1])) is not None:

@@ -79,7 +79,6 @@ class Node:
         links.on(frames.GREET, lambda frame, _: self.say_hello())
         links.on(frames.PEERS, self._on_peers)
         links.on(frames.ASK, self._on_ask)
-        links.on(frames.BULK, self._on_bulk)
         links.on(frames.FORGET, self._on_forget)
         links.on(frames.PING, self._on_ping)
         links.on(frames.SHARE, self._on_share)
@@ -93,11 +92,6 @@ class Node:
     def _for_job(self, act: Any, frame: Frame, _: Sequence[Any]) -> None:
         if (job := self.jobs.get(frame[1])) is not None:
             act(job, *frame[2:])
-
-    def _on_bulk(self, frame: Frame, buffers: Sequence[Any]) -> None:
-        _, id, number, key, onward = frame
-        if (job := self.jobs.get(id)) is not None:
-            next(gang for gang in job.gangs if gang.id == number).receive_bulk(key, onward, buffers)
 
     def _on_quit(self, frame: Frame, _: Sequence[Any]) -> None:
         for job in self.jobs.values():

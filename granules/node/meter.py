@@ -33,29 +33,51 @@ class Meter:
         self.held_since = inf
 
 
+class Totals:
+    __slots__ = ("h", "wait", "work")
+
+    def __init__(self) -> None:
+        self.work = self.wait = 0.0
+        self.h = 0
+
+
 class Steps:
     """A gang's supersteps on one node, each as when it began, its work `w`, the wait that ended it,
     and `h`: the most bytes that one member sent or received. Past `MOST_STEPS`, only totals grow.
     """
 
-    __slots__ = ("began", "count", "entered", "h", "kept", "moved", "rest")
+    __slots__ = ("began", "count", "entered", "inside", "kept", "members", "moved", "rest")
 
-    def __init__(self) -> None:
+    def __init__(self, members: int) -> None:
         self.kept: list[tuple[float, float, float, int]] = []
         self.count = 0  # of those not kept
-        self.rest = [0.0, 0.0, 0.0]  # their work, wait and bytes
+        self.rest = Totals()
         self.began = self.entered = 0.0
-        self.moved = 0.0  # time spent sending large values ahead, which is no work
-        self.h = 0
+        self.moved = 0.0  # time spent on exchanges inside the step, which is no work
+        self.members, self.inside = members, 0
 
-    def end(self, now: float) -> None:
-        work, wait = self.entered - self.began - self.moved, now - self.entered + self.moved
+    def begin(self, now: float) -> None:
+        self.began, self.moved, self.inside = now, 0.0, 0
+
+    def enter(self, now: float) -> None:
+        self.entered = now
+        self.inside += 1
+
+    def move(self, seconds: float) -> None:
+        self.moved += seconds / self.members
+
+    def leave(self, now: float, h: int) -> None:
+        """The first of the node's members to leave ends the step."""
+        if self.inside < self.members:
+            return
+        work = max(self.entered - self.began - self.moved, 0.0)
+        wait = now - self.began - work
         if len(self.kept) < MOST_STEPS:
-            self.kept.append((self.began, work, wait, self.h))
+            self.kept.append((self.began, work, wait, h))
         else:
             self.count += 1
             rest = self.rest
-            rest[0] += work
-            rest[1] += wait
-            rest[2] += self.h
-        self.began, self.moved, self.h = now, 0.0, 0
+            rest.work += work
+            rest.wait += wait
+            rest.h += h
+        self.began, self.moved, self.inside = now, 0.0, 0

@@ -32,6 +32,7 @@ from granules.wire.plan import Settings
 from granules.wire.threads import start_afresh
 
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
+GANG_SPIN: Final = 500e-6  # in a collective, where each sleep delays all members
 YIELD_AFTER: Final = 20e-6  # by then the peer may be waiting for this very core
 HOGGED: Final = 0.001  # a yield that takes this long went to a process that computes
 SHY: Final = 0.05  # for this long after that, sleeping gets the core back sooner
@@ -119,11 +120,31 @@ class Pool:
         if me.blocked and self.running == 1 and not self.ready:
             self._spin(me)
         if me.blocked:
-            me.away = True
-            self.running -= 1
-            self._rest(me)
+            self.sleep(me)
         elif self.ready:
             self.fill()
+
+    def spin(self, me: Worker, holds: Callable[[], bool], on_board: bool) -> bool:
+        """The first half of a `wait`, which also ends if `holds`. Says whether it has ended."""
+        me.blocked = True
+        if self.running == 1 and not self.ready:
+            self._spin(me, holds if on_board else None, GANG_SPIN)
+        return not me.blocked
+
+    def sleep(self, me: Worker) -> None:
+        """The second half, in which it has no slot."""
+        me.away = True
+        self.running -= 1
+        self._rest(me)
+
+    def give_way(self, me: Worker) -> None:
+        """A round that need not wait sends what is pending, and lets what is queued have a turn."""
+        self.flush()
+        self.poll()
+        self.fill()
+        if self.ready:
+            self.ready.append(me)
+            self.sleep(me)
 
     def resume(self, worker: Worker) -> None:
         if worker.blocked:
@@ -290,7 +311,9 @@ class Pool:
             if ready and self.running < self.limit:
                 self.fill()
 
-    def _spin(self, me: Worker) -> None:
+    def _spin(
+        self, me: Worker, holds: Callable[[], bool] | None = None, limit: float = SPIN
+    ) -> None:
         """Polls for a moment, until `me` is resumed or something is queued."""
         now = start = monotonic()
         if self.skips or not self.spins or now < self.hogged_until:
@@ -304,12 +327,14 @@ class Pool:
                 timers.fire(now)
             elif arrivals := poll():
                 self.dispatch(arrivals)
+            if holds is not None and holds():
+                me.blocked = False
             if ready or not me.blocked or self.closing:
                 self.misses = 0
                 return
             now = monotonic()
             if self.crowded or now - start > YIELD_AFTER:
-                if now - start > (HOGGED if self.crowded else SPIN):
+                if now - start > (HOGGED if self.crowded else limit):
                     break
                 os.sched_yield()
                 if monotonic() - now > HOGGED:

@@ -43,7 +43,7 @@ class Runner(Instance):
         super().__init__(job, number, index, task)
         self.run: Callable[[Context], object] = task.run if isinstance(task, Task) else task
         self.console, self.data = console, Bindings(self, datasets, broker)
-        self.ctx = TaskContext(self, self.data)
+        self.ctx = TaskContext(self, self.data, console)
         self.after_setup: Callable[[], None] | None = None
         self.failures, self.was_set_up = 0, False
 
@@ -94,6 +94,7 @@ class Runner(Instance):
         self.after_setup, self.plan = None, self.plan._replace(task=b"", datasets={})
         self.data.sources.clear()
         self.data.outputs.clear()
+        self.ctx.leave_gang()
         self.calls.clear()
 
     def serve_calls(self) -> None:

@@ -44,14 +44,17 @@ def counters(
         "datasets": [
             (i.number, name, *_dataset(i, name)) for i in instances for name in i.plan.datasets
         ],
-        "gangs": [  # copies, as they are encoded once the node's lock has been let go
-            (gang.seats[0].member.number, gang.steps.kept[:], gang.steps.count, gang.steps.rest[:])
-            for gang in gangs
-        ],
+        "gangs": [_gang(gang) for gang in gangs],
         "spans": (job.spans or [] if spans else [])
         + [(i.number, i.index, *span, now) for i, span in begun if span],
         "spans_cut": len(job.spans or ()) >= MOST_SPANS,
     }
+
+
+def _gang(gang: Gang) -> tuple[Any, ...]:
+    """Its list is a copy, as it is encoded once the node's lock has been let go."""
+    steps, stage = gang.steps, next(iter(gang.seats.values())).member.number
+    return stage, steps.kept[:], steps.count, (steps.rest.work, steps.rest.wait, steps.rest.h)
 
 
 def _dataset(instance: Runner, name: str) -> tuple[Any, ...]:

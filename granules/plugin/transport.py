@@ -3,7 +3,7 @@
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 Arrival: TypeAlias = tuple[int, bytes | None, Sequence[Any]]
@@ -36,6 +36,15 @@ class Transport(ABC):
         `timeout` is how long a silent link may last.
         """
         return {}
+
+    @staticmethod
+    def board(address: Any) -> Hashable:
+        """Ranks whose addresses give one value, other than None, can share a gang's board.
+
+        That needs a `Segment` which one of them sends to another to arrive as the same memory.
+        Their members then meet there, and frames only wake those that sleep.
+        """
+        return None
 
     def __init__(self, rank: int) -> None:
         self.rank = rank

@@ -33,9 +33,16 @@ CREDIT: Final = 1  # channel, bytes returned in all
 ENDED: Final = 2  # channel: the sender has no more
 REFUSED: Final = 3  # channel: the receiver has finished
 
-# Between the nodes of a gang.
-STEP: Final = 4  # gang, a note of the barrier
-BULK: Final = 5  # job, gang, key, ranks to pass it on to; the buffers of a value that a note names
+# For a gang.
+GANG: Final = 4  # gang, one of the kinds below, a body
+BALLOT: Final = 0  # a note of the barrier
+LETTER: Final = 1  # its lane, which ends with the receiver; an encoded value, with any buffers
+BELL: Final = 2  # a member here that sleeps on a board should look again
+WANT: Final = 3  # a segment's key, size and ranks: make it, unless that has been done
+SEGMENT: Final = 4  # its key, and why it could not be made or else the segment as a buffer
+REQUEST: Final = 5  # from the host: the epoch, tickets by member, a method, encoded arguments
+ABORT: Final = 6  # from the host: a resident gang's call has failed
+LOOK: Final = 7  # from the host: send STANDING
 
 # From the host.
 PEERS: Final = 6  # pickled addresses, by rank
@@ -57,7 +64,8 @@ ANSWER: Final = 19  # ticket, whether it succeeded, encoded result or failure
 COUNTS: Final = 20  # job, cycle, (sent, received)
 PONG: Final = 21  # by job: None if it can move here, else (sent, received) and what waits
 FAILED: Final = 22  # job, failure
-DISAGREED: Final = 23  # job, stage, a description by call
+STALLED: Final = 23  # job, gang: a member has waited long
+STANDING: Final = 5  # job, gang, its counts or None, where its members stand
 DONE: Final = 24  # job, its counters, the rounds that were abandoned
 SUSPECT: Final = 25  # rank: the link to it broke
 

@@ -128,6 +128,7 @@ class JobPlan(NamedTuple):
     edges: list[EdgePlan]
     cycles: list[frozenset[int]]
     machines: dict[int, str]  # by rank
+    islands: dict[int, int]  # by rank, the first of those that it can share a board with
     traced: bool
     name: str  # which the job keeps through recoveries
     checkpointed: bool

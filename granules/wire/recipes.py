@@ -73,3 +73,13 @@ class Program:
         returned = self.__wrapped__(ctx, *self.args)
         ctx.aside = False
         ctx.report((ctx.index, returned))
+
+
+class Resident:
+    """One member of `rt.gang`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(self, ctx: Any) -> None:
+        ctx.serve_calls(self.model)

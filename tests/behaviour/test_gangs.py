@@ -188,7 +188,7 @@ def test_members_that_disagree_fail_the_job_with_both_call_sites(rt, odd, named,
     [
         (lambda ctx: ctx.send(2, 0), "no member"),
         (lambda ctx: ctx.alltoall([1]), "a value for each"),
-        (lambda ctx: ctx.allreduce(1, op="mean"), "unknown op"),
+        (lambda ctx: ctx.allreduce(1, op="median"), "unknown op"),
         (lambda ctx: ctx.allreduce(np.ones(ctx.index + 1)), "shapes"),
     ],
 )

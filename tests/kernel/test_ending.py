@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from granules.kernel.ballot import Ballot
-from granules.kernel.barrier import barrier
+from granules.kernel.barrier import Barrier
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
 from granules.kernel.ending import Census, Cycle, cycles
 from granules.kernel.life import LACKS, RUN, STOP, TIMER, Life
@@ -74,7 +74,7 @@ class Actor:
             other = members[party]
             self.world.net.send(self.node, other.node, partial(other.hear, note))
 
-        self.ballot = Ballot([self.life], barrier(members.index(self), len(members), send))
+        self.ballot = Ballot([self.life], Barrier(members.index(self), len(members), send))
 
     def hear(self, note):
         self.decide(self.ballot.barrier.receive(note))
@@ -82,8 +82,9 @@ class Actor:
     def vote(self):
         self.decide(self.ballot.vote(self.world.now))
 
-    def decide(self, notes):
-        assert not notes or self.ballot.decide(notes, self.world.now) is not None
+    def decide(self, votes):
+        if votes is not None:
+            self.ballot.decide(votes, self.world.now)
 
     def move(self):
         """What it can do next, if anything."""

@@ -20,6 +20,10 @@ class InprocTransport(Transport):
     level = "inproc"
     launcher = "thread"
 
+    @staticmethod
+    def board(address: Any) -> str | None:
+        return "this process"
+
     def __init__(self, rank: int) -> None:
         super().__init__(rank)
         self.address = os.urandom(16)

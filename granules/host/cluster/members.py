@@ -45,6 +45,7 @@ class Peer:
     def __init__(self, settings: Settings, handle: NodeHandle) -> None:
         self.number, self.rank, self.handle = settings.number, settings.rank, handle
         self.settings = settings
+        self.island = self.rank
         self.called = self.dying = False
         self.awaited = True  # a further try, after one that failed, keeps nobody waiting
         self.address: bytes | None = None
@@ -76,6 +77,7 @@ class Cluster(Pump):
         }
         self.on_joined: list[Callable[[int], None]] = []
         self.on_lost: list[Callable[[int, NodeLost], None]] = []
+        self.islands: dict[object, int] = {}
         self.has_work: Callable[[], bool] = lambda: False
 
     def start(self) -> None:
@@ -260,6 +262,12 @@ class Cluster(Pump):
             peer.settings = self.settings[peer.number] = peer.settings._replace(machine=machine)
         address = pickle.loads(frame[1])
         self.transport.connect(rank, address)
+        board = self.transport.board(address)
+        peer.island = (
+            self.islands.setdefault((peer.settings.machine, board), rank)
+            if board is not None
+            else rank
+        )
         known = {r: pickle.loads(p.address) for r, p in self.peers.items() if p.address}
         for other in known:
             news = known if other == rank else {rank: address}

@@ -121,6 +121,7 @@ class Planner:
         with cluster.lock:
             if not cluster.peers.keys() >= set(ranks):
                 raise NodeLost("a node was lost a moment ago")
+            islands = {rank: cluster.peers[rank].island for rank in ranks}
             nodes = [cluster.peers[rank].settings for rank in ranks]
             load = runs.load.copy()
             placed = [
@@ -150,6 +151,7 @@ class Planner:
             edges,
             self._cycles(self.edges),
             {n.rank: n.machine for n in nodes},
+            islands,
             self.traced,
             os.urandom(8).hex(),
             False,

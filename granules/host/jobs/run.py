@@ -6,6 +6,7 @@ Its methods are called with the cluster's lock held, but for those that say othe
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.jobs.draining import Drain, Subscribers
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.reports import Reports
+from granules.host.jobs.stalls import Sites, Stall
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.plugin.broker import Lease
@@ -55,6 +57,8 @@ class Run:
         self.feeds: set[tuple[int, int]] = set()  # stages that publish to stages of its own
         self.subscribed = self.concluding = self.warned = False
         self.error: GranulesError | Failure | None = None
+        self.on_disagreement: Callable[[TaskError], None] | None = None  # if not to fail
+        self.job_id = os.urandom(8).hex()
         self.abandoned: list[str] = []
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
         self.submitted, self.started = time(), 0.0
@@ -78,7 +82,7 @@ class Run:
         self.standstill = Census(self.working, waves=3)
         self.drain = Drain(plan, self.working)
         self.waits: dict[int, list[str]] = {}
-        self.sites: dict[str, dict[str, str]] = {}
+        self.stalls: dict[int, tuple[str, Stall]] = {}
         self.runs.add(self)
 
     def detach(self) -> None:
@@ -225,11 +229,18 @@ class Run:
     def on_failed(self, rank: int, failure: Failure) -> None:
         self.fail(failure)
 
-    def on_disagreed(self, rank: int, stage: str, sites: dict[str, str]) -> None:
-        known = self.sites[stage] = sites | self.sites.get(stage, {})
-        if len(known) > 1:
-            both = ", but ".join(sorted(known.values()))
-            self.fail(TaskError(f"the members of gang {stage!r} disagree: {both}", stage))
+    def on_stalled(self, rank: int, gang: int) -> None:
+        if gang not in self.stalls:
+            stage = next(stage for stage in self.plan.stages if stage.first == gang)
+            look = partial(self.cluster.send, frame=(frames.GANG, gang, frames.LOOK, None))
+            self.stalls[gang] = stage.name, Stall(stage.ranks, look)
+        self.stalls[gang][1].suspect()
+
+    def on_standing(self, rank: int, gang: int, counts: Any, sites: Sites) -> None:
+        name, stall = self.stalls[gang]
+        if places := stall.hear(rank, counts, sites):
+            error = TaskError(f"the members of gang {name!r} disagree: {places}", name)
+            (self.on_disagreement or self.fail)(error)
 
     def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:
         self.abandoned += abandoned
@@ -383,7 +394,8 @@ class Runs:
         for kind, method in [
             (frames.COUNTS, "on_counts"),
             (frames.FAILED, "on_failed"),
-            (frames.DISAGREED, "on_disagreed"),
+            (frames.STALLED, "on_stalled"),
+            (frames.STANDING, "on_standing"),
             (frames.PUBLISHES, "on_publishes"),
             (frames.DRAINING, "on_draining"),
             (frames.DONE, "on_done"),

@@ -1,305 +1,345 @@
-"""The members of a gang that live on one node.
+"""A gang on one node: its members' waits, the letters between them, and its ballots.
 
-They meet here, in memory, and the last to arrive enters the barrier for all.
+Members that disagree wait for each other for ever. So a node whose member has waited a while says
+so, and the host counts, as it does for a cycle, whether the whole gang has come to a standstill.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import itemgetter
-from typing import Any, Final, TypeAlias
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, Final
 
-from granules.kernel.ballot import RETURNED, Ballot
-from granules.kernel.barrier import Barrier, Note, barrier
+from granules.kernel.ballot import Ballot
+from granules.kernel.barrier import Barrier, Note
 from granules.kernel.life import LACKS, WAIT
-from granules.kernel.tiers import Tiered
-from granules.node.gang.call_sites import site
+from granules.model.errors import GranulesError
+from granules.node.gang.call_sites import called, returned
 from granules.node.instance import Instance
 from granules.node.meter import Steps
-from granules.wire.codec import ATTACHED, ELSEWHERE, Encoded, decode, detach, encode
-from granules.wire.frames import BULK, DISAGREED, FORMAT, HOST, STEP, dumps
+from granules.plugin.transport import Segment
+from granules.wire.codec import attach, copy
+from granules.wire.frames import (
+    ABORT,
+    BALLOT,
+    GANG,
+    HOST,
+    LETTER,
+    LOOK,
+    REQUEST,
+    SEGMENT,
+    STALLED,
+    STANDING,
+    WANT,
+)
 
-LOCAL: Final = "local=True)"
-"""How a call ends that the members of one machine make among themselves."""
-_first = itemgetter(0)
+HALTED: Final = -2
+"""The epoch of a gang whose job is cancelled, or whose call has failed."""
 
-Letter: TypeAlias = tuple[int, int, Any]
-"""The receiver, the size and the encoded value."""
+ATTEND: Final = 200e-6  # how often a member that never waits serves the node's other work
+FIRST_ALARM: Final = 0.02
+LONGEST_ALARM: Final = 1.0
+
+
+class Aborted(GranulesError):
+    """Another member has failed in this call of a resident gang."""
 
 
 class Seat:
-    """What one member brings to a step, and what it takes away."""
-
-    __slots__ = ("call", "common", "gang", "got", "large", "letters", "member", "outbox", "shared")
+    """One member. It is used by that member's thread, without the node's lock."""
 
     def __init__(self, gang: Gang, member: Instance) -> None:
-        self.gang, self.member = gang, member
-        self.call = RETURNED
-        self.common: list[tuple[Any, Any]] | None = None
-        self.shared = 0  # the bytes of `common`
-        self.letters: Sequence[Letter] | None = None
-        self.outbox: list[Letter] = []  # for the next `sync`
-        self.got: list[tuple[int, Any]] = []  # by sender
-        self.large: dict[Any, Any] = {}  # with checkpoints, the outbox's values that went ahead
+        self.gang, self.member, self.links, self.index = gang, member, gang.links, member.index
+        self.call = ""  # that it is in
+        self.within: Any = None  # the group of that call
+        self.ready: Callable[[], bool] | None = None  # what it waits for
+        self.frame: Any = None  # of the task's code, while it waits
+        self.idle = False  # it has returned, from its round or from a resident gang's call
+        self.sent = self.received = 0  # bytes, in this superstep
+        self.serial = self.epoch = 0
+        self.requests: deque[tuple[int, str, Any]] = deque()  # to a resident gang
+        self.method: Any = None  # that the last of those ran
+        self.attend_at = 0.0
 
-    def letter(self, to: int, value: Any) -> Letter:
-        """It is called without the node's lock."""
-        encoded = encode(value)
-        if not encoded[2]:
-            return to, encoded[1], encoded[0]
-        with self.member.links.lock:
-            self.member.check_live()
-            stand_in = self.gang.stow(encoded, to)
-        if self.member.job.plan.checkpointed:  # its `sync` may be in a later round
-            self.large = self.large if self.outbox else {}
-            self.large[stand_in[2]] = detach(encoded)
-        return to, encoded[1], stand_in
+    def enter(self, call: str, within: Any, whole: bool) -> float:
+        """A call begins, which ends a superstep if the `whole` gang makes it."""
+        links = self.links
+        self.call, self.within = call, within
+        now: float = links.clock()
+        if now > self.attend_at or links.unsent:
+            self.attend_at = now + ATTEND
+            with links.lock:
+                links.pool.give_way(self.member.worker)
+        if whole:
+            self.gang.steps.enter(now)
+        return now
 
-    def unsent(self) -> list[tuple[int, Any]]:
-        """The outbox's values, for a checkpoint."""
-        return [(to, decode(self.large[v[2]] if _is_bulk(v) else v)) for to, _, v in self.outbox]
+    def leave(self, entered: float, whole: bool) -> None:
+        now: float = self.links.clock()
+        self.member.meter.synced += now - entered
+        if whole:
+            self.gang.steps.leave(now, max(self.sent, self.received))
+            self.sent = self.received = 0
+        else:
+            self.gang.steps.move(now - entered)
 
+    def check_live(self) -> None:
+        self.member.check_live()
+        if self.gang.epoch == HALTED and not self.idle:
+            raise Aborted("another member has failed")
 
-def _is_bulk(value: Any) -> bool:
-    return type(value) is tuple and value[0] == ELSEWHERE
+    def wait(self, ready: Callable[[], bool], doze: Callable[[int], None] | None = None) -> None:
+        """Waits, without its slot if that is wanted, until `ready`.
+
+        A frame or a neighbour resumes it, or else `doze(1)` asks a board for a bell.
+        """
+        member, gang, pool = self.member, self.gang, self.links.pool
+        worker = member.worker
+        with pool.lock:
+            self.ready, self.frame = ready, sys._getframe()
+            member.waits_for, member.waits_since = self.call, self.links.clock()
+            gang.moves += 1
+            try:
+                while not ready():
+                    self.check_live()
+                    if not pool.spin(worker, ready, doze is not None):
+                        self._sleep(ready, doze)
+            finally:
+                self.ready = self.frame = member.waits_for = None
+                worker.blocked = False
+            pool.fill()
+
+    def post(self, lane: Any, to: int, value: Any, buffers: Sequence[Any] = ()) -> None:
+        """Sends an encoded value to a member, on a lane that keeps their order."""
+        with self.links.lock:
+            self.check_live()
+            self.gang.send(
+                self.gang.plan.ranks[to],
+                LETTER,
+                ((self.epoch, lane, self.index, to), value),
+                buffers,
+            )
+            self.links.pool.fill()
+
+    def take(self, lane: Any, sender: int) -> Any:
+        lanes, key = self.gang.lanes, (self.epoch, lane, sender, self.index)
+        if key not in lanes:
+            self.wait(lambda: key in lanes)
+        with self.links.lock:
+            value = lanes[key].popleft()
+            if not lanes[key]:
+                del lanes[key]
+        return value
+
+    def segment(self, key: Any, size: int, ranks: list[int]) -> Segment:
+        """Zeroed memory that these ranks share. The first makes it, when any of them asks."""
+        gang = self.gang
+        with self.links.lock:
+            if key not in gang.segments:
+                gang.send(ranks[0], WANT, (key, size, ranks))
+        self.wait(lambda: key in gang.segments)
+        if not isinstance(segment := gang.segments[key], Segment):
+            raise GranulesError(f"the gang cannot have its shared memory: {segment}")
+        return segment
+
+    def _sleep(self, ready: Callable[[], bool], doze: Callable[[int], None] | None) -> None:
+        if doze is not None:
+            doze(1)
+        try:
+            if not ready():
+                if not self.idle:
+                    self.gang.watch(FIRST_ALARM)
+                self.links.pool.sleep(self.member.worker)
+        finally:
+            if doze is not None:
+                doze(-1)
 
 
 class Gang:
+    """Its methods are called with the node's lock held."""
+
     def __init__(self, members: Sequence[Instance]) -> None:
-        job = self.job = members[0].job
-        self.links, self.plan = job.links, members[0].plan
-        self.id = self.plan.first
+        self.job, self.plan = members[0].job, members[0].plan
+        self.links, self.id = self.job.links, self.plan.first
         self.ranks = sorted(set(self.plan.ranks))
-        party = {rank: number for number, rank in enumerate(self.ranks)}
-        self.party_of = [party[rank] for rank in self.plan.ranks]
-        machines, me = job.plan.machines, party[self.links.rank]
-        self.groups: dict[str, list[int]] = {}  # the ranks of each machine
-        for rank in self.ranks:
-            self.groups.setdefault(machines[rank], []).append(rank)
-        self.home = machines[self.links.rank]
-        self.neighbours = {i for i, r in enumerate(self.plan.ranks) if machines[r] == self.home}
-        self.spans = len(self.groups) > 1
-        self.gathers = self.spans and len(self.groups) < len(self.plan.ranks)
-        if self.spans:
-            groups = [[party[rank] for rank in group] for group in self.groups.values()]
-            self.barrier: Barrier = Tiered(me, groups, self._send, lambda c: c.endswith(LOCAL))
-        else:
-            self.barrier = barrier(me, len(self.ranks), self._send)
-        self.direct = type(self.barrier) is Barrier  # then buffers come before their note
-        self.seats = [Seat(self, member) for member in members]
-        self.seat_of = {seat.member.index: seat for seat in self.seats}
-        self.ballot = Ballot([member.life for member in members], self.barrier)
+        barrier = Barrier(self.ranks.index(self.links.rank), len(self.ranks), self._send_note)
+        self.ballot = Ballot([member.life for member in members], barrier)
+        self.seats = {member.index: Seat(self, member) for member in members}
         for member in members:
             member.review_gang = self.review
-        self.alone = len(self.seats) == 1
-        # Two members, in the order of their nodes.
-        self.pair = self.direct and list(self.plan.ranks) == self.ranks and len(self.ranks) == 2
-        self.arrived = 0
-        self.call = RETURNED
-        self.bulk: dict[tuple[int, int], Sequence[Any]] = {}
-        self.serial = 0
-        self.early: list[Note] | None = None  # a step that waits for buffers
-        self.commons: list[tuple[Any, Any]] = []  # of the last step, by member
-        self.folded: tuple[int, Any] | None = None  # a step, and its reduction
-        self.sent = self.received = 0
-        self.steps = Steps()
+        self.steps = Steps(len(members))
+        self.epoch = 0  # what members have in common starts afresh in each
+        self.lanes: dict[Any, deque[Any]] = {}
+        self.segments: dict[Any, Any] = {}  # or why one could not be made
+        self.teams: dict[Any, Any] = {}  # by the key of a group
+        self.released: deque[Any] = deque()  # groups, each once for a member that has dropped it
+        self.retired: deque[Any] = deque(maxlen=256)  # segments that a late WANT must not bring
+        self.idle = 0
+        self.sent = self.received = self.moves = 0
+        self.watching = False
 
-    def meet(self, seat: Seat, call: str) -> None:
-        """Holds a member until all have made their call."""
-        member, links, steps = seat.member, self.links, self.steps
-        if self.job.cancelled:
-            member.check_live()
-        if links.unsent:
-            links.flush()
-        seat.call = member.waits_for = call
-        member.waits_since = steps.entered = now = links.clock()
-        worker = member.worker
-        worker.blocked = True
-        if self.alone and not seat.letters:  # nothing to gather, and every call counts here
-            self.call, common, seat.common = call, seat.common, None
-            if common:
-                steps.h = seat.shared * (len(self.party_of) - 1)
-            if notes := self.barrier.enter(call, common, None):
-                self._leave(notes)
+    def send(self, rank: int, kind: int, body: Any, buffers: Sequence[Any] = ()) -> None:
+        self.sent += 1
+        self.links.send(rank, (GANG, self.id, kind, body), buffers)
+
+    def receive(self, kind: int, body: Any, buffers: Sequence[Any]) -> None:
+        self.received += kind < REQUEST
+        if self.job.cancelled:  # the members have left, and their threads may serve another job
+            return
+        if kind == REQUEST:
+            self._request(body[0], body[1], body[2], body[3], buffers)
+        elif kind == ABORT:
+            self.halt()
+        elif kind == LOOK:
+            sites = self.sites() if (counts := self.counts()) else {}
+            self.links.post(HOST, (STANDING, self.job.id, self.id, counts, sites))
+        elif kind == LETTER:
+            lane, value = body
+            self.lanes.setdefault(lane, deque()).append(attach(value, buffers))
+            self.resume(self.seats[lane[-1]])
+        elif kind == BALLOT:
+            self._decide(self.ballot.barrier.receive(body))
         else:
-            self.arrived += 1
-            if self.arrived == len(self.seats):
-                self._enter(call)
-        links.pool.wait(worker)
-        member.waits_for = None
-        member.meter.synced += steps.began - now
-        if self.job.cancelled:
-            member.meter.synced += self.links.clock() - self.steps.began
-            member.check_live()
+            if kind == SEGMENT:
+                self.segments.setdefault(body[0], buffers[0] if buffers else body[1])
+            elif kind == WANT and body[0] not in self.segments and body[0] not in self.retired:
+                self._make_segment(body[0], body[1], body[2])
+            self.ring()
+
+    def resume(self, seat: Seat) -> None:
+        if seat.ready is not None:
+            self.links.pool.resume(seat.member.worker)
+
+    def ring(self) -> None:
+        """Resumes the members here that have what they wait for."""
+        for seat in self.seats.values():
+            if seat.ready is not None and seat.ready():
+                self.links.pool.resume(seat.member.worker)
+
+    def halt(self) -> None:
+        self.epoch = HALTED
+        for seat in self.seats.values():
+            self.resume(seat)
+
+    def clear(self) -> None:
+        self.lanes.clear()
+        self.segments.clear()
+        for team in self.teams.values():
+            team.board = None
+
+    def retire(self, key: Any) -> None:
+        self.segments.pop(key, None)
+        self.retired.append(key)
+
+    def release_teams(self) -> None:
+        while self.released:
+            team = self.teams[key := self.released.popleft()]
+            team.users -= 1
+            if not team.users:
+                del self.teams[key]
+                self.retire((key, self.epoch))
 
     def returned(self, seat: Seat) -> None:
         """A member's setup or round has ended."""
-        seat.call = RETURNED
-        self.arrived += 1
-        if self.arrived == len(self.seats):
-            self.steps.entered = self.links.clock()
-            self._enter(RETURNED)
-
-    def stow(self, value: Encoded, to: int | None) -> Any:
-        """Sends a large value's buffers ahead, to one member or all. Returns its stand-in."""
-        self.serial += 1
-        key, start = (self.links.rank, self.serial), self.links.clock()
-        if to is not None:
-            self._send_bulk(self.plan.ranks[to], key, [], value[2])
-        for machine, ranks in self.groups.items() if to is None else ():
-            if machine == self.home:
-                for rank in ranks:
-                    self._send_bulk(rank, key, [], value[2])
-            else:
-                self._send_bulk(ranks[0], key, ranks[1:], value[2])
-        self.steps.moved += self.links.clock() - start
-        return ELSEWHERE, value[0], key
-
-    def receive_bulk(self, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]) -> None:
-        if self.job.cancelled:
-            return
-        self.received += 1
-        for rank in onward:
-            self._send_bulk(rank, key, [], buffers)
-        self.bulk[key] = buffers
-        if notes := self.early:
-            self.early = None
-            self._leave(notes)
-
-    def _send_bulk(
-        self, rank: int, key: tuple[int, int], onward: list[int], buffers: Sequence[Any]
-    ) -> None:
-        self.sent += 1
-        self.links.send(rank, (BULK, self.job.id, self.id, key, onward), buffers)
-
-    def receive(self, note: Note) -> None:
-        if self.job.cancelled:  # the members have left, and their threads may serve another job
-            return
-        self.received += 1
-        if notes := self.barrier.receive(note):
-            self._leave(notes)
-        elif self.ballot.between:
-            self.review()
+        seat.idle = True
+        self.idle += 1
+        self.moves += 1
+        now = self.links.clock()
+        if self.ballot.ran:
+            self.steps.enter(now)
+        if self.idle == len(self.seats):
+            self._decide(self.ballot.vote(now))
 
     def review(self) -> None:
         """Between rounds, opens or joins a ballot if there is a reason to."""
         if not self.ballot.is_resting() or self.job.cancelled:
             return
         if self.ballot.is_due(now := self.links.clock()):
-            if notes := self.ballot.vote(now):
-                self._leave(notes)
+            self._decide(self.ballot.vote(now))
             return
-        for seat in self.seats:
+        for seat in self.seats.values():
             seat.member.rest(bool(self.ballot.votes & LACKS))
         if self.job.watchers:
-            self.job.rested(self.seats[0].member.number)
+            self.job.rested()
 
-    def _send(self, party: int, note: Note) -> None:
-        self.sent += 1
-        self.links.transmit(self.ranks[party], dumps((STEP, self.id, note), FORMAT), ())
-
-    def _enter(self, call: str) -> None:
-        self.arrived, self.call = 0, call
-        common: list[tuple[int, Any]] | None = None
-        parcels: dict[int, list[tuple[int, int, int, Any]]] | None = None
-        for seat in self.seats:
-            if seat.call != call:
-                self._disagree()
-                return
-            if seat.common:
-                common = seat.common if common is None else common + seat.common
-                seat.common = None
-                self.steps.h = max(self.steps.h, seat.shared * (len(self.party_of) - 1))
-            if seat.letters:
-                parcels = parcels or {}
-                sender, sent = seat.member.index, 0
-                for to, size, value in seat.letters:
-                    parcels.setdefault(self.party_of[to], []).append((to, sender, size, value))
-                    sent += size * (to != sender)
-                self.steps.h = max(self.steps.h, sent)
-                seat.letters = None
-        if call == RETURNED:
-            notes = self.ballot.vote(self.links.clock())
-        else:
-            notes = self.barrier.enter(call, common, parcels)
-        if notes:
-            self._leave(notes)
-
-    def _leave(self, notes: list[Note]) -> None:
-        call = self.call
-        if call is RETURNED:
-            self._decide(notes)
+    def watch(self, patience: float) -> None:
+        """Tells the host, less and less often, for as long as a member makes no move."""
+        if self.watching:
             return
-        if self.pair and not self.bulk:  # the smallest gang's steps, which bring no letters
-            (_, first, a, one, parcel), (_, _, b, other, more) = notes
-            if a == b and not parcel and not more:
-                one, other = (other, one) if first else (one, other)
-                self.commons = one + other if one and other else one or other or []
-                self.steps.end(self.links.clock())
-                self.links.pool.resume(self.seats[0].member.worker)
-                return
-        if not self.direct and self._lacks_bulk(notes):
-            self.early = notes
-            return
-        commons: list[tuple[Any, Any]] = []
-        delivered: dict[int, int] | None = None  # bytes, by receiver
-        for _, _, theirs, common, parcel in notes:
-            if theirs != call:
-                self._disagree()
-                return
-            if common:
-                commons += common
-            if parcel:
-                delivered = delivered or {}
-                for to, sender, size, value in parcel:
-                    delivered[to] = delivered.get(to, 0) + size * (to != sender)
-                    value = self._attach(value, False) if self.bulk else value
-                    self.seat_of[to].got.append((sender, value))
-        if commons:
-            if self.bulk:
-                commons = [(i, self._attach(value, len(self.seats) > 1)) for i, value in commons]
-            commons.sort(key=_first)
-        self.commons = commons
-        if delivered:
-            self.steps.h = max(self.steps.h, *delivered.values())
-        self.steps.end(self.links.clock())
-        for seat in self.seats:
-            if delivered:
-                seat.got.sort(key=_first)  # stable, so each sender's stay in order
-            self.links.pool.resume(seat.member.worker)
+        self.watching, moves = True, self.moves
 
-    def _lacks_bulk(self, notes: list[Note]) -> bool:
-        return all(note[2] == self.call for note in notes) and any(
-            _is_bulk(item[-1]) and item[-1][2] not in self.bulk
-            for note in notes
-            for items in note[3:]
-            for item in items or ()
-        )
+        def look() -> None:
+            self.watching = False
+            if any(seat.ready is not None and not seat.idle for seat in self.seats.values()):
+                if self.moves == moves:
+                    self.links.post(HOST, (STALLED, self.job.id, self.id))
+                self.watch(min(2 * patience, LONGEST_ALARM) if self.moves == moves else FIRST_ALARM)
 
-    def _attach(self, value: Any, others_read: bool) -> Any:
-        if _is_bulk(value):
-            return ATTACHED, value[1], self.bulk.pop(value[2]), others_read
-        return value
+        self.links.pool.at(monotonic() + patience, look, self.job.id)
 
-    def _decide(self, notes: list[Note]) -> None:
-        now, ran = self.links.clock(), self.ballot.ran
-        if (verdict := self.ballot.decide(notes, now)) is None:
-            self._disagree()
-            return
-        self.commons, self.folded = [], None
-        if ran:
-            self.steps.end(now)
-        if verdict == WAIT:
+    def counts(self) -> tuple[int, int] | None:
+        """Its frames sent and received, and its moves in both. None while a member can go on."""
+        for seat in self.seats.values():
+            if (seat.ready() or self.epoch == HALTED) if seat.ready is not None else not seat.idle:
+                return None
+        return self.sent + self.moves, self.received + self.moves
+
+    def sites(self) -> dict[str, tuple[bool, str]]:
+        """By what they wait in: whether that is a call, and where the first such member stands."""
+        found = {}
+        for seat in reversed(list(self.seats.values())):
+            if seat.idle:
+                found[""] = False, returned(seat.member, seat.method)
+            else:
+                found[f"{seat.call} {seat.within}"] = (
+                    True,
+                    called(seat.member, seat.call, seat.frame),
+                )
+        return found
+
+    def _request(
+        self, epoch: int, tickets: list[Any], method: str, arguments: Any, buffers: Sequence[Any]
+    ) -> None:
+        if epoch != self.epoch:
+            self.epoch = epoch
+            for key in [key for key in self.lanes if key[0] < epoch]:
+                del self.lanes[key]
+            for team in self.teams.values():
+                if team.board is not None:
+                    self.retire(team.board.key)
+                    team.board = None
+        for index, ticket in tickets:
+            own = [copy(buffer) for buffer in buffers] if len(tickets) > 1 else buffers
+            self.seats[index].requests.append((ticket, method, attach(arguments, own)))
+            self.resume(self.seats[index])
+
+    def _send_note(self, party: int, note: Note) -> None:
+        self.send(self.ranks[party], BALLOT, note)
+
+    def _decide(self, votes: int | None) -> None:
+        if votes is None:
             self.review()
             return
-        self.steps.began = now
-        for seat in self.seats:
+        now = self.links.clock()
+        if self.ballot.ran:
+            self.steps.leave(now, 0)
+        if self.ballot.decide(votes, now) == WAIT:
+            self.review()
+            return
+        self.idle = 0
+        self.steps.begin(now)
+        for seat in self.seats.values():
+            seat.idle = False
+        for seat in self.seats.values():
             seat.member.review()
 
-    def _disagree(self) -> None:
-        """Tells the host where the members stand. It fails the job once it knows both sides."""
-        sites = {
-            seat.call: site(seat.member, None if seat.call == RETURNED else seat.call)
-            for seat in reversed(self.seats)
-        }
-        self.links.post(HOST, (DISAGREED, self.job.id, self.plan.name, sites))
+    def _make_segment(self, key: Any, size: int, ranks: list[int]) -> None:
+        try:
+            made: Any = Segment.create(size)
+        except OSError as error:
+            made = str(error)
+        self.segments[key], failed = made, isinstance(made, str)
+        for rank in ranks[1:]:
+            self.send(rank, SEGMENT, (key, made if failed else ""), [] if failed else [made])

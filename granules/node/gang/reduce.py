@@ -1,13 +1,34 @@
-"""The named operations of `allreduce`."""
+"""The named operations of the reductions, and the fixed tree in which they are applied.
+
+Neighbours are paired, then neighbouring pairs, and so on. The blocks that are left over are folded
+from left to right. Any part of the tree may be done anywhere, and the bits are the same.
+"""
 
 import operator
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Final, TypeAlias
 
 from granules.model.errors import GraphError
 
-_SERIES = (tuple, list)
+Fold: TypeAlias = Callable[[Any, Any], Any]
+Block: TypeAlias = tuple[tuple[int, int], Any]
+"""Its first member and their number, and their value."""
+
+
+class Uneven(Exception):
+    """The members' large arrays are not alike, so their values must be folded whole."""
+
+
+class Large:
+    """Stands in a value for an array that will be reduced by itself."""
+
+    def __init__(self, code: int = 0, count: int = 1) -> None:
+        self.code, self.count = code, count
+
+    def __reduce__(self) -> Any:
+        return Large, (self.code, self.count)
 
 
 def _is_numpy(a: Any, b: Any) -> bool:
@@ -18,10 +39,6 @@ def _sum(a: Any, b: Any) -> Any:
     if hasattr(a, "dtype") and a.dtype.kind == "b":  # numpy adds booleans with `or`
         a = a.astype(int)
     return a + b
-
-
-def _sum_alone(a: Any, _: Any) -> Any:
-    return a.astype(int) if getattr(a, "dtype", None) == "?" else a
 
 
 def _min(a: Any, b: Any) -> Any:
@@ -44,30 +61,63 @@ def _all(a: Any, b: Any) -> Any:
     return sys.modules["numpy"].logical_and(a, b) if _is_numpy(a, b) else bool(a and b)
 
 
-OPS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": _sum,
-    "prod": operator.mul,
-    "min": _min,
-    "max": _max,
-    "any": _any,
-    "all": _all,
+class Operation:
+    def __init__(self, name: str, plain: Fold, ufunc: str) -> None:
+        self.name, self.plain, self.ufunc_name = name, plain, ufunc
+        self.logical, self.adds = ufunc.startswith("logical"), ufunc == "add"
+        self.found: Any = None
+
+    def ufunc(self) -> Any:
+        if self.found is None:
+            self.found = getattr(sys.modules["numpy"], self.ufunc_name)
+        return self.found
+
+    def keeps(self, code: int) -> bool:
+        """Whether its ufunc gives the dtype of an array of that form, whose first is bool."""
+        return not self.logical if code & 15 else not self.adds
+
+    def widen(self, value: Any) -> Any:
+        """One member's array or number, in the type that several would give."""
+        if self.logical:
+            return self.plain(value, value)
+        return value.astype(int) if self.adds and getattr(value, "dtype", None) == "?" else value
+
+    def combine(self, a: Any, b: Any) -> Any:
+        """Of two values, or of each element of two tuples or lists, or each key of two dicts."""
+        if type(a) is float and type(b) is float and self.adds:
+            return a + b
+        if isinstance(a, Large) or isinstance(b, Large):
+            if not isinstance(a, Large) or not isinstance(b, Large) or a.code != b.code:
+                raise Uneven
+            return Large(a.code, a.count + b.count)
+        if isinstance(a, dict) and isinstance(b, dict):
+            merged = a.copy()
+            for key, item in b.items():
+                merged[key] = self.combine(a[key], item) if key in a else item
+            return merged
+        if isinstance(a, tuple | list | dict) or isinstance(b, tuple | list | dict):
+            if (
+                not isinstance(a, tuple | list)
+                or not isinstance(b, tuple | list)
+                or len(a) != len(b)
+            ):
+                raise GraphError(f"a reduction cannot combine {_outline(a)} with {_outline(b)}")
+            return _rebuild(a, [self.combine(x, y) for x, y in zip(a, b, strict=True)])
+        first, second = getattr(a, "shape", ()), getattr(b, "shape", ())
+        if first != second and first and second:  # numpy would broadcast them, and hide the slip
+            raise GraphError(f"a reduction cannot combine arrays of shapes {first} and {second}")
+        return self.plain(a, b)
+
+
+OPS: Final = {
+    "sum": Operation("sum", _sum, "add"),
+    "mean": Operation("mean", _sum, "add"),
+    "prod": Operation("prod", operator.mul, "multiply"),
+    "min": Operation("min", _min, "minimum"),
+    "max": Operation("max", _max, "maximum"),
+    "any": Operation("any", _any, "logical_or"),
+    "all": Operation("all", _all, "logical_and"),
 }
-
-ALONE: dict[str, Callable[[Any, Any], Any]] = {"sum": _sum_alone, "any": _any, "all": _all}
-"""For a gang of one, on its value twice: these give the type that a larger gang would get."""
-
-
-def combine(op: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """`op` on two values, or on each element of two tuples or lists."""
-    if isinstance(a, _SERIES) or isinstance(b, _SERIES):
-        if not isinstance(a, tuple | list) or not isinstance(b, tuple | list) or len(a) != len(b):
-            raise GraphError(f"allreduce cannot combine {_outline(a)} with {_outline(b)}")
-        items = [combine(op, x, y) for x, y in zip(a, b, strict=True)]
-        return getattr(type(a), "_make", type(a))(items)
-    first, second = getattr(a, "shape", ()), getattr(b, "shape", ())
-    if first != second and first and second:  # numpy would broadcast them, and hide the slip
-        raise GraphError(f"allreduce cannot combine arrays of shapes {first} and {second}")
-    return op(a, b)
 
 
 def _outline(value: Any) -> str:
@@ -75,17 +125,58 @@ def _outline(value: Any) -> str:
     return f"a {type(value).__name__}{length}"
 
 
-def pair_up(
-    op: Callable[[Any, Any], Any], blocks: Iterable[tuple[tuple[int, int], Any]]
-) -> list[tuple[tuple[int, int], Any]]:
-    """Folds blocks of members, each a first index and a count, as far as one fixed tree allows.
+def _rebuild(like: Any, items: list[Any]) -> Any:
+    return getattr(type(like), "_make", type(like))(items)
 
-    Since the tree is fixed, a machine can fold its own part first, and the bits are the same.
-    """
-    done: list[tuple[tuple[int, int], Any]] = []
+
+def map_leaves(value: Any, change: Callable[[Any, Any], Any], path: Any = ()) -> Any:
+    """A value with `change(leaf, path)` for all that is no tuple, list or dict."""
+    if isinstance(value, dict):
+        changed = value.copy()
+        for key, item in value.items():
+            changed[key] = map_leaves(item, change, (*path, key))
+        return changed
+    if isinstance(value, tuple | list):
+        return _rebuild(value, [map_leaves(x, change, (*path, n)) for n, x in enumerate(value)])
+    return change(value, path)
+
+
+def pair_up(op: Fold, blocks: list[Block]) -> list[Block]:
+    """Folds blocks that are in order, as far as the tree allows."""
+    done: list[Block] = []
     for (first, count), value in blocks:
         while done and done[-1][0] == (first - count, count) and first % (2 * count):
-            value = combine(op, done.pop()[1], value)
+            value = op(done.pop()[1], value)
             first, count = first - count, 2 * count
         done.append(((first, count), value))
     return done
+
+
+def fold_blocks(op: Fold, blocks: list[Block]) -> Any:
+    return reduce(
+        op, [value for _, value in pair_up(op, sorted(blocks, key=operator.itemgetter(0)))]
+    )
+
+
+def block_ranges(members: list[int]) -> list[tuple[tuple[int, int], int, int]]:
+    """The largest blocks among these members, each with its start and end in their list."""
+    singles: list[Block] = [((member, 1), place) for place, member in enumerate(members)]
+    return [(key, place, place + key[1]) for key, place in pair_up(min, singles)]
+
+
+def fold_rows(ufunc: Any, stack: Any, out: Any) -> Any:
+    """The tree over an array's first axis, in a few calls for each of its levels."""
+    count, start = len(stack), 0
+    if count == 2:
+        return ufunc(stack[0], stack[1], out)
+    total: Any = None
+    while start < count:
+        size = 1 << (count - start).bit_length() - 1
+        rows = stack[start : start + size]
+        while len(rows) > 1:
+            rows = ufunc(rows[::2], rows[1::2])
+        total, start = rows[0] if total is None else ufunc(total, rows[0]), start + size
+    if out is None:
+        return total.copy()
+    out[...] = total
+    return out

@@ -169,9 +169,9 @@ def test_a_broadcast_crosses_once_for_each_machine(rt, crossed):
     assert crossed() == [0, 1, 1]
 
 
-def test_an_allreduce_crosses_once_for_each_pair_of_machines(rt, crossed):
-    assert rt.bsp(lambda ctx: ctx.allreduce(np.ones(MB, "u1")).min(), size=10) == [10] * 10
-    assert crossed() == [2, 2, 2]
+def test_each_machine_receives_a_share_of_an_allreduce_twice(rt, crossed):
+    assert rt.bsp(lambda ctx: ctx.allreduce(np.ones(3 * MB, "u1")).min(), size=10) == [10] * 10
+    assert crossed() == [4, 4, 4]  # a third from each of the two others, to fold and then folded
 
 
 def test_an_allgather_brings_each_value_to_a_machine_once(rt, crossed):

@@ -30,6 +30,10 @@ _MOST_STRANGERS: Final = 1024
 class ShmTransport(Transport):
     level = "shared memory"
 
+    @staticmethod
+    def board(address: Any) -> str | None:
+        return "this machine"
+
     def __init__(self, rank: int) -> None:
         super().__init__(rank)
         self._token = os.urandom(32)

@@ -49,6 +49,10 @@ class TcpTransport(ShmTransport):
     def prepare(cls, timeout: float) -> dict[str, Any]:
         return {"credentials": random_credentials(), "timeout": timeout}
 
+    @staticmethod
+    def board(address: Address) -> str | None:
+        return address.machine
+
     def __init__(
         self,
         rank: int,

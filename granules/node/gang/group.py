@@ -1,0 +1,400 @@
+"""The collectives of a gang, or of a group of its members, as `model.context` documents them."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
+from typing import Any, Final
+from zlib import crc32
+
+from granules.kernel.state import ACTIVATED
+from granules.model.errors import GraphError, unknown
+from granules.node.gang.folding import LARGE, alone, divide, fold
+from granules.node.gang.island import NOTHING, Island
+from granules.node.gang.mail import Outbox, wrap
+from granules.node.gang.members import Seat
+from granules.node.gang.records import NUMPY, fill, form_of
+from granules.node.gang.reduce import OPS
+from granules.node.gang.team import Player, Team, own
+from granules.node.instance import Instance
+from granules.plugin.transport import Segment
+from granules.wire.codec import PLAIN, decode, encode
+
+
+class Call:
+    """What members must agree on: its words for an error, and its bits in a board's word."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.code = text, (crc32(text.encode()) >> 8 | 1) << 4
+
+
+_calls: Final[dict[Any, Call]] = {}
+
+
+def _call(name: str, **details: Any) -> Call:
+    key = name, *details.values()
+    if (call := _calls.get(key)) is None:
+        listed = ", ".join([f"{key}={value!r}" for key, value in details.items()])
+        call = _calls[key] = Call(f"{name}({listed})")
+    return call
+
+
+_SYNC: Final = _call("sync")
+_LOCAL: Final = _call("sync", local=True)
+_ALLGATHER: Final = _call("allgather")
+_ALLTOALL: Final = _call("alltoall")
+_ALLREDUCE: Final = {name: _call("allreduce", op=name) for name in OPS}
+_BROADCAST: Final[dict[int, Call]] = {}
+
+
+class Group:
+    """Names that `model.context` does not have are for the engine."""
+
+    __slots__ = (
+        "_epoch", "_outbox", "_player", "_serial", "_token", "_whole", "index",
+        "instance", "key", "seat", "size",
+    )  # fmt: skip
+
+    def __init__(self, instance: Instance, index: int, size: int, key: Any = ()) -> None:
+        self.instance, self.index, self.size, self.key = instance, index, size, key
+        self.seat: Seat | None = None
+        self._whole = not key
+        self._epoch = -1
+        self._serial = 0  # of the groups and arrays that it has made in this epoch
+        self._player: Player | None = None
+        self._outbox: Outbox | None = None
+        self._token: Any = None  # whose end tells the node that this member is done with it
+
+    def __reduce__(self) -> Any:
+        raise TypeError("ctx and its groups stay in their instance")
+
+    def send(self, index: int, value: Any) -> None:
+        player = self._join("send")
+        if type(index) is not int or not 0 <= index < self.size:
+            index = self._member(index)
+        place = player.team.places.get(index)
+        if player.mail is not None and place is not None:
+            player.mail.send(place, value)
+        else:
+            player.outbox.add(index, encode(value))
+
+    def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
+        player, call = self._join("sync"), _LOCAL if local else _SYNC
+        seat, mail, found = player.seat, player.mail, []
+        entered = seat.enter(call.text, self.key, self._whole)
+        if mail is not None and not player.spans:
+            if mail.board.meet(seat, call.code, mail.seal()):
+                found = mail.collect(senders)
+        else:
+            found = self._sync_across(player, call, local)
+            found = found if senders else [value for _, value in found]
+        seat.leave(entered, self._whole)
+        return found
+
+    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        player = self._join("exchange")
+        seat, mail, team, lane = player.seat, player.mail, player.team, (player.lane, "swap")
+        if not isinstance(values, dict | Mapping):
+            raise GraphError(f"exchange takes a dict of values by member, not {values!r:.60}")
+        peers = [i if type(i) is int and 0 <= i < self.size else self._member(i) for i in values]
+        entered, found = seat.enter("exchange()", self.key, False), {}
+        for index in peers:
+            if index == self.index:
+                continue
+            if mail is not None and (place := team.places.get(index)) is not None:
+                mail.offer(place, values[index])
+            else:
+                encoded, size, buffers = encode(values[index])
+                seat.sent += size
+                seat.post(lane, team.members[index], encoded, buffers)
+        for index in peers:
+            if index == self.index:
+                found[index] = own(values[index])
+            elif mail is not None and (place := team.places.get(index)) is not None:
+                found[index] = mail.accept(place)
+            else:
+                found[index] = decode(seat.take(lane, team.members[index]))
+        seat.leave(entered, False)
+        return found
+
+    def allreduce(self, value: Any, op: Any = "sum", out: Any = None) -> Any:
+        player = self._join("allreduce")
+        call = (type(op) is str and _ALLREDUCE.get(op)) or self._reduction("allreduce", op)
+        entered = player.seat.enter(call.text, self.key, self._whole)
+        total, island = None, player.sole
+        if island is not None and type(op) is str and (code := form_of(value)):
+            operation = OPS[op]
+            if operation.keeps(code) and op != "mean":
+                fits = out is value or (out is not None and form_of(out) == code)
+                direct = out if fits and out.flags.carray else None
+                total = island.allreduce(call.code, value, code, operation.ufunc(), direct)
+        if total is None:
+            total = fold(player, call.code, value, op, out)
+        player.seat.leave(entered, self._whole)
+        return total if out is None or total is out else fill(out, total)
+
+    def reduce(self, value: Any, op: Any = "sum", root: int = 0) -> Any:
+        player = self._join("reduce")
+        call = self._reduction("reduce", op, root=self._member(root))
+        entered = player.seat.enter(call.text, self.key, self._whole)
+        total = fold(player, call.code, value, op, None, None if root == self.index else (0, 0))
+        player.seat.leave(entered, self._whole)
+        return total if root == self.index else None
+
+    def reduce_scatter(self, array: Any, op: Any = "sum") -> Any:
+        player, call = self._join("reduce_scatter"), self._reduction("reduce_scatter", op)
+        if not (array := NUMPY.load().asanyarray(array)).ndim:
+            raise GraphError("reduce_scatter takes an array that has an axis to split")
+        entered = player.seat.enter(call.text, self.key, self._whole)
+        least, more = divmod(len(array), self.size)
+        start = self.index * least + min(self.index, more)
+        rows = start, start + least + (self.index < more)
+        total = fold(player, call.code, array, op, None, rows)
+        player.seat.leave(entered, self._whole)
+        return total[rows[0] : rows[1]].copy() if len(total) == len(array) else total
+
+    def scan(self, value: Any, op: Any = "sum", exclusive: bool = False) -> Any:
+        player = self._join("scan")
+        call = self._reduction("scan", op, exclusive=bool(exclusive))
+        seat, members, me = player.seat, player.team.members, self.index
+        lane = player.lane, "scan"
+        entered = seat.enter(call.text, self.key, self._whole)
+        player.pool(call.code, None, False)
+        if me:
+            before = decode(seat.take(lane, members[me - 1]))
+            total = (op if callable(op) else OPS[op].combine)(
+                own(before) if exclusive else before, own(value)
+            )
+        else:
+            before, total = None, alone(value, op)
+        if me + 1 < self.size:
+            encoded, _, buffers = encode(total)
+            seat.post(lane, members[me + 1], encoded, buffers)
+        seat.leave(entered, self._whole)
+        count, total = (me, before) if exclusive else (me + 1, total)
+        return divide(total, count) if op == "mean" and count else total
+
+    def broadcast(self, value: Any = None, root: int = 0, out: Any = None) -> Any:
+        player = self._join("broadcast")
+        if type(root) is not int or not 0 <= root < self.size:
+            root = self._member(root)
+        call = _BROADCAST.get(root) or _BROADCAST.setdefault(root, _call("broadcast", root=root))
+        entered, gives = player.seat.enter(call.text, self.key, self._whole), root == self.index
+        if (island := player.sole) is None:
+            found = player.pool(call.code, value, gives)[0]
+        elif gives:
+            island.trade(call.code, [value], [], False)
+        else:
+            traded: Any = island.trade(call.code, [], [root], False, None if out is None else [out])
+            found = traded[0] if out is None else out
+        player.seat.leave(entered, self._whole)
+        found = value if gives else found
+        return found if out is None or found is out else fill(out, found)
+
+    def allgather(self, value: Any, out: Any = None) -> Any:
+        player = self._join("allgather")
+        entered = player.seat.enter(_ALLGATHER.text, self.key, self._whole)
+        if (island := player.sole) is None:
+            found = self._fill_rows(player.pool(_ALLGATHER.code, value, True), out)
+        else:
+            found = self._trade(island, _ALLGATHER, [value], False, out)
+        player.seat.leave(entered, self._whole)
+        return found
+
+    def alltoall(self, values: Iterable[Any], out: Any = None) -> Any:
+        player, items = self._join("alltoall"), self._one_each("alltoall", values)
+        entered = player.seat.enter(_ALLTOALL.text, self.key, self._whole)
+        if (island := player.sole) is None:
+            found = self._fill_rows(self._deliver(player, _ALLTOALL, enumerate(items)), out)
+        else:
+            found = self._trade(island, _ALLTOALL, items, True, out)
+        player.seat.leave(entered, self._whole)
+        return found
+
+    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
+        player, call = self._join("gather"), _call("gather", root=self._member(root))
+        entered, takes = player.seat.enter(call.text, self.key, self._whole), root == self.index
+        if (island := player.sole) is None:
+            found: Any = self._deliver(player, call, [(int(root), value)])
+        elif takes:
+            found = island.trade(call.code, [], island.everyone, False)
+            found[self.index] = own(value)
+        else:
+            found = island.trade(call.code, [value], [], False)
+        player.seat.leave(entered, self._whole)
+        return found if takes else None
+
+    def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
+        player, call = self._join("scatter"), _call("scatter", root=self._member(root))
+        items = self._one_each("scatter", values) if root == self.index else []
+        entered = player.seat.enter(call.text, self.key, self._whole)
+        if (island := player.sole) is None:
+            found: Any = self._deliver(player, call, enumerate(items))
+        else:
+            found = island.trade(call.code, items, [int(root)], True)
+        player.seat.leave(entered, self._whole)
+        return own(items[self.index]) if found[0] is NOTHING else found[0]
+
+    def split(self, color: Any, key: Any = None) -> Group | None:
+        player, call = self._join("split"), _call("split")
+        seat, self._serial = player.seat, self._serial + 1
+        entered = seat.enter(call.text, self.key, self._whole)
+        wishes = player.pool(call.code, (color, self.index if key is None else key), True)
+        seat.leave(entered, self._whole)
+        if color is None:
+            return None
+        mine = [(one[1], index) for index, one in enumerate(wishes) if one[0] == color]
+        members = [player.team.members[index] for _, index in sorted(mine)]
+        name = self.key, self._epoch, self._serial, members[0]
+        group = Group(self.instance, members.index(seat.index), len(members), name)
+        group.seat, group._token, gang = seat, set(), seat.gang
+        with seat.links.lock:
+            gang.release_teams()
+            if name not in gang.teams:
+                gang.teams[name] = Team(gang, members)
+        finalizer: Any = weakref.finalize(group._token, gang.released.append, name)
+        finalizer.atexit = False
+        return group
+
+    def shared(self, shape: Any, dtype: Any = float) -> Any:
+        player, numpy = self._join("shared"), NUMPY.load()
+        like = numpy.broadcast_to(numpy.zeros((), dtype), shape)
+        if like.dtype.hasobject:
+            raise GraphError("a shared array holds numbers or other items of a fixed size")
+        call = Call(f"shared({like.shape}, {str(like.dtype)!r})")
+        seat, team, self._serial = player.seat, player.team, self._serial + 1
+        entered = seat.enter(call.text, self.key, False)
+        key, ranks = (player.lane, self._serial), sorted({team.ranks[n] for n in team.locals})
+        player.pool(call.code, None, False, local=True)
+        first = team.home == team.near[0]
+        segment = seat.segment(key, max(like.nbytes, 1), ranks) if first else None
+        # Where the transport passes no memory between a machine's nodes, the system does.
+        path = f"/proc/{os.getpid()}/fd/{segment.fd}" if segment else None
+        (path,) = player.pool(call.code, path, first and player.place == 0, local=True)
+        segment = segment or Segment(os.open(path, os.O_RDWR))
+        player.pool(call.code, None, False, local=True)
+        with seat.links.lock:
+            seat.gang.retire(key)
+        seat.leave(entered, False)
+        return numpy.frombuffer(segment, like.dtype, like.size).reshape(like.shape)
+
+    def unsent(self) -> list[tuple[int, Any]]:
+        """What has been sent and awaits its `sync`, for a checkpoint."""
+        player, outbox = self._player, self._outbox
+        in_slot = player.mail.unsent() if player and player.mail else []
+        return in_slot + (outbox.unsent() if outbox else [])
+
+    def resend(self, letters: list[tuple[int, Any]]) -> None:
+        if letters and (seat := self.seat) is not None:
+            self._outbox = Outbox(seat, (self.key, seat.gang.epoch), list(range(self.size)))
+            for to, value in letters:
+                self._outbox.add(to, encode(value))
+
+    def leave_gang(self) -> None:
+        """Lets go of its board."""
+        self._player, self._outbox, self._epoch = None, None, -1
+
+    def _join(self, name: str) -> Player:
+        player = self._player
+        if (
+            player is not None
+            and self._epoch == player.seat.gang.epoch
+            and self.instance.life.state == ACTIVATED
+        ):
+            return player
+        instance, seat = self.instance, self.seat
+        if seat is None:
+            raise GraphError(f"ctx.{name} needs a gang: add {instance.plan.name!r} with gang=True")
+        if instance.life.state != ACTIVATED:
+            raise GraphError(f"ctx.{name} works inside a round, and not in setup or teardown")
+        with seat.links.lock:
+            seat.check_live()
+            gang, epoch = seat.gang, seat.gang.epoch
+            if self.key not in gang.teams:
+                gang.teams[self.key] = Team(gang, list(range(self.size)))
+        seat.epoch = epoch
+        team, lane, seat.call = gang.teams[self.key], (self.key, epoch), f"{name}()"
+        if self._outbox is None or self._outbox.lane != lane:
+            self._outbox = Outbox(seat, lane, team.members)
+        player = self._player = Player(seat, team, lane, self.index, self._outbox)
+        self._epoch, self._serial = epoch, 0
+        return player
+
+    def _member(self, index: Any) -> int:
+        if not hasattr(index, "__index__") or not 0 <= index < self.size:
+            what = "gang" if self._whole else "group"
+            raise GraphError(
+                f"{index!r} is no member of this {what}: they are 0 to {self.size - 1}"
+            )
+        return int(index)
+
+    def _reduction(self, name: str, op: Any, **details: Any) -> Call:
+        if not callable(op) and (not isinstance(op, str) or op not in OPS):
+            raise GraphError(unknown("op", op, OPS))
+        return _call(name, op="a function" if callable(op) else str(op), **details)
+
+    def _one_each(self, name: str, values: Iterable[Any] | None) -> list[Any]:
+        items = [] if values is None else list(values)
+        if len(items) != self.size:
+            raise GraphError(
+                f"{name} needs a value for each of {self.size} members, and was given {len(items)}"
+            )
+        return items
+
+    def _check_rows(self, out: Any) -> None:
+        if type(out) is not NUMPY.ndarray and not isinstance(out, NUMPY.load().ndarray):
+            raise GraphError(f"out= takes an array, not a {type(out).__name__}")
+        if not out.ndim or len(out) != self.size:
+            raise GraphError(
+                f"out= needs a first axis of {self.size}, and has the shape {out.shape}"
+            )
+
+    def _fill_rows(self, values: list[Any], out: Any) -> Any:
+        if out is None:
+            return values
+        self._check_rows(out)
+        for index, value in enumerate(values):
+            fill(out[index, ...], value)
+        return out
+
+    def _trade(self, island: Island, call: Call, items: list[Any], each: bool, out: Any) -> Any:
+        mine, me = items[self.index if each else 0], self.index
+        if out is None:
+            found: Any = island.trade(call.code, items, island.everyone, each)
+            if type(mine) in PLAIN:
+                found[me] = mine
+            elif form_of(mine) and mine.nbytes >= LARGE:
+                found[me] = island.records.fresh(mine.shape, mine.dtype)
+                found[me][...] = mine
+            else:
+                found[me] = own(mine)
+            return found
+        self._check_rows(out)
+        row = out[me, ...]
+        if (base := getattr(mine, "base", None)) is not None and (base is out or base is out.base):
+            mine = mine if NUMPY.module.may_share_memory(mine, row) else mine.copy()
+        island.trade(call.code, items, island.everyone, each, out)
+        if (code := form_of(mine, False)) and code == form_of(row, False):
+            row[...] = mine
+        else:
+            fill(row, mine)
+        return out
+
+    def _deliver(self, player: Player, call: Call, items: Iterable[tuple[int, Any]]) -> list[Any]:
+        seat, lane, members = player.seat, player.lane, player.team.members
+        letters = {to: [wrap(seat, lane, encode(value), [members[to]])] for to, value in items}
+        return [value for _, value in player.deliver(call.code, letters, False)]
+
+    def _sync_across(self, player: Player, call: Call, local: bool) -> list[Any]:
+        mail, team, letters = player.mail, player.team, player.outbox.letters
+        if mail is not None:
+            mail.seal()
+        going = {
+            to: letters.pop(to)
+            for to in list(letters)
+            if not local or team.island_of[to] in team.near
+        }
+        found = player.deliver(call.code, going, local)
+        return sorted(found + mail.collect(True), key=itemgetter(0)) if mail else found

@@ -1,0 +1,211 @@
+"""One member's collectives with those that share its board, its island.
+
+A value that fits goes into the member's slot. A larger one passes through the two slots piece by
+piece, so that it stays in cache: one is filled while the other is read.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from granules.node.gang.board import MIXED, Board
+from granules.node.gang.members import Seat
+from granules.node.gang.records import (
+    NUMPY,
+    aligned,
+    fill,
+    form_of,
+    parts,
+    prepare,
+    revive,
+    unpack_form,
+)
+from granules.node.gang.reduce import fold_rows
+
+_FOLDED_BY_ALL: Final = 64 << 10  # bytes, of all members. Past that, each folds its share
+NOTHING: Final[Any] = object()
+
+
+class Island:
+    def __init__(self, seat: Seat, board: Board, me: int) -> None:
+        self.seat, self.board, self.me, self.size = seat, board, me, board.size
+        self.records = board.records
+        self.everyone = list(range(board.size))
+        self.stacks: dict[int, list[tuple[Any, list[Any]]]] = {}
+
+    def trade(
+        self, call: int, items: list[Any], senders: list[int], each: bool, out: Any = None
+    ) -> list[Any] | None:
+        """Offers one item to all or, with `each`, item i to member i. Gives the `senders`' items.
+
+        With `out`, which is indexed as `senders` is, they go there. None means that some member
+        brought an array to reduce, and all must try again. A slot starts with the end of what its
+        member has to pass through later, and then the code and the place of each item.
+        """
+        board, records, me, seat = self.board, self.records, self.me, self.seat
+        words, parity = records.words, board.step & 1
+        base = board.place(me, parity)
+        at, later = aligned(8 + 16 * len(items)), board.slot
+        waiting: list[tuple[int, Any]] | None = None
+        for step in range(len(items)):
+            index = (me + step) % len(items)  # so that all have something to read from the start
+            if each and index == me:
+                continue
+            code, size, payload = prepare(items[index])
+            seat.sent += size
+            entry = (base >> 3) + 1 + 2 * index
+            words[entry] = code
+            if at + size <= board.slot:
+                records.write(code, payload, base + at, size)
+                words[entry + 1], at = at, aligned(at + size)
+            else:
+                waiting = (waiting or []) + [(later + n, part) for n, part in parts(code, payload)]
+                words[entry + 1], later = later, aligned(later + size)
+        words[base >> 3] = later
+        seen = board.meet(seat, call, 0 if waiting is None else 1)
+        if seen > 1:
+            return None
+        found: list[Any] = []
+        row: Any
+        coming: list[tuple[int, int, int, int]] | None = None
+        for sender in senders:
+            if sender == me:
+                found.append(NOTHING)
+                continue
+            base = board.place(sender, parity)
+            entry = (base >> 3) + 1 + (2 * me if each else 0)
+            code, at = words[entry], words[entry + 1]
+            if at >= board.slot:
+                coming = (coming or []) + [(len(found), sender, code, at)]
+                found.append(None)
+            elif out is not None and code > 0 and form_of(row := out[len(found)], False) == code:
+                row[...] = records.view(code, base + at)
+                seat.received += row.nbytes
+                found.append(row)
+            else:
+                value = records.read(code, base + at)
+                seat.received += value.nbytes if code > 0 else -code >> 1
+                found.append(value if out is None else self._put(out, len(found), value))
+        if seen:
+            self._stream(call, parity, waiting or [], coming or [], found, out)
+        return found
+
+    def allreduce(self, call: int, value: Any, code: int, ufunc: Any, out: Any) -> Any:
+        """Of plain arrays, into `out` if that is not None. Gives None unless all have one form."""
+        board, size = self.board, value.nbytes
+        if size > board.slot or (self.size > 2 and size * self.size > _FOLDED_BY_ALL):
+            out = self.records.fresh(value.shape, value.dtype) if out is None else out
+            done = self.reduce(call, value, code, ufunc, out.reshape(-1), 0, 0, self.size)
+            return out if done else None
+        stack, rows = (self.stacks.get(code) or self._stack(code))[board.step & 1]
+        rows[self.me][...] = value
+        if board.meet(self.seat, call, form := _short(code)) != form:
+            return None
+        self.seat.received += size * (self.size - 1)
+        return ufunc(rows[0], rows[1], out) if self.size == 2 else fold_rows(ufunc, stack, out)
+
+    def reduce(
+        self, call: int, value: Any, code: int, ufunc: Any, out: Any, low: int, first: int, end: int
+    ) -> bool:
+        """Folds the arrays of members `first` to `end`. The flat `out` takes the part from `low`.
+
+        Each member folds its share of a piece, and all copy the result a step later. Two members
+        would gain nothing by that, so they fold straight into `out`.
+        """
+        board, me, form, flat = self.board, self.me, _short(code), value.reshape(-1)
+        length = board.slot // flat.itemsize
+        piece = form_of(NUMPY.ndarray((length,), flat.dtype, self.records.memory))
+        stacks, high = self.stacks.get(piece) or self._stack(piece), low + len(out)
+        if NUMPY.module.may_share_memory(flat, out) and not _is_same(flat[low:high], out):
+            flat = flat.copy()
+        folded: Any = None
+        for start in range(0, len(flat) + (length if self.size > 2 else 0), length):
+            parity, count = board.step & 1, min(length, len(flat) - start)
+            stack, rows = stacks[parity]
+            if first <= me < end and count > 0:
+                rows[me][:count] = flat[start : start + count]
+            if board.meet(self.seat, call, form) != form:
+                return False
+            if self.size <= 2:
+                if (a := max(low, start)) < (b := min(high, start + count)):
+                    fold_rows(
+                        ufunc, stack[first:end, a - start : b - start], out[a - low : b - low]
+                    )
+                continue
+            if (a := max(low, start - length)) < (b := min(high, start)):
+                out[a - low : b - low] = folded[a - start + length : b - start + length]
+            folded = self.records.view(piece, board.results + parity * board.slot)
+            if (a := count * me // self.size) < (b := count * (me + 1) // self.size):
+                fold_rows(ufunc, stack[first:end, a:b], folded[a:b])
+        self.seat.sent += value.nbytes
+        return True
+
+    def _put(self, out: Any, index: int, value: Any) -> Any:
+        return fill(out[index] if isinstance(out, list) else out[index, ...], value)
+
+    def _stack(self, code: int) -> list[tuple[Any, list[Any]]]:
+        """For each parity, all members' slots as one array of that form, and as its rows."""
+        if len(self.stacks) >= 64:
+            self.stacks.clear()
+        board, (shape, dtype) = self.board, unpack_form(code)
+        strides = (board.stride, *NUMPY.ndarray(shape, dtype, self.records.memory).strides)
+        stacks = self.stacks[code] = []
+        for parity in range(2):
+            at = board.place(0, parity)
+            stack = NUMPY.ndarray((self.size, *shape), dtype, self.records.memory, at, strides)
+            stacks.append((stack, list(stack)))
+        return stacks
+
+    def _stream(
+        self,
+        call: int,
+        parity: int,
+        waiting: list[tuple[int, Any]],
+        coming: list[tuple[int, int, int, int]],
+        found: list[Any],
+        out: Any,
+    ) -> None:
+        """Places from one slot's size on are in the pieces that follow."""
+        board, records, numpy = self.board, self.records, NUMPY.load()
+        slot, memory = board.slot, numpy.frombuffer(records.memory, "B")
+        end = max([records.words[board.place(one, parity) >> 3] for one in self.everyone])
+        sources = [(at, numpy.frombuffer(part, "B")) for at, part in waiting]
+        targets = []
+        row: Any
+        for index, sender, code, at in coming:
+            row = None if out is None else out[index]
+            if code < 0:
+                row = records.fresh((-code >> 1,), memory.dtype)
+            elif form_of(row) != code or not (row.flags.c_contiguous and row.flags.writeable):
+                row = records.fresh(*unpack_form(code))
+            else:  # what it takes must not overwrite what it has yet to give
+                shared = numpy.may_share_memory
+                sources = [(n, part.copy() if shared(row, part) else part) for n, part in sources]
+            found[index] = row
+            targets.append((sender, at, row.reshape(-1).view("B")))
+            self.seat.received += row.nbytes
+        for start in range(slot, end, slot):
+            parity = board.step & 1
+            for at, part in sources:
+                if (a := max(at, start)) < (b := min(at + len(part), start + slot)):
+                    base = board.place(self.me, parity) - start
+                    memory[base + a : base + b] = part[a - at : b - at]
+            board.meet(self.seat, call, 0)
+            for sender, at, part in targets:
+                if (a := max(at, start)) < (b := min(at + len(part), start + slot)):
+                    base = board.place(sender, parity) - start
+                    part[a - at : b - at] = memory[base + a : base + b]
+        for index, _, code, _ in coming:
+            if code < 0:
+                found[index] = revive(code, found[index].data)
+            if out is not None and (code < 0 or not _is_same(found[index], out[index])):
+                self._put(out, index, found[index])
+
+
+def _short(code: int) -> int:
+    """A form of 32 bits, which is neither 0, 1 nor `MIXED`."""
+    return 2 + code % (MIXED - 4)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return isinstance(b, NUMPY.ndarray) and bool(a.__array_interface__ == b.__array_interface__)
