@@ -63,10 +63,7 @@ class Gang:
         (encoded, _, buffers), used = self._shares.capture(arguments, self._run.bundle.classes)
         call = _Call(self.size)
         with self._turn:
-            if (earlier := self._current) is not None:  # its caller was interrupted
-                self._cluster.do(partial(self._fail, GranulesError("the call was interrupted")))
-                with self._cluster.lock:
-                    self._cluster.lock.wait_for(lambda: not earlier.left)
+            self._end_interrupted_call()
             self._cluster.do(partial(self._start, call, method, encoded, buffers, used))
             call.over.acquire()
         if call.error is None:
@@ -79,10 +76,16 @@ class Gang:
         """Waits for the call that runs, and for the members' `teardown`."""
         if self._current is not None and not self._turn.is_mine():
             with self._turn:
-                self._cluster.do(partial(self._fail, GranulesError("the gang was closed")))
+                self._end_interrupted_call()
         if not self.job.done():
             self.job.stop()
             self.job.result()
+
+    def _end_interrupted_call(self) -> None:
+        if (earlier := self._current) is not None:
+            self._cluster.do(partial(self._fail, GranulesError("the call was interrupted")))
+            with self._cluster.lock:
+                self._cluster.lock.wait_for(lambda: not earlier.left)
 
     def _start(self, call: _Call, method: str, encoded: Any, buffers: Any, used: object) -> None:
         cluster, run = self._cluster, self._run
@@ -110,13 +113,17 @@ class Gang:
         if not call.left:
             self._current = None
             call.over.release()
-            if call.aborted:
+            if call.aborted:  # a request for no member opens the epoch, which `teardown` may need
+                self._tell(REQUEST, (self._epoch, [], "", None))
                 self._cluster.lock.notify_all()
 
     def _fail(self, error: TaskError | Any) -> None:
-        """Has the other members leave their collectives. The next call starts a new epoch."""
+        """Has the other members leave their collectives. What follows is a new epoch."""
         if (call := self._current) is not None and not call.aborted:
             call.error, call.aborted = error, True
             self._epoch += 1
-            for rank in set(self._stage.ranks):
-                self._cluster.send(rank, (GANG, self._stage.first, ABORT, None))
+            self._tell(ABORT, None)
+
+    def _tell(self, kind: int, body: Any) -> None:
+        for rank in set(self._stage.ranks):
+            self._cluster.send(rank, (GANG, self._stage.first, kind, body))

@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from random import Random
 from time import monotonic, sleep
 from typing import Any, ClassVar, Final, TypeAlias
@@ -106,6 +106,19 @@ class TransportSuite:
             _compare(
                 self.ranks.take(1, 2), 0, [(b"alone", [data]), (b"among others", [b"x", data])]
             )
+
+    def test_ranks_that_claim_a_board_get_a_segment_as_the_same_memory(self) -> None:
+        board = self.transport.board(self.a.address)
+        require(isinstance(board, Hashable), "board must give a value that can be hashed")
+        if board is None or board != self.transport.board(self.b.address):
+            skip("the transport's ranks share no board")
+        segment = Segment.create(MIB)
+        ((_, _, (arrived,)),) = self._deliver([(b"board", [segment])])
+        require(
+            isinstance(arrived, Segment), "ranks claim a board, but a segment arrives as a copy"
+        )
+        segment[0], arrived[-1] = 1, 2
+        require((arrived[0], segment[-1]) == (1, 2), "ranks claim a board, but share no memory")
 
     def test_send_never_waits_for_the_receiver(self) -> None:
         block = self.noise(MIB)

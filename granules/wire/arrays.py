@@ -131,6 +131,16 @@ def set_attributes(array: Any, state: dict[str, Any]) -> None:
     put_back(array, state, set())
 
 
+class GangMemory(mmap.mmap):
+    """The memory of one `ctx.shared`."""
+
+
+def in_gang_memory(array: Any) -> bool:
+    while is_array(array):
+        array = array.base
+    return isinstance(getattr(array, "obj", array), GangMemory)
+
+
 def written_map(array: Any) -> Any:
     """The `memmap` that an array is a part of, if writes to the array reach a file."""
     memmap, root = sys.modules["numpy"].memmap, array

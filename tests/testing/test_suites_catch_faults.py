@@ -63,6 +63,11 @@ class ReusesMemory(InprocTransport):
         return arrivals
 
 
+class CopiesSegments(InprocTransport):
+    def send(self, rank, frame, buffers=()):
+        super().send(rank, frame, list(map(bytes, buffers)))
+
+
 class WaitsForRoom(InprocTransport):
     def send(self, rank, frame, buffers=()):
         super().send(rank, frame, buffers)
@@ -120,6 +125,7 @@ def check_named(suite, words):
         (CopiesLate, "captured", "not as they were"),
         (GivesBytes, "writable", "read-only"),
         (ReusesMemory, "kept_buffers", "overwritten"),
+        (CopiesSegments, "claim_a_board", "arrives as a copy"),
         (WaitsForRoom, "never_waits", "send waited"),
         (Spins, "idle_wait", "does not sleep"),
         (ForgetsEarlyWakes, "next_wait", "was lost"),

@@ -44,7 +44,7 @@ class Board:
 
     def __init__(self, seat: Seat, key: Any, ranks: list[int]) -> None:
         self.gang, self.pool, self.size = seat.gang, seat.links.pool, len(ranks)
-        self.key, self.nodes = key, sorted(set(ranks))
+        self.nodes = sorted(set(ranks))
         self.slot = max(min(SLOT, (8 << 20) // self.size), 32 * self.size + 4096) // 4096 * 4096
         self.results = (len(self.nodes) * _LINE * 8 + 4095) // 4096 * 4096
         self.first = self.results + 2 * self.slot

@@ -31,6 +31,7 @@ def fold(
     rows: tuple[int, int] | None = None,
 ) -> Any:
     """Of any values. A large array may be given only in the `rows` that are wanted."""
+    value = for_mean(value) if op == "mean" else value
     if player.size == 1:
         total = alone(value, op)
     elif callable(op):
@@ -114,6 +115,17 @@ def _fold_apart(
     except Uneven:
         return _fold_whole(player, call, value, op.combine, True)
     return map_leaves(total, reduce_array) if arrays else total
+
+
+def for_mean(value: Any) -> Any:
+    """With its numpy integers and half floats as doubles, since their own sum could overflow."""
+
+    def widen(leaf: Any, _: Any) -> Any:
+        dtype = getattr(leaf, "dtype", None)
+        narrow = getattr(dtype, "kind", None) in ("b", "i", "u") or dtype == "float16"
+        return leaf.astype(float) if narrow else leaf
+
+    return map_leaves(value, widen)
 
 
 def divide(total: Any, count: int) -> Any:

@@ -11,8 +11,8 @@ from zlib import crc32
 
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
-from granules.node.gang.folding import LARGE, alone, divide, fold
-from granules.node.gang.island import NOTHING, Island
+from granules.node.gang.folding import LARGE, alone, divide, fold, for_mean
+from granules.node.gang.island import NOTHING, Island, is_same
 from granules.node.gang.mail import Outbox, wrap
 from granules.node.gang.members import Seat
 from granules.node.gang.records import NUMPY, fill, form_of
@@ -20,6 +20,7 @@ from granules.node.gang.reduce import OPS
 from granules.node.gang.team import Player, Team, own
 from granules.node.instance import Instance
 from granules.plugin.transport import Segment
+from granules.wire.arrays import GangMemory
 from granules.wire.codec import PLAIN, decode, encode
 
 
@@ -162,6 +163,7 @@ class Group:
         lane = player.lane, "scan"
         entered = seat.enter(call.text, self.key, self._whole)
         player.pool(call.code, None, False)
+        value = for_mean(value) if op == "mean" else value
         if me:
             before = decode(seat.take(lane, members[me - 1]))
             total = (op if callable(op) else OPS[op].combine)(
@@ -278,7 +280,8 @@ class Group:
         with seat.links.lock:
             seat.gang.retire(key)
         seat.leave(entered, False)
-        return numpy.frombuffer(segment, like.dtype, like.size).reshape(like.shape)
+        memory = GangMemory(segment.fd, 0)
+        return numpy.frombuffer(memory, like.dtype, like.size).reshape(like.shape)
 
     def unsent(self) -> list[tuple[int, Any]]:
         """What has been sent and awaits its `sync`, for a checkpoint."""
@@ -374,7 +377,7 @@ class Group:
         self._check_rows(out)
         row = out[me, ...]
         if (base := getattr(mine, "base", None)) is not None and (base is out or base is out.base):
-            mine = mine if NUMPY.module.may_share_memory(mine, row) else mine.copy()
+            mine = mine if is_same(row, mine) else mine.copy()
         island.trade(call.code, items, island.everyone, each, out)
         if (code := form_of(mine, False)) and code == form_of(row, False):
             row[...] = mine

@@ -72,6 +72,8 @@ class Island:
             if sender == me:
                 found.append(NOTHING)
                 continue
+            if waiting is not None and out is not None:
+                waiting = _clear_of(out[len(found)], waiting)
             base = board.place(sender, parity)
             entry = (base >> 3) + 1 + (2 * me if each else 0)
             code, at = words[entry], words[entry + 1]
@@ -116,7 +118,7 @@ class Island:
         length = board.slot // flat.itemsize
         piece = form_of(NUMPY.ndarray((length,), flat.dtype, self.records.memory))
         stacks, high = self.stacks.get(piece) or self._stack(piece), low + len(out)
-        if NUMPY.module.may_share_memory(flat, out) and not _is_same(flat[low:high], out):
+        if NUMPY.module.may_share_memory(flat, out) and not is_same(flat[low:high], out):
             flat = flat.copy()
         folded: Any = None
         for start in range(0, len(flat) + (length if self.size > 2 else 0), length):
@@ -178,9 +180,6 @@ class Island:
                 row = records.fresh((-code >> 1,), memory.dtype)
             elif form_of(row) != code or not (row.flags.c_contiguous and row.flags.writeable):
                 row = records.fresh(*unpack_form(code))
-            else:  # what it takes must not overwrite what it has yet to give
-                shared = numpy.may_share_memory
-                sources = [(n, part.copy() if shared(row, part) else part) for n, part in sources]
             found[index] = row
             targets.append((sender, at, row.reshape(-1).view("B")))
             self.seat.received += row.nbytes
@@ -198,7 +197,7 @@ class Island:
         for index, _, code, _ in coming:
             if code < 0:
                 found[index] = revive(code, found[index].data)
-            if out is not None and (code < 0 or not _is_same(found[index], out[index])):
+            if out is not None and (code < 0 or not is_same(found[index], out[index])):
                 self._put(out, index, found[index])
 
 
@@ -207,5 +206,12 @@ def _short(code: int) -> int:
     return 2 + code % (MIXED - 4)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _clear_of(row: Any, waiting: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """What a member takes into `row` must not overwrite what it has yet to give."""
+    numpy = NUMPY.load()
+    sources = [(at, numpy.frombuffer(part, "B")) for at, part in waiting]
+    return [(at, x.copy() if numpy.may_share_memory(row, x) else x) for at, x in sources]
+
+
+def is_same(a: Any, b: Any) -> bool:
     return isinstance(b, NUMPY.ndarray) and bool(a.__array_interface__ == b.__array_interface__)

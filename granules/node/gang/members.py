@@ -172,10 +172,11 @@ class Gang:
         self.steps = Steps(len(members))
         self.epoch = 0  # what members have in common starts afresh in each
         self.lanes: dict[Any, deque[Any]] = {}
-        self.segments: dict[Any, Any] = {}  # or why one could not be made
+        self.segments: dict[Any, Any] = {}  # or why not, by ((group, epoch), 0 or array's serial)
         self.teams: dict[Any, Any] = {}  # by the key of a group
         self.released: deque[Any] = deque()  # groups, each once for a member that has dropped it
-        self.retired: deque[Any] = deque(maxlen=256)  # segments that a late WANT must not bring
+        self.retired: deque[Any] = deque(maxlen=256)  # segments that are not wanted here again
+        self.made: deque[Any] = deque(maxlen=256)  # and those that a late WANT must not make again
         self.idle = 0
         self.sent = self.received = self.moves = 0
         self.watching = False
@@ -203,8 +204,8 @@ class Gang:
             self._decide(self.ballot.barrier.receive(body))
         else:
             if kind == SEGMENT:
-                self.segments.setdefault(body[0], buffers[0] if buffers else body[1])
-            elif kind == WANT and body[0] not in self.segments and body[0] not in self.retired:
+                self._keep(body[0], buffers[0] if buffers else body[1])
+            elif kind == WANT and body[0] not in self.segments and body[0] not in self.made:
                 self._make_segment(body[0], body[1], body[2])
             self.ring()
 
@@ -239,7 +240,7 @@ class Gang:
             team.users -= 1
             if not team.users:
                 del self.teams[key]
-                self.retire((key, self.epoch))
+                self.retire(((key, self.epoch), 0))
 
     def returned(self, seat: Seat) -> None:
         """A member's setup or round has ended."""
@@ -306,10 +307,10 @@ class Gang:
             self.epoch = epoch
             for key in [key for key in self.lanes if key[0] < epoch]:
                 del self.lanes[key]
+            for key in [key for key in self.segments if key[0][1] < epoch]:
+                self.retire(key)
             for team in self.teams.values():
-                if team.board is not None:
-                    self.retire(team.board.key)
-                    team.board = None
+                team.board = None
         for index, ticket in tickets:
             own = [copy(buffer) for buffer in buffers] if len(tickets) > 1 else buffers
             self.seats[index].requests.append((ticket, method, attach(arguments, own)))
@@ -340,6 +341,12 @@ class Gang:
             made: Any = Segment.create(size)
         except OSError as error:
             made = str(error)
-        self.segments[key], failed = made, isinstance(made, str)
+        failed = isinstance(made, str)
+        self.made.append(key)
+        self._keep(key, made)
         for rank in ranks[1:]:
             self.send(rank, SEGMENT, (key, made if failed else ""), [] if failed else [made])
+
+    def _keep(self, key: Any, segment: Any) -> None:
+        if key not in self.retired:
+            self.segments.setdefault(key, segment)

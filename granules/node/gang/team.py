@@ -54,7 +54,7 @@ class Player:
         self.mail: Mail | None = None
         if len(team.locals) > 1:
             if team.board is None:
-                made = Board(seat, lane, [team.ranks[local] for local in team.locals])
+                made = Board(seat, (lane, 0), [team.ranks[local] for local in team.locals])
                 with seat.links.lock:  # which another member here may have done meanwhile
                     team.board = team.board or made
             self.island = Island(seat, team.board, self.place)

@@ -69,7 +69,7 @@ class Attributes:
                 "it in setup, and name it in the task's `transient`"
             ) from error
         for array in saver.arrays:
-            if arrays.written_map(array) is not None:
+            if arrays.written_map(array) is not None or arrays.in_gang_memory(array):
                 self.outside = self.outside or _describe(self._holder(array))
         if self.outside:
             raise CheckpointError(
