@@ -36,6 +36,7 @@ class CheckpointedRun(Run):
         self.deferred: list[Callable[[], None]] | None = None  # while a checkpoint is taken
         self.suspending = self.loops = self.replay = self.wound_up = False
         self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
+        self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
         self.slow = False  # whether long rounds put checkpoints off
         self.to_repeat: dict[int, tuple[int, int | None, str | None, Encoded]] = {}  # at the start
 
@@ -218,7 +219,15 @@ class CheckpointedRun(Run):
     def conclude(self) -> None:
         self.finish()  # a draft is its supervisor's to commit, and stays for the job that resumes
 
+    def stored(self) -> None:
+        self.storing = False
+        if self.finish_due:
+            self.finish()
+
     def finish(self) -> None:
+        if self.storing:  # whoever sees the end may remove the folder
+            self.finish_due = True
+            return
         super().finish()
         self.held_calls.refuse(GranulesError(UNSAVED))
         self.changed.notify_all()

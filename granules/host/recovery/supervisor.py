@@ -212,11 +212,11 @@ class Supervisor:
             self.pauser.pause()
             instances = [one for part in self.pauser.ask(orders.Save(run.id)) for one in part]
             with run.changed:
-                if run.loss is not None:  # its calls have been told that they are undone
+                if run.loss is not None or run.finished:  # its calls were told that they are undone
                     raise Interrupted
                 over = all(record["over"] for _, _, record in instances)
                 last, stopped = over or run.suspending, (run.stopped, run.loops)
-                run.begun += 1
+                run.begun, run.storing = run.begun + 1, True
                 reports.cut()
                 publishes.cut()
                 answers, calls = run.held_calls.cut()
@@ -249,6 +249,8 @@ class Supervisor:
             return
         finally:
             self.store.prune()
+            with self.cluster.lock:
+                run.stored()
         try:
             self._release(instances, calls, bool(answers))
         finally:
