@@ -1,6 +1,6 @@
 """Granules on Ray and on MPI, each beside what it runs on."""
 
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness import Contender, Workload, mpi
 
 
 def workloads(quick):
@@ -23,7 +23,7 @@ def workloads(quick):
             {"count": 1_000_000, "n": scaled(80)},
             [
                 Contender("Granules", "granules", "kmeans_gang", {"transport": "mpi"}),
-                Contender("mpi4py", "mpi", "kmeans", most=1.1),
+                *mpi("kmeans", 1.1),
             ],
         ),
     ]

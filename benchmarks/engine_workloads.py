@@ -1,15 +1,11 @@
 """The engine beside its peers, on two nodes."""
 
 from benchmarks import inputs
-from benchmarks.harness import MPI_OVER_TCP, Contender, Workload
+from benchmarks.harness import MPI_OVER_TCP, Contender, Workload, mpi
 
 
 def ours(function, **options):
     return Contender("Granules", "granules", function, options)
-
-
-def mpi(function, most=None, label="mpi4py", **more):
-    return Contender(label, "mpi", function, most=most, **more)
 
 
 def mpi_tcp(function, most):
@@ -40,7 +36,7 @@ def workloads(quick):
 
     def kmeans(name, count, n, most):
         title = f"k-means iteration, {count:,} x 8, k = 16"
-        peers = [mpi("kmeans", most), *heavy("kmeans")]
+        peers = [*mpi("kmeans", most), *heavy("kmeans")]
         return Workload(name, title, {"count": count, "n": n}, [ours("kmeans_gang"), *peers])
 
     def fit(name, count):
@@ -48,10 +44,9 @@ def workloads(quick):
         title = f"The k-means app, {count:,} points"
         return Workload(name, title, {"count": count}, contenders, repeats=3)
 
-    def tcp(name, title, options, function, peer):
-        return Workload(
-            name, f"{title}, over TLS", options, [ours(function, transport="tcp"), peer]
-        )
+    def tcp(name, title, options, function, peers):
+        contenders = [ours(function, transport="tcp"), *peers]
+        return Workload(name, f"{title}, over TLS", options, contenders)
 
     ticks = {"tasks": 10_000, "period": 4, "rounds": 2 if quick else 17}
     return [
@@ -61,7 +56,7 @@ def workloads(quick):
             {"n": scaled(100_000)},
             [
                 ours("superstep"),
-                mpi("superstep", 1.5),
+                *mpi("superstep", 0.3, single=2.5),
                 stdlib("multiprocessing.Barrier", "superstep"),
                 *heavy("superstep"),
             ],
@@ -72,8 +67,8 @@ def workloads(quick):
             {"n": scaled(40_000)},
             [
                 ours("allreduce"),
-                mpi("allreduce", 0.3, "mpi4py allreduce"),
-                mpi("allreduce_buffer", 2, "mpi4py Allreduce"),
+                *mpi("allreduce", None, "mpi4py allreduce"),
+                *mpi("allreduce_buffer", 0.5, "mpi4py Allreduce", single=2),
                 *heavy("allreduce"),
             ],
         ),
@@ -83,16 +78,22 @@ def workloads(quick):
             {"n": scaled(60_000)},
             [
                 ours("round_trip"),
-                mpi("round_trip", 4),
+                *mpi("round_trip", 3),
                 stdlib("multiprocessing.Pipe", "round_trip"),
                 *heavy("round_trip", 0.5),
             ],
         ),
         Workload(
             "stream",
-            "Streaming, per 100 B message",
+            "Streaming, per 100 B message, which the peers send in lists of 1,000",
             {"n": scaled(2_000_000)},
-            [ours("stream"), mpi("stream", 2), other("pyzmq", "stream", 1), *heavy("stream")],
+            [
+                ours("stream"),
+                *mpi("stream", 2),
+                other("pyzmq", "stream", 1),
+                *heavy("stream"),
+                *mpi("stream_singly", label="mpi4py, unbatched"),
+            ],
         ),
         Workload(
             "array",
@@ -106,7 +107,7 @@ def workloads(quick):
             "kmeans-loop",
             "k-means iteration as a map-reduce loop, 1,000,000 x 8",
             {"count": 1_000_000, "n": scaled(80)},
-            [ours("kmeans"), mpi("kmeans", 1.1)],
+            [ours("kmeans"), *mpi("kmeans", 1.1)],
         ),
         fit("kmeans-app", scaled(1_000_000)),
         *([] if quick else [fit("kmeans-app-large", 10_000_000)]),
@@ -166,14 +167,18 @@ def workloads(quick):
             "executor",
             "Executor, per call that does nothing",
             {"n": scaled(20_000)},
-            [ours("executor"), stdlib("ProcessPoolExecutor", "executor", 1 / 1.5)],
+            [
+                ours("executor"),
+                stdlib("ProcessPoolExecutor", "executor", 1 / 1.5),
+                stdlib("the same, map in chunks of 100", "executor_chunks"),
+            ],
         ),
         tcp(
             "tcp-superstep",
             "Empty superstep",
             {"n": scaled(30_000)},
             "superstep",
-            mpi_tcp("superstep", 3.5),
+            mpi_tcp("superstep", 3),
         ),
         *(
             tcp(
@@ -190,7 +195,7 @@ def workloads(quick):
             "64 MiB array",
             {"n": scaled(24)},
             "array",
-            stdlib("a bare TLS socket", "tls_array", 1 / 0.8),
+            [stdlib("a bare TLS socket", "tls_array", 1 / 0.8)],
         ),
         tcp(
             "tcp-kmeans",

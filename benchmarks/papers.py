@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import inputs
-from benchmarks.harness import Contender, Workload, measure, run_once
+from benchmarks.harness import Contender, Workload, measure, mpi, run_once
 from benchmarks.isolation import isolate
 from benchmarks.plots import plot_lines
 from benchmarks.prediction import MODES, deployment, run_gang
@@ -34,7 +34,7 @@ def granules_paper():
         [
             Contender("Granules, shared memory", "granules", "round_trip"),
             Contender("Granules, TLS", "granules", "round_trip", {"transport": "tcp"}),
-            Contender("mpi4py, shared memory", "mpi", "round_trip"),
+            *mpi("round_trip", label="mpi4py, shared memory"),
         ],
         scale=1e6,
     )
@@ -56,11 +56,11 @@ def granules_paper():
         "iteration (ms)",
         [10**4, 10**5, 10**6, 10**7],
         lambda count: {"count": count, "n": max(4, 10**7 // count)},
-        [Contender("Granules", "granules", "kmeans"), Contender("mpi4py", "mpi", "kmeans")],
+        [Contender("Granules", "granules", "kmeans"), *mpi("kmeans")],
         scale=1e3,
     )
     ticks = {"tasks": 10_000, "period": 4, "rounds": 17}
-    _, groups = run_once(Contender("Granules", "granules", "spacings"), ticks)
+    groups = run_once(Contender("Granules", "granules", "spacings"), ticks).result
     lines = {
         name: [(100 * at, group[end]) for at, group in enumerate(groups)]
         for end, name in enumerate(["least", "most"])

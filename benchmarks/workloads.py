@@ -3,6 +3,7 @@
 from benchmarks import (
     cluster_workloads,
     engine_workloads,
+    gang_workloads,
     graph_exec_workloads,
     inputs,
     matmul_workloads,
@@ -30,6 +31,7 @@ def workloads(quick):
 
     return [
         *engine_workloads.workloads(quick),
+        *gang_workloads.workloads(quick),
         *graph_exec_workloads.workloads(quick),
         *cluster_workloads.workloads(quick),
         *strain_workloads.workloads(quick),

@@ -6,10 +6,10 @@ otherwise, and a result that must be the same for every contender.
 
 import json
 import sys
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from time import perf_counter
 
-PAYLOAD = b"x" * 100
+BATCH = 1000
 
 
 def main(functions):
@@ -27,6 +27,25 @@ def each(step, n):
     for _ in range(n):
         last = step()
     return (perf_counter() - start) / n, last
+
+
+def messages(n):
+    """Of 100 bytes. Those of a batch differ, since pickle would send one object only once."""
+    return islice(cycle([b"%100d" % number for number in range(BATCH)]), n)
+
+
+def batches(n):
+    """The same in lists, for a peer that does not batch by itself as Granules does."""
+    source = messages(n)
+    return iter(lambda: list(islice(source, BATCH)), [])
+
+
+def count_each(batch):
+    """A receiver's work, which visits each message."""
+    count = 0
+    for _ in batch:
+        count += 1
+    return count
 
 
 def points(count, part=0, parts=1):

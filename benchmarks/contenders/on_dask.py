@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from time import perf_counter
 
-from benchmarks.contenders import PAYLOAD, each, main, points
+from benchmarks.contenders import batches, each, main, points
 from benchmarks.contenders.on_ray import FEW, Worker
 from benchmarks.contenders.on_stdlib import _count
 from benchmarks.isolation import require_isolation
@@ -64,16 +64,16 @@ def round_trip(n, size=100):
 
 
 def stream(n):
-    """Many are in flight at once. The result is `n` only if all that were sent have arrived."""
-    sent, waiting, counts = min(n, 2 * FEW), [], []
+    """Many batches are in flight at once."""
+    waiting, counts = [], []
     with workers(1) as call:
         start = perf_counter()
-        for _ in range(sent):
+        for batch in batches(n):
             if len(waiting) == 16:  # each call in flight takes a connection
                 counts.append(waiting.pop(0).result())
-            waiting += call("take", PAYLOAD)
+            waiting += call("take", batch)
         count = max(counts + results(waiting))
-        return (perf_counter() - start) / sent, n * count // sent
+        return (perf_counter() - start) / n, count
 
 
 def array(n):

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from time import monotonic, perf_counter, sleep
 
-from benchmarks.contenders import PAYLOAD, each, main, points, punctuality, submit_many
+from benchmarks.contenders import count_each, each, main, messages, points, punctuality, submit_many
 from granules import Graph, Runtime, Schedule, Task
 
 
@@ -20,8 +20,8 @@ def allreduce(n, **where):
     def program(ctx):
         import numpy as np
 
-        array = np.full((16, 8), ctx.index + 1.0)
-        seconds, total = each(lambda: ctx.allreduce(array), n)
+        array, out = np.full((16, 8), ctx.index + 1.0), np.empty((16, 8))
+        seconds, total = each(lambda: ctx.allreduce(array, out=out), n)
         return seconds, total.sum()
 
     with runtime(**where) as rt:
@@ -83,8 +83,7 @@ class Drain(Task):
     count = 0
 
     def run(self, ctx):
-        for _ in ctx.receive():
-            self.count += 1
+        self.count += count_each(ctx.receive())
         if ctx.inputs_ended:
             ctx.report((monotonic(), self.count))
 
@@ -92,8 +91,8 @@ class Drain(Task):
 def stream(n, **where):
     def source(ctx):
         ctx.report((monotonic(), 0))
-        for _ in range(n):
-            ctx.emit(PAYLOAD)
+        for message in messages(n):
+            ctx.emit(message)
 
     graph = Graph()
     graph.connect(graph.add(source), graph.add(Drain()))

@@ -2,7 +2,7 @@
 
 from time import monotonic, perf_counter
 
-from benchmarks.contenders import PAYLOAD, main, punctuality
+from benchmarks.contenders import batches, count_each, main, punctuality
 
 
 def stream(n):
@@ -15,23 +15,22 @@ def stream(n):
     def source():
         with zmq.Context() as context, context.socket(zmq.PUSH) as sock:
             sock.connect(address)
-            send = sock.send
-            for _ in range(n + 1):
-                send(PAYLOAD)
+            sock.send(b"")
+            for batch in batches(n):
+                sock.send_pyobj(batch)
 
     Process(target=source).start()
     with zmq.Context() as context, context.socket(zmq.PULL) as sock:
         sock.bind(address)
-        receive, count = sock.recv, 0
-        receive()
-        start = perf_counter()
-        for _ in range(n):
-            receive()
-            count += 1
+        sock.recv()
+        start, count = perf_counter(), 0
+        while count < n:
+            count += count_each(sock.recv_pyobj())
         return (perf_counter() - start) / n, count
 
 
 def timers(tasks, period, rounds, figure):
+    """Each timer counts from when it was made, as each task's does from its own `setup`."""
     import threading
     from datetime import UTC, datetime, timedelta
 
@@ -45,9 +44,10 @@ def timers(tasks, period, rounds, figure):
             if len(times) > rounds:
                 done.release()
 
-    start, first = monotonic(), datetime.now(UTC) + timedelta(seconds=period)
-    every = [[start] for _ in range(tasks)]
-    for times in every:
+    every = []
+    for _ in range(tasks):
+        times, first = [monotonic()], datetime.now(UTC) + timedelta(seconds=period)
+        every.append(times)
         options = {"seconds": period, "start_date": first, "misfire_grace_time": None}
         scheduler.add_job(tick, "interval", [times], coalesce=False, **options)
     scheduler.start()

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from benchmarks.contenders import PAYLOAD, each, main, points
+from benchmarks.contenders import batches, count_each, each, main, points
 from benchmarks.contenders.on_stdlib import _count
 from benchmarks.isolation import require_isolation
 
@@ -42,8 +42,8 @@ class Worker:
     def echo(self, value):
         return value
 
-    def take(self, value):
-        self.count += 1
+    def take(self, batch):
+        self.count += count_each(batch)
         return self.count
 
     def last(self, array):
@@ -126,8 +126,8 @@ def round_trip(n, size=100, compiled=False):
 
 
 def stream(n, compiled=False):
-    """Many are in flight at once. The result is `n` only if all that were sent have arrived."""
-    sent, window = min(n, 5 * SOME if compiled else SOME), 100
+    """Many batches are in flight at once."""
+    window = 16
     with workers(1) as (ray, (actor,)):
         if compiled:
             from ray.dag import InputNode
@@ -135,16 +135,16 @@ def stream(n, compiled=False):
             with InputNode() as value:
                 graph = actor.take.bind(value)
             graph = graph.experimental_compile(
-                _max_inflight_executions=window, _buffer_size_bytes=1000
+                _max_inflight_executions=window, _buffer_size_bytes=200_000
             )
         send = graph.execute if compiled else actor.take.remote
         start, waiting = perf_counter(), []
-        for _ in range(sent):
+        for batch in batches(n):
             if compiled and len(waiting) == window:
                 waiting.pop(0).get()
-            waiting.append(send(PAYLOAD))
+            waiting.append(send(batch))
         count = ray.get(waiting if compiled else waiting[-1:])[-1]
-        return (perf_counter() - start) / sent, n * count // sent
+        return (perf_counter() - start) / n, count
 
 
 def array(n, compiled=False):

@@ -1,0 +1,71 @@
+"""Watches the memory of all the processes that a contender starts, and ends them at a cap.
+
+It counts their private pages, and the growth of the machine's shared memory, since a segment or a
+file in /dev/shm takes memory even while no process maps it. Both err on the high side. Files in the
+page cache are not counted. It samples, since a control group would need privileges.
+"""
+
+import ctypes
+import threading
+from contextlib import suppress
+
+import psutil
+
+CAP = 6e9
+_PERIOD = 0.1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Watch(threading.Thread):
+    """Of the processes that descend from this one. None of them outlives the `with` block."""
+
+    def __init__(self, cap):
+        super().__init__(daemon=True)
+        self.cap, self.peak, self.left_over = cap, 0, []
+        self._ended, self._shared = threading.Event(), psutil.virtual_memory().shared
+        self._known = dict.fromkeys(psutil.pids())  # by id, the process if it is watched
+        ctypes.CDLL(None).prctl(
+            _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
+        )  # so that orphans still descend
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._ended.set()
+        self.join()
+        for process in psutil.wait_procs(self._family(), timeout=1)[1]:
+            with suppress(psutil.Error):
+                self.left_over.append(process.name())
+        self._kill()
+        psutil.wait_procs(self._family(), timeout=5)
+
+    def run(self):
+        while not self._ended.wait(_PERIOD):
+            used = max(psutil.virtual_memory().shared - self._shared, 0)
+            for process in self._family():
+                with suppress(psutil.Error):
+                    memory = process.memory_info()
+                    used += memory.rss - memory.shared
+            self.peak = max(self.peak, used)
+            if self.peak > self.cap:
+                self._kill()
+
+    def _family(self):
+        """Only new processes are looked into, so that watching takes little from the contender."""
+        before, self._known = self._known, {}
+        for pid in psutil.pids():
+            with suppress(psutil.Error):
+                self._known[pid] = before[pid] if pid in before else _descendant(pid)
+        return [process for process in self._known.values() if process]
+
+    def _kill(self):
+        for process in self._family():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _descendant(pid):
+    process = psutil.Process(pid)
+    return process if psutil.Process() in process.parents() else None
