@@ -24,9 +24,7 @@ class Watch(threading.Thread):
         self.cap, self.peak, self.left_over = cap, 0, []
         self._ended, self._shared = threading.Event(), psutil.virtual_memory().shared
         self._known = dict.fromkeys(psutil.pids())  # by id, the process if it is watched
-        ctypes.CDLL(None).prctl(
-            _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
-        )  # so that orphans still descend
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay its own
 
     def __enter__(self):
         self.start()

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from examples.halo import diffuse_block
 from examples.heat import Band
+from examples.summa import multiply_block
 from granules import Task
 from granules_apps.kmeans.kernel import Points, means
 
@@ -47,6 +49,44 @@ class Means(Task):
             totals = ctx.allreduce(self.points.totals(self.centroids))
             self.centroids = means(totals, self.origin, self.centroids)
         ctx.report(self.centroids)
+
+
+class Sums(Task):
+    """All-reduces of `size` MB, and no work."""
+
+    def __init__(self, size, count):
+        self.size, self.count = size, count
+
+    def setup(self, ctx):
+        self.value = np.ones(int(self.size * 125_000))
+
+    def run(self, ctx):
+        for _ in range(self.count):
+            total = ctx.allreduce(self.value)
+        ctx.report(total[0])
+
+
+class Halo(Task):
+    def __init__(self, size, steps):
+        self.size, self.steps = size, steps
+
+    def setup(self, ctx):
+        self.cube = ctx.rng.random((self.size,) * 3)
+
+    def run(self, ctx):
+        ctx.report(diffuse_block(ctx, self.cube, self.steps)[1][0, 0, 0])
+
+
+class Summa(Task):
+    def __init__(self, size, products):
+        self.size, self.products = size, products
+
+    def setup(self, ctx):
+        self.matrix = ctx.rng.random((self.size, self.size))
+
+    def run(self, ctx):
+        for _ in range(self.products):
+            ctx.report(multiply_block(ctx, self.matrix, self.matrix)[1][0, 0])
 
 
 class Heat(Band):

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -20,25 +20,28 @@ from typing import NamedTuple
 from benchmarks import inputs
 from benchmarks.isolation import isolate
 
-TARGETS = {"median": 0.15, "worst": 0.30}
+TARGETS = {"median": 0.10, "worst": 0.30}
 MODES = ("shared", "distributed", "hybrid")
-SECONDS_FOR_A_MODE = 45
+SECONDS_FOR_A_MODE = 33
 
 
 class Family(NamedTuple):
-    """Runs are (size, repeats). Work, a value's bytes and setup grow as these powers of size."""
+    """Runs are (size, repeats). Work, a value's bytes and setup grow as these powers of size.
+
+    Without a `task`, it is the resident gang of `examples/fit.py`.
+    """
 
     program: str
-    task: Callable
+    task: Callable | None
     call: str
     powers: tuple[int, int, int]
-    least: int
+    least: float
     small: tuple[int, int]
     checked: list[tuple[int, int]]
 
 
 def families():
-    from benchmarks.predicted_programs import Heat, Means, Product, thin_product
+    from benchmarks.predicted_programs import Halo, Heat, Means, Product, Summa, Sums, thin_product
 
     return [
         Family("matmul", Product, "shift", (3, 2, 2), 8, (800, 2), [(1200, 2), (2000, 1)]),
@@ -48,6 +51,10 @@ def families():
         Family("k-means", Means, "allreduce", (1, 0, 1), 64, (256, 300), [(512, 1500)]),
         Family("heat", Heat, "halo", (2, 1, 2), 4, (800, 30), [(1200, 80), (2000, 30)]),
         Family("heat", Heat, "halo", (2, 1, 2), 4, (8, 600), [(16, 4000)]),
+        Family("reduce", Sums, "allreduce", (0, 1, 1), 0.001, (16, 10), [(64, 10)]),
+        Family("halo", Halo, "exchange", (3, 2, 3), 4, (64, 20), [(96, 30)]),
+        Family("SUMMA", Summa, "exchange", (3, 2, 2), 8, (1000, 1), [(1600, 1)]),
+        Family("fit", None, "allreduce", (1, 0, 0), 64, (100_000, 10), [(400_000, 20)]),
     ]  # fmt: skip
 
 
@@ -85,6 +92,27 @@ def run_gang(rt, task, members):
     return perf_counter() - start, job.stats()
 
 
+@cache
+def labelled(rows):
+    from examples.fit import sample
+
+    return sample(rows, [1, -2, 0.5])
+
+
+def run_fit(rt, rows, calls, members):
+    """A stated number of evaluations, since an optimiser's own varies with the rows."""
+    import numpy as np
+
+    from examples.fit import Rows
+
+    (x, y), weights = labelled(rows), np.zeros(3)
+    start = perf_counter()
+    with rt.gang(Rows(rt.share(x), rt.share(y)), size=members) as gang:
+        for _ in range(calls):
+            weights -= gang.call("loss", weights)[0][1]
+    return perf_counter() - start, gang.job.stats()
+
+
 def run_app(order, rt, options):
     """`granules matmul` from file to file, and with no `rt` from the start of one."""
     from granules import Runtime
@@ -99,7 +127,7 @@ def run_app(order, rt, options):
 
 
 def measure(mode, passes):
-    from granules import Runtime
+    from granules import Loading, Runtime
     from granules_apps.matmul import predict
 
     deadline = perf_counter() + SECONDS_FOR_A_MODE
@@ -109,7 +137,11 @@ def measure(mode, passes):
         runs["warm"] = partial(run_app, 2000, rt, options)
         for number, family in enumerate(families()):
             for run in (family.least, family.small[1]), family.small, *family.checked:
-                runs[number, run] = partial(run_gang, rt, family.task(*run), members)
+                runs[number, run] = (
+                    partial(run_gang, rt, family.task(*run), members)
+                    if family.task
+                    else partial(run_fit, rt, *run, members)
+                )
         best = {}
         for _ in range(passes):
             began = perf_counter()
@@ -141,6 +173,7 @@ def measure(mode, passes):
     for number, family in enumerate(families()):
         for size, repeats in family.checked:
             work, traffic, setup = ((size / family.small[0]) ** power for power in family.powers)
+            shared = 0 if family.task else sum(array.nbytes for array in labelled(size))
             prediction = calibration.predict(
                 best[number, family.small][1],
                 baseline=best[number, (family.least, family.small[1])][1],
@@ -149,9 +182,10 @@ def measure(mode, passes):
                 traffic=traffic,
                 setup=setup,
                 steps=repeats / family.small[1],
+                loading=None if family.task else Loading(share=shared, calls=repeats),
                 cold=False,
             )
-            thin = ", thin" if family.task.__name__ == "thin_product" else ""
+            thin = ", thin" if getattr(family.task, "__name__", "") == "thin_product" else ""
             add(family.program, f"{size} x {repeats}{thin}", (number, (size, repeats)), prediction)
     return json.loads(calibration.to_json()), cases
 
@@ -163,6 +197,7 @@ def plot(cases, errors, path):
 
     colours = dict(zip(MODES, ["#0072b2", "#d55e00", "#009e73"], strict=True))
     shapes = {"matmul": "o", "k-means": "s", "heat": "^"}
+    shapes |= {"reduce": "D", "halo": "v", "SUMMA": "p", "fit": "P"}
     figure = Figure(figsize=(6.4, 6.4), layout="constrained")
     axes = figure.subplots()
     times = [case[key] for case in cases for key in ("predicted", "measured")]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from math import ceil
+from operator import mul
 from typing import Final, Self
 
 import attrs
 
-from granules.costmodel.forecast import Loading, Prediction, Sample
+from granules.costmodel.forecast import Loading, Prediction, Sample, repetitions
 from granules.costmodel.formulas import Costs, Layout, Level, Row, Step, amount, amount_field, links
 from granules.diagnostics.tables import Table
 from granules.model.errors import GranulesError, GraphError
@@ -39,7 +40,8 @@ class Startup:
 class Calibration:
     """What `rt.calibrate()` found. It prints as a table.
 
-    `r` is one core's flop/s while all compute. `within` names the level among a machine's nodes.
+    `r` is one core's flop/s while all compute. `within` names the level among a machine's nodes,
+    and `board` says whether those meet on one.
     """
 
     nodes: int = attrs.field(validator=_positive)
@@ -51,6 +53,7 @@ class Calibration:
     levels: Mapping[str, Level] = attrs.field(repr=False)
     startup: Startup = attrs.field(repr=False)
     loading: Loading = attrs.field(repr=False)
+    board: bool = attrs.Factory(lambda self: self.within == SHARED, takes_self=True)
 
     def predict(
         self,
@@ -81,7 +84,7 @@ class Calibration:
         factors = {"work": work, "traffic": traffic, "steps": steps, "setup": setup or 0}
         for name, factor in factors.items():
             amount(name, factor)
-        set_up = 0.0
+        set_up = overhead = copying = 0.0
         if isinstance(run, JobRecord):
             home = measured_on or self
             sample = Sample(run, stage, home.cores / home.nodes)
@@ -93,9 +96,11 @@ class Calibration:
                 raise GraphError("a gang of one shows no traffic: make the small run with two")
             spread, slower = small.members / layout.members, home.r / self.r
             base = None if baseline is None else Sample(baseline, stage, home.cores / home.nodes)
-            stated = home._scaled(sample, base, calls, work * spread, slower)
-            # The last superstep is the end of the round, which comes once however long the loop.
-            repeats = [steps] * (len(stated) - 1) + [1 if len(stated) > 1 else steps]
+            stated, waited, least = home._scaled(sample, base, calls, work * spread, slower)
+            repeats = repetitions(len(stated), steps)
+            beyond, overhead = (max(sum(map(mul, repeats, x)), 0) for x in (waited, least))
+            overhead = min(overhead, beyond)
+            copying = (beyond - overhead) * traffic
             fixed = min(base.setup, sample.setup) if base else 0.0
             grown = (sample.setup - fixed) * (work if setup is None else setup) * spread
             set_up = (fixed + grown) * slower * layout.crowding / small.crowding
@@ -109,7 +114,7 @@ class Calibration:
             layout, repeats = self._layout(nodes, machines, members, cores), [steps] * len(stated)
 
         costs = self._costs(layout)
-        compute = communication = synchronisation = 0.0
+        compute, communication, synchronisation = 0.0, copying, overhead
         for step, times in zip(stated, repeats, strict=True):
             step, times = attrs.evolve(step, bytes=step.bytes * traffic), times * step.repeat
             flops = step.flops * layout.members / layout.cores  # BLAS uses all of a node's cores
@@ -127,10 +132,13 @@ class Calibration:
         calls: str | Sequence[str],
         factor: float,
         slower: float,
-    ) -> list[Step]:
+    ) -> tuple[list[Step], list[float], list[float]]:
+        """The supersteps with their work scaled, and both runs' waits beyond the formulas."""
         calls = [calls] if isinstance(calls, str) else list(calls) or ["sync"]
-        steps = sample.steps(self._costs(sample.layout), calls)
-        fixed = steps if base is None else base.steps(self._costs(base.layout), calls)
+        steps, waited = sample.steps(self._costs(sample.layout), calls)
+        fixed, least = (
+            (steps, waited) if base is None else base.steps(self._costs(base.layout), calls)
+        )
         if len(fixed) != len(steps):
             raise GraphError(
                 f"the baseline has {len(fixed)} supersteps and the small run {len(steps)}: "
@@ -140,7 +148,7 @@ class Calibration:
         whole = sum(step.seconds for step in steps)
         share = min(sum(step.seconds for step in fixed) / whole, 1) if base and whole else 0
         scale = (share + (1 - share) * factor) * slower
-        return [attrs.evolve(step, seconds=step.seconds * scale) for step in steps]
+        return [attrs.evolve(step, seconds=step.seconds * scale) for step in steps], waited, least
 
     def _layout(
         self,
@@ -179,12 +187,13 @@ class Calibration:
 
         near = level(self.within, layout.nodes > layout.machines)
         far = level(NETWORK, layout.machines > 1)
-        return Costs(layout, level(THREADS, True), near, far, self.entry)
+        return Costs(layout, level(THREADS, True), near, far, self.entry, self.board)
 
     def _startup(self, layout: Layout, load: Loading, cold: bool) -> dict[str, float]:
         start, unit = self.startup, self.loading
         crowding = max(layout.nodes / layout.cores, 1) / max(self.nodes / self.cores, 1)
         opened = links(ceil(layout.nodes / layout.machines)) + links(layout.machines)
+        called = load.calls * unit.calls * layout.nodes / self.nodes
         instances = layout.members - layout.nodes + load.instances
         files = (load.read * unit.read + load.write * unit.write) * layout.crowding
         shared = load.share * unit.share * layout.machines
@@ -195,7 +204,7 @@ class Calibration:
             "deploying": start.deploy
             + start.deploy_node * (layout.nodes - 1)
             + instances * unit.instances,
-            "loading": files + shared + streamed + load.collect * unit.collect,
+            "loading": files + shared + streamed + called + load.collect * unit.collect,
         }
 
     def merged(self, other: Calibration) -> Self:

@@ -1,12 +1,11 @@
 """The result of a prediction, and how a small run's stats become the supersteps to scale up."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import attrs
 
-from granules.costmodel.formulas import Costs, Layout, Step, amount_field
+from granules.costmodel.formulas import LETTERS, Costs, Layout, Step, amount_field
 from granules.model.errors import GraphError, unknown
 from granules.model.stats import JobRecord
 
@@ -16,7 +15,8 @@ class Loading:
     """The bytes that a run moves outside its supersteps. In a calibration, the seconds for each.
 
     One member does the `read` and `write` of files. The host does `share`, `publish` and `collect`,
-    which is taking reports. `values` counts what it publishes, and `instances` other stages' tasks.
+    which is taking reports. `values` counts what it publishes, `instances` other stages' tasks,
+    and `calls` its calls of a resident gang.
     """
 
     read: float = amount_field(0)
@@ -26,6 +26,7 @@ class Loading:
     collect: float = amount_field(0)
     values: float = amount_field(0)
     instances: float = amount_field(0)
+    calls: float = amount_field(0)
 
 
 @attrs.frozen
@@ -83,27 +84,40 @@ class Sample:
         self.gang, self.setup = found.gang, max(one.setup for one in found.instances)
         machine_of = {node.node: node.machine for node in stats.nodes}
         nodes = {one.node for one in found.instances}
-        machines = Counter(machine_of[one.node] for one in found.instances)
-        self.fullest = max(machines.values())
+        machines = {machine_of[node] for node in nodes}
         cores = len(nodes) * cores_per_node
         self.layout = Layout(len(found.instances), len(nodes), len(machines), cores)
 
-    def steps(self, costs: Costs, calls: Sequence[str]) -> list[Step]:
-        """Its supersteps. Those that carried data are taken to be the `calls`, in turn."""
-        others = self.layout.members - 1
-        recorded, named, steps = iter(self.gang.supersteps), cycle(calls), []
+    def steps(self, costs: Costs, calls: Sequence[str]) -> tuple[list[Step], list[float]]:
+        """Its supersteps, and the time that each waited beyond what the formulas give.
+
+        Those that carried data are taken to be the `calls`, in turn. Exchanges and the calls of
+        groups are not recorded one by one, so all their time is of the second kind.
+        """
+        named, steps, beyond, crowding = cycle(calls), [], [], self.layout.crowding
         repeat = self.gang.count / len(self.gang.supersteps)
-        for one in recorded:
-            call = next(named) if one.h else "sync"
-            w, wait = one.w, one.wait
-            values = {"sync": 1, "shift": 1, "halo": min(2, others)}.get(call, others)
-            if call == "allreduce" and self.layout.gathers:
-                values = self.fullest - 1
-                if second := next(recorded, None):
-                    w, wait = w + second.w, wait + second.wait
-            step = Step(call, bytes=one.h / max(values, 1), repeat=repeat)
-            # Encoding, folding and waking threads are recorded as work, and do not scale as work.
-            meeting = costs.communication(step) + costs.synchronisation(step)
-            seconds = max(w - max(meeting - wait, 0), 0) / self.layout.crowding
-            steps.append(attrs.evolve(step, seconds=seconds))
-        return steps
+        for one in self.gang.supersteps:
+            call = next(named) if one.h or set(calls) == {"exchange"} else "sync"
+            step = Step(repeat=repeat)
+            if call != "exchange":
+                step = Step(call, bytes=costs.value_size(call, one.h), repeat=repeat)
+            w, rest = one.w, one.wait - costs.communication(step) - costs.synchronisation(step)
+            if call == "exchange":  # members that share a core wait out each other's work
+                turns = min(max(rest, 0), w * (crowding - 1))
+                w, rest = w + turns, rest - turns
+            elif call in LETTERS and rest < 0:  # the copy that `send` makes is recorded as work
+                w, rest = max(w + rest, 0), 0
+            steps.append(attrs.evolve(step, seconds=w / crowding))
+            beyond.append(rest * repeat)
+        return steps, beyond
+
+
+def repetitions(count: int, factor: float) -> list[float]:
+    """How often each of a small run's supersteps comes in a loop `factor` times as long.
+
+    The first waits for the members to start, and the last is the end of the round. Each comes once.
+    """
+    loop = count - 1
+    if loop < 2 or loop * factor < 1:
+        return [factor] * loop + [1 if loop else factor]
+    return [1, *[(loop * factor - 1) / (loop - 1)] * (loop - 1), 1]

@@ -1,8 +1,8 @@
 """What one superstep costs on this engine, given what was measured between two parties.
 
 BSP charges `w + g h + l`. Here `g` and `l` depend on who talks to whom, so each formula follows the
-path that the barrier or a collective takes: through a node's threads, among a machine's nodes, and
-between the machines' leaders. A node's members take turns under its lock, so their costs add up.
+path that the barrier or a collective takes: on a board among the members of an island, and by
+frames between the islands' leaders. A node's members take turns, so their costs add up.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,13 @@ import attrs
 
 from granules.kernel.barrier import FEW
 from granules.model.errors import GraphError, unknown
-from granules.wire.codec import LARGE
+from granules.node.gang.board import SLOT
+from granules.node.gang.folding import LARGE
 
 Curve: TypeAlias = Sequence[tuple[float, float]]
+LETTERS: Final = "sync", "shift", "halo"
 CALLS: Final = (
-    "sync", "shift", "halo", "allreduce", "allgather", "broadcast", "gather", "scatter", "alltoall",
+    *LETTERS, "exchange", "allreduce", "allgather", "broadcast", "gather", "scatter", "alltoall",
 )  # fmt: skip
 
 
@@ -37,7 +39,8 @@ class Step:
 
     Its work is `flops` at the rate `r`, plus `seconds` on a core of its own. `bytes` is the size of
     one value. With `"sync"`, a member sends `messages` of those to any others. With `"shift"` it
-    sends one to the next member, and with `"halo"` one to the member on each side.
+    sends one to the next member, and with `"halo"` one to the member on each side. An `"exchange"`
+    swaps one with each of `messages` neighbours, and has no barrier.
     """
 
     call: str = attrs.field(default="sync")
@@ -76,8 +79,9 @@ def _curve(points: Curve) -> Curve:
 class Level:
     """One way for parties to meet.
 
-    No one `g` fits both a value inside a frame and one that overflows the caches. So `exchange` and
-    `reduce` give, by size, what two parties add to a barrier by swapping or all-reducing a value.
+    No one `g` fits both a value that lies in a cache and one that overflows it. So `exchange`,
+    `reduce` and `gather` give, by size, what two parties add to a barrier by sending each other a
+    value, by all-reducing it, and by all-gathering it.
     `frame` is the processor's time to send one frame and to receive one.
     """
 
@@ -85,6 +89,9 @@ class Level:
     exchange: Curve = attrs.field(converter=_curve)
     reduce: Curve = attrs.field(converter=_curve)
     frame: float = amount_field()
+    gather: Curve = attrs.field(
+        converter=_curve, default=attrs.Factory(lambda self: self.exchange, takes_self=True)
+    )
 
 
 def along(curve: Curve, x: float) -> float:
@@ -110,11 +117,6 @@ class Layout(NamedTuple):
         """The members that take turns on one core."""
         return max(1.0, self.members / self.cores)
 
-    @property
-    def gathers(self) -> bool:
-        """Whether an all-reduce first folds each machine's values, in a superstep of its own."""
-        return 1 < self.machines < self.members
-
 
 def links(parties: int) -> int:
     """The others that one party of a barrier talks to."""
@@ -124,86 +126,131 @@ def links(parties: int) -> int:
 class Costs:
     """`near` is the level among a machine's nodes, and `far` the one between machines.
 
-    `entry` is the time to pack, unpack and look at one node's note in a barrier's frame.
+    With a `board`, a machine's members are one island. Without, each node's are. `entry` is the
+    time to read one more node's word on a board.
     """
 
     def __init__(
-        self, layout: Layout, threads: Level, near: Level, far: Level, entry: float
+        self, layout: Layout, threads: Level, near: Level, far: Level, entry: float, board: bool
     ) -> None:
         self.layout, self.entry = layout, entry
         self.threads, self.near, self.far = threads, near, far
         self.t = ceil(layout.members / layout.nodes)  # on one node
         self.n = ceil(layout.nodes / layout.machines)  # on one machine
         self.m = layout.machines
+        self.islands = self.m if board else layout.nodes
+        self.k = self.t * self.n if board else self.t  # on one island
+        self.between = far if self.m > 1 else near  # the islands
         self.alone = threads.rows[0].l
 
     def synchronisation(self, step: Step) -> float:
-        n, m = self.n, self.m
-        local = along([(row.p, row.l) for row in self.threads.rows], self.t)
-        if m == 1:
-            return local + self._barrier(self.near, n)
-        if n > 1:  # the nodes report to their leader, which answers each
-            local += 2 * self._barrier(self.near, 2) + (n - 2) * self.near.frame
-        # Each answer holds a note from every node of the gang.
-        whole = local + self._barrier(self.far, m) + (n - 1) * self.layout.nodes * self.entry
-        return whole + local if step.call == "allreduce" and self.layout.gathers else whole
-
-    def _barrier(self, level: Level, parties: int) -> float:
-        if parties == 1:
-            return 0.0
-        known = [(row.p, max(row.l - self.alone, 0.0)) for row in level.rows]
-        if parties > FEW and parties not in dict(known):
-            # Only log p hops, but together they carry a note from every party.
-            return (parties - 1).bit_length() * known[0][1] + parties * self.entry
-        most, longest = known[-1]
-        return (
-            along(known, parties) if parties <= most else longest + (parties - most) * level.frame
-        )
+        if step.call == "exchange":
+            level = self.far if self.m > 1 else self.near if self.n > 1 else self.threads
+            pair = along([(row.p, row.l) for row in level.rows], 2)
+            return max(pair, self._among_threads())
+        if self.islands == 1:
+            return self._on_board()
+        # An island meets before its leader meets the others, and again after.
+        return self._on_board() * (2 if self.k > 1 else 1) + self._among_leaders()
 
     def communication(self, step: Step) -> float:
-        t, n, m, members = self.t, self.n, self.m, self.layout.members
-        if not step.bytes or members == 1:
+        if not step.bytes or self.layout.members == 1:
             return 0.0
         if step.call == "allreduce":
             return self._allreduce(step.bytes)
-        own, near, far = self._one_value(step.bytes)
-        # A member's value for each other member, whichever way it goes.
-        to_each = (t - 1) * own + t * (n - 1) * near + t * n * (m - 1) * far
-        match step.call:
-            case "shift":
-                return (t - 1) * own + (far if m > 1 else near if n > 1 else own)
-            case "halo":  # only a node's first and last members reach beyond it
-                sides = min(2, self.layout.nodes - 1)
-                across = min(m - 1, sides if n == 1 else 1)
-                return 2 * (t - 1) * own + (sides - across) * near + across * far
-            case "gather" | "scatter":
-                return to_each
-            case "broadcast":  # once to each machine, whose leader passes it on
-                return (m - 1) * far + (n - 1) * near + t * own
-            case "allgather":
-                passed_on = (n - 1) * t * (1 + n * (m - 1)) * near
-                return t * n * (m - 1) * far + passed_on + (t + (t - 1) * (members - 1)) * own
-        everyone = t * (to_each + (n - 1) * t * n * (m - 1) * far)  # a machine has one link
-        return everyone if step.call == "alltoall" else everyone * step.messages / (members - 1)
+        if step.call in (*LETTERS, "exchange"):
+            return self._letters(step)
+        return self._trade(step.call, step.bytes)
 
-    def _one_value(self, size: float) -> tuple[float, float, float]:
-        own, near, far = (along(x.exchange, size) for x in (self.threads, self.near, self.far))
-        return own / 2, near, far  # on one node, both ends of the measured swap took their turn
+    def value_size(self, call: str, h: float) -> float:
+        """The size of one value, in a superstep whose busiest member sent or received `h`."""
+        others, k, islands = self.layout.members - 1, self.k, self.islands
+        if call != "allreduce":
+            values = {"sync": 1, "shift": 1, "broadcast": 1, "halo": min(2, others)}
+            return h / max(values.get(call, others), 1)
+        if islands == 1:
+            return h if h > LARGE else h / max(others, 1)
+        shares = 2 * (islands - 1) / islands + (2 if k > 1 else 0)
+        return h / shares if h / shares >= LARGE else h / (max(k - 1, 2) if k > 1 else 1)
+
+    def _among_threads(self) -> float:
+        return along([(row.p, row.l) for row in self.threads.rows], self.t)
+
+    def _on_board(self) -> float:
+        nodes = self.k // self.t
+        return self._among_threads() + (
+            self._grown(self.near, nodes, self.entry) if nodes > 1 else 0
+        )
+
+    def _among_leaders(self) -> float:
+        level, parties = self.between, self.islands
+        if parties > FEW and all(row.p != parties for row in level.rows):
+            return (parties - 1).bit_length() * self._grown(level, 2, 0)
+        return self._grown(level, parties, level.frame)
+
+    def _grown(self, level: Level, parties: int, further: float) -> float:
+        """A barrier among nodes. Each party beyond those that were measured adds `further`."""
+        known = [(row.p, max(row.l - self.alone, 0.0)) for row in level.rows]
+        most, longest = known[-1]
+        return along(known, parties) if parties <= most else longest + (parties - most) * further
+
+    def _letters(self, step: Step) -> float:
+        t, n, m = self.t, self.n, self.m
+        own, near, far = (
+            along(x.exchange, step.bytes) for x in (self.threads, self.near, self.far)
+        )
+        own /= 2  # on one node, both ends of the measured swap took their turn
+        if step.call == "shift":
+            return (t - 1) * own + (far if m > 1 else near if n > 1 else own)
+        if step.call == "sync":  # a machine has one link
+            to_each = (t - 1) * own + t * (n - 1) * near + t * n * n * (m - 1) * far
+            return t * to_each * step.messages / (self.layout.members - 1)
+        sides = min(
+            2, self.layout.nodes - 1
+        )  # only a node's first and last members reach beyond it
+        across = min(m - 1, sides if n == 1 else 1)
+        halo = 2 * (t - 1) * own + (sides - across) * near + across * far
+        if step.call == "halo":
+            return halo
+        return halo * step.messages / min(2, self.layout.members - 1)
+
+    def _through_board(self, curve: str, size: float) -> float:
+        """What was measured for two, where a node's members take turns and nodes do not."""
+        threads = along(getattr(self.threads, curve), size) * self.t / 2 if self.t > 1 else 0.0
+        return max(threads, along(getattr(self.near, curve), size) if self.k > self.t else 0.0)
+
+    def _pieces(self, size: float) -> float:
+        """A value passes through a board in pieces. The curves hold a barrier of two for each."""
+        pair = along(
+            [(row.p, row.l) for row in (self.near if self.k > self.t else self.threads).rows], 2
+        )
+        return size // SLOT * max(self._on_board() - pair, 0.0)
+
+    def _copy(self, size: float) -> float:
+        """One of the three in an all-gather of two: to the board, from it, and of its own value."""
+        return self._through_board("gather", size) / 3
+
+    def _trade(self, call: str, size: float) -> float:
+        k, others = self.k, self.islands - 1
+        # The copies that the busiest member makes, and the values that cross an island's link.
+        copies, crossing = {
+            "broadcast": (2, others),
+            "gather": (k + 1, k * others),
+            "scatter": (k + 1, k * others),
+            "allgather": (k + 1 + 2 * k * others, k * others),
+            "alltoall": (2 * k - 1, k * k * others),
+        }[call]
+        pieces = self._pieces(size * (k - 1 if call in ("scatter", "alltoall") else 1))
+        return copies * self._copy(size) + pieces + crossing * along(self.between.exchange, size)
 
     def _allreduce(self, size: float) -> float:
-        """Every node gets every value and folds them all, so that all have the same bits."""
-        t, n, m = self.t, self.n, self.m
-        fold = along(self.threads.reduce, size) / 2
-        folders = 1 if t > 2 and size < LARGE else t  # a small result is passed round a node
-        if m == 1:
-            arrivals = t * (n - 1)
-            at_home = 0.0 if t == 1 else (t - 1) * folders + (t - folders)
-            folds = at_home + (folders - 1) * arrivals
-            return arrivals * along(self.near.reduce, size) + folds * fold
-        own, near, _ = self._one_value(size)
-        gathered = 0.0 if t * n == 1 else t * own + t * (n - 1) * near + (t * n - 1) * fold / 2
-        blocks = (t * n).bit_count()  # only whole subtrees of the fixed order can be folded early
-        arrivals = blocks * (m - 1)
-        passed_on = (n - 1) * blocks * m * near
-        across = arrivals * (along(self.far.reduce, size) + (folders - 1) * fold)
-        return gathered + across + passed_on
+        """Of a small value each party folds all, and of a large one only its share."""
+        k, islands = self.k, self.islands
+        # Two members write a value and fold it. More than two also copy the result back.
+        passes = 3 if k > 2 and size * k > LARGE else k
+        at_home = passes / 2 * self._through_board("reduce", size) + self._pieces(size)
+        if islands == 1:
+            return at_home
+        blocks = k.bit_count()  # only whole subtrees of the fixed order can be folded early
+        crossing = (islands - 1) * ((blocks + 1) / islands if size >= LARGE else blocks)
+        return at_home + 2 * self._copy(size) + crossing * along(self.between.reduce, size)

@@ -23,13 +23,14 @@ from granules.wire.codec import LARGE
 
 INSTANCES: Final = 200
 VALUES: Final = 500
+CALLS: Final = 20
 
 
 class Bench(NamedTuple):
     """A runtime to measure, with what its public names do not tell.
 
-    Of the `runtime`, only `bsp`, `submit`, `share`, `stream`, `nodes`, `machines` and `cores` are
-    used. `level` is its transport's, and `remote` says that the transport joins whole machines.
+    Of the `runtime`, only `bsp`, `gang`, `submit`, `share`, `stream`, `nodes`, `machines` and
+    `cores` are used. `level` is its transport's, and `remote` says that it joins whole machines.
     """
 
     runtime: Any
@@ -80,6 +81,7 @@ def calibrate(bench: Bench, passes: int) -> Calibration:
         r=1 / host["flop"],
         entry=host["entry"],
         within=within,
+        board=within == SHARED or _has_board(rt, largest),
         levels={
             name: _level({p: least[level, p] for level, p in gangs if level == name})
             for name in dict.fromkeys(name for name, _ in gangs)
@@ -99,8 +101,13 @@ def calibrate(bench: Bench, passes: int) -> Calibration:
             collect=_beyond(host["collect"], one) / probes.LOAD,
             values=host["values"] / VALUES,
             instances=_beyond(host["instances"], host["all"]) / INSTANCES,
+            calls=host["calls"] / CALLS,
         ),
     )
+
+
+def _has_board(rt: Any, nodes: list[int]) -> bool:
+    return len(nodes) > 1 and rt.bsp(probes.has_board, size=len(nodes), placement=nodes)[0]
 
 
 def _counts(most: int) -> list[int]:
@@ -121,6 +128,12 @@ def _from_the_host(rt: Any) -> dict[str, float]:
         start = perf_counter()
         run()
         found[name] = perf_counter() - start
+    with rt.gang(probes.Idle(), size=rt.nodes) as gang:
+        gang.call("nothing")
+        start = perf_counter()
+        for _ in range(CALLS):
+            gang.call("nothing")
+        found["calls"] = perf_counter() - start
     found["publish"] = _publish(rt, np.split(block, 8))
     found["values"] = _publish(rt, [block[:8]] * VALUES)
     return found
@@ -159,4 +172,6 @@ def _level(found: Mapping[int, Mapping[Any, float]]) -> Level:
     pair = found[2]
     # The same bytes in eight frames and in one. A frame cannot cost more than a whole barrier.
     frame = min(_beyond(pair["pieces"], pair["exchange", 8 * LARGE]) / 7, pair["l"])
-    return Level(tuple(rows), curve(pair, "exchange"), curve(pair, "reduce"), frame)
+    return Level(
+        tuple(rows), curve(pair, "exchange"), curve(pair, "reduce"), frame, curve(pair, "gather")
+    )

@@ -5,16 +5,18 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Final
 
+from granules.node.gang.board import SLOT
 from granules.wire.codec import LARGE
-from granules.wire.frames import GANG, pack, unpack
 
-SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, 256 << 10, 1 << 20, 8 << 20)
-"""A value under `LARGE` travels inside the barrier's frame, and any other in one of its own."""
+SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, SLOT - 4096, 8 * LARGE, 1 << 20, 8 << 20, 32 << 20)
+"""Under `LARGE` a value travels inside a frame, and under `SLOT` it lies whole on a board. The
+largest are out of the caches.
+"""
 
 G_SIZE: Final = 1 << 20
 LOAD: Final = 8 << 20
 BATCH: Final = 0.0015
-TOO_SLOW: Final = 0.02
+TOO_SLOW: Final = 0.008
 ORDER: Final = 640
 
 
@@ -22,11 +24,22 @@ def nothing(ctx: Any) -> None:
     pass
 
 
+class Idle:
+    def nothing(self, ctx: Any) -> None:
+        pass
+
+
 def imports(ctx: Any) -> float:
     start = perf_counter()
     import numpy  # noqa: F401
 
     return perf_counter() - start
+
+
+def has_board(ctx: Any) -> bool:
+    """Whether all members are on one island."""
+    gang = ctx.seat.gang
+    return len({gang.job.plan.islands[rank] for rank in gang.plan.ranks}) == 1
 
 
 def _timed(ctx: Any, step: Callable[[], object]) -> float:
@@ -73,7 +86,8 @@ def level(ctx: Any) -> dict[Any, float]:
         found["exchange", size] = _timed(ctx, partial(shift, value))
         if ctx.size == 2:
             found["reduce", size] = _timed(ctx, partial(ctx.allreduce, value))
-        if size > LARGE and found["exchange", size] > TOO_SLOW:
+            found["gather", size] = _timed(ctx, partial(ctx.allgather, value))
+        if size >= 8 * LARGE and found["exchange", size] > TOO_SLOW:
             break
     if ctx.size == 2:
         found["pieces"] = _timed(ctx, partial(shift, np.ones(LARGE // 8), 8))
@@ -81,17 +95,17 @@ def level(ctx: Any) -> dict[Any, float]:
 
 
 def alone(ctx: Any) -> dict[str, float]:
-    """Seconds for a barrier's note, and for a byte written to a file and read from it."""
+    """Seconds for a word read from a board, and for a byte written to a file and read from it."""
     import tempfile
 
     import numpy as np
 
-    commons = [(party, "sync()", None) for party in range(1024)]
+    words, lines = memoryview(bytes(1 << 17)).cast("q"), range(0, 1 << 14, 16)
     start = perf_counter()
-    frame = pack((GANG, 0, [(0, party, call, common, None) for party, call, common in commons]))
-    for _, _, _, _, _ in unpack(frame)[2]:
-        pass
-    found = {"entry": (perf_counter() - start) / len(commons)}
+    for line in lines:
+        if words[line]:
+            break
+    found = {"entry": (perf_counter() - start) / len(lines)}
     block = np.ones(LOAD, np.uint8)
     with tempfile.TemporaryFile(prefix="granules-") as file:
         start = perf_counter()

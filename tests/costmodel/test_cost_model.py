@@ -56,29 +56,52 @@ def test_stated_supersteps_cost_work_plus_g_h_plus_l_plus_the_start():
     [
         ({"nodes": 1}, 1),
         ({"nodes": 1, "members": 2}, 20),
-        ({"nodes": 8}, 1 + 5 + 6 * 2),
-        ({"nodes": 64}, 1 + 6 * 5 + 6.4),
+        ({"nodes": 8}, 6 + 6 * 0.1),
+        ({"nodes": 64}, 6 + 62 * 0.1),
         ({"nodes": 2, "machines": 2}, 101),
-        ({"nodes": 8, "machines": 2}, 1 + (2 * 5 + 2 * 2) + 100 + 3 * 0.8),
-        ({"nodes": 16, "machines": 16}, 1 + 4 * 100 + 1.6),
+        ({"nodes": 8, "machines": 2}, 2 * 6.2 + 100),
+        ({"nodes": 8, "machines": 8}, 1 + 100 + 6 * 2),
+        ({"nodes": 16, "machines": 16}, 1 + 4 * 100),
+        ({"nodes": 32, "machines": 16}, 2 * 6 + 4 * 100),
     ],
 )
-def test_a_barrier_is_direct_then_takes_log_p_hops_and_has_two_tiers(layout, microseconds):
+def test_a_barrier_is_a_board_and_then_hops_among_leaders(layout, microseconds):
     assert MODEL.predict(Step(), **layout).synchronisation == approx(microseconds * US)
 
 
-def test_each_call_costs_what_it_sends():
-    def values(call, **layout):
-        return MODEL.predict(Step(call, bytes=1e6), **layout).communication * 1000
+def test_nodes_without_a_board_meet_by_frames():
+    framed = attrs.evolve(MODEL, board=False)
+    assert framed.predict(Step(), nodes=8).synchronisation == approx((6 + 6 * 2) * US)
+    assert framed.predict(Step(), nodes=64).synchronisation == approx((1 + 6 * 5) * US)
 
+
+def values(call, **layout):
+    """The time of a call on 1 MB, in swaps of that between two nodes of a machine."""
+    return MODEL.predict(Step(call, bytes=1e6), **layout).communication * 1000
+
+
+def test_each_call_costs_what_it_copies_and_sends():
     assert values("halo", nodes=4) == values("halo", nodes=512) == approx(2)
     assert values("shift", nodes=8, machines=2) == approx(10)
-    for call in "allreduce", "gather", "scatter", "alltoall":
-        assert values(call, nodes=8) == approx(7)
+    assert values("allgather", nodes=2) == values("alltoall", nodes=2) == approx(1)
+    assert values("alltoall", nodes=8) == approx(5, rel=0.01)
     # One value crosses to the other machine, whatever the number of nodes there.
-    assert values("broadcast", nodes=8, machines=2) == approx(10 + 3 + 0.1)
-    assert values("allreduce", nodes=16, machines=2) < values("allgather", nodes=16, machines=2) / 3
+    assert values("broadcast", nodes=8, machines=2) == approx(10 + 2 / 3, rel=0.01)
     assert [values(call, nodes=1) for call in CALLS] == [0] * len(CALLS)
+
+
+def test_a_large_allreduce_folds_in_shares_and_so_hardly_grows_with_the_gang():
+    assert values("allreduce", nodes=2) == approx(1)
+    assert [values("allreduce", nodes=p) for p in (4, 64)] == approx([1.5, 1.5], rel=0.05)
+    for p in 2, 4, 64:
+        assert values("allreduce", nodes=p, machines=p) == approx(10 * 2 * (p - 1) / p)
+
+
+def test_an_exchange_waits_only_for_its_neighbours():
+    step = Step("exchange", bytes=1e6, messages=6)
+    for nodes in 8, 512:
+        found = MODEL.predict(step, nodes=nodes)
+        assert (found.communication, found.synchronisation) == approx((6e-3, 6 * US))
 
 
 def test_members_beyond_the_cores_take_turns():
@@ -87,16 +110,34 @@ def test_members_beyond_the_cores_take_turns():
     assert MODEL.predict(step, nodes=8, cores=2, members=8).compute == approx(8)
 
 
+def rewritten(stats, change):
+    stage = stats.stages["loop"]
+    steps = [change(step) for step in stage.gang.supersteps]
+    stage = attrs.evolve(stage, gang=attrs.evolve(stage.gang, supersteps=steps))
+    return attrs.evolve(stats, stages={"loop": stage})
+
+
+def test_waits_beyond_the_formulas_grow_with_the_traffic_less_the_baselines():
+    def loop(ctx):
+        for _ in range(10):
+            ctx.exchange({1 - ctx.index: np.ones(100)})
+
+    with Runtime(nodes=2, transport="inproc") as rt:
+        job = rt.submit(loop, instances=2, gang=True)
+        job.result()
+        small = rewritten(job.stats(), lambda step: Superstep(1, step.h, 0.3 + 6 * US, 1))
+        empty = rewritten(job.stats(), lambda step: Superstep(0, step.h, 0.1 + 6 * US, 0))
+    found = MODEL.predict(small, baseline=empty, calls="exchange", work=8, traffic=4, steps=2)
+    assert list(found.parts.values())[:3] == approx([16, 1.6, 0.2 + 12 * US])
+
+
 def test_a_small_run_scales_to_another_size_node_count_and_machine():
     def loop(ctx):
         for _ in range(10):
             ctx.allreduce(np.ones(12_500))
 
     def with_work(stats, seconds):
-        stage = stats.stages["loop"]
-        steps = [Superstep(seconds, s.h, 1.0, seconds) for s in stage.gang.supersteps]
-        stage = attrs.evolve(stage, gang=attrs.evolve(stage.gang, supersteps=steps))
-        return attrs.evolve(stats, stages={"loop": stage})
+        return rewritten(stats, lambda step: Superstep(seconds, step.h, 6 * US + step.h * 1e-9, 0))
 
     with Runtime(nodes=2, transport="inproc") as rt:
         job, plain = rt.submit(loop, instances=2, gang=True), rt.submit(lambda ctx: None)
@@ -114,7 +155,7 @@ def test_a_small_run_scales_to_another_size_node_count_and_machine():
 
     assert parts() == approx([0.11, 1e-3, 66 * US])
     assert parts(work=4, traffic=2, steps=3) == approx([31 * 0.04, 6e-3, 186 * US])
-    assert parts(nodes=8) == approx([0.11 / 4, 7e-3, 198 * US])
+    assert parts(nodes=8) == approx([0.11 / 4, 1.5e-3, 11 * 6.6 * US])
     assert parts(work=10, baseline=empty)[0] == approx(11 * 0.082)
     assert parts(attrs.evolve(MODEL, r=2e9), measured_on=MODEL)[0] == approx(0.055)
 
@@ -146,7 +187,7 @@ def test_the_command_measures_each_level_and_its_json_gives_the_table():
     text = subprocess.check_output([*command, "--transport", "tcp", "--passes", "1"], text=True)
     found = Calibration.from_json(text)
     assert found.to_json() == text.strip()
-    assert list(found.levels) == ["threads", "network"]
+    assert list(found.levels) == ["threads", "network"] and not found.board
     (pair,) = found.levels["network"].rows
     assert min(pair.r, pair.g, pair.l) > 0
     assert found.startup.launch > 0 and all(attrs.astuple(found.loading))
