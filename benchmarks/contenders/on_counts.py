@@ -11,8 +11,7 @@ import numpy as np
 
 from benchmarks.contenders import main
 from granules import Runtime
-from granules.node.gang.members import Seat
-from granules.node.gang.records import NUMPY
+from granules.node.gang import members, records
 
 
 class Counted(np.ndarray):
@@ -44,7 +43,7 @@ def _steps(ctx, kind):
 
 
 def _calls(step):
-    count, waiting, wait = 0, False, getattr(Seat.wait, "__code__", None)
+    count, waiting, wait = 0, False, getattr(members.Seat.wait, "__code__", None)
 
     def hook(frame, event, _):
         nonlocal count, waiting
@@ -65,8 +64,8 @@ def _bytes(step):
 
 
 def _program(ctx, count, kind):
-    NUMPY.load()
-    NUMPY.ndarray = kind
+    records.NUMPY.load()
+    records.NUMPY.ndarray = kind
     return {name: min(count(step) for _ in range(4)) for name, step in _steps(ctx, kind).items()}
 
 
@@ -76,9 +75,9 @@ def scaling(sizes):
     with Runtime(nodes=max(sizes)) as rt:
         for unit, count, kind in ("calls", _calls, np.ndarray), ("bytes", _bytes, Counted):
             for size in sizes:
-                members = rt.bsp(_program, count, kind, size=size, placement=list(range(size)))
-                for step in members[0]:
-                    found[f"{step}, {unit}, {size:2} members"] = max(one[step] for one in members)
+                counts = rt.bsp(_program, count, kind, size=size, placement=list(range(size)))
+                for step in counts[0]:
+                    found[f"{step}, {unit}, {size:2} members"] = max(one[step] for one in counts)
     return dict(sorted(found.items())), None
 
 

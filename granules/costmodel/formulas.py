@@ -14,10 +14,12 @@ import attrs
 
 from granules.kernel.barrier import FEW
 from granules.model.errors import GraphError, unknown
-from granules.node.gang.board import SLOT
-from granules.node.gang.folding import LARGE
 
 Curve: TypeAlias = Sequence[tuple[float, float]]
+SLOT: Final = 128 << 10
+"""The engine's size of a piece on a board."""
+LARGE: Final = 64 << 10
+"""The size from which the engine folds an array in shares."""
 LETTERS: Final = "sync", "shift", "halo"
 CALLS: Final = (
     *LETTERS, "exchange", "allreduce", "allgather", "broadcast", "gather", "scatter", "alltoall",

@@ -5,11 +5,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Final
 
-from granules.node.gang.board import SLOT
 from granules.wire.codec import LARGE
 
-SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, SLOT - 4096, 8 * LARGE, 1 << 20, 8 << 20, 32 << 20)
-"""Under `LARGE` a value travels inside a frame, and under `SLOT` it lies whole on a board. The
+SIZES: Final = (64, 4 << 10, LARGE - 8, LARGE, 120 << 10, 8 * LARGE, 1 << 20, 8 << 20, 32 << 20)
+"""Under `LARGE` a value travels inside a frame, and up to 120 KiB it lies whole on a board. The
 largest are out of the caches.
 """
 

@@ -8,8 +8,9 @@ import pytest
 from pytest import approx
 
 from granules import Calibration, GranulesError, GraphError, Loading, Runtime, Step
-from granules.costmodel.formulas import CALLS
+from granules.costmodel.formulas import CALLS, LARGE, SLOT
 from granules.model.stats import Superstep
+from granules.node.gang import board, folding
 
 US = 1e-6
 
@@ -67,6 +68,10 @@ def test_stated_supersteps_cost_work_plus_g_h_plus_l_plus_the_start():
 )
 def test_a_barrier_is_a_board_and_then_hops_among_leaders(layout, microseconds):
     assert MODEL.predict(Step(), **layout).synchronisation == approx(microseconds * US)
+
+
+def test_the_formulas_change_path_at_the_engines_sizes():
+    assert (SLOT, LARGE) == (board.SLOT, folding.LARGE)
 
 
 def test_nodes_without_a_board_meet_by_frames():
