@@ -99,15 +99,18 @@ def labelled(rows):
     return sample(rows, [1, -2, 0.5])
 
 
-def run_fit(rt, rows, calls, members):
-    """A stated number of evaluations, since an optimiser's own varies with the rows."""
+def run_fit(rt, rows, calls):
+    """A stated number of evaluations, since an optimiser's own varies with the rows.
+
+    It has one member on each node, since a resident gang records all its supersteps only then.
+    """
     import numpy as np
 
     from examples.fit import Rows
 
     (x, y), weights = labelled(rows), np.zeros(3)
     start = perf_counter()
-    with rt.gang(Rows(rt.share(x), rt.share(y)), size=members) as gang:
+    with rt.gang(Rows(rt.share(x), rt.share(y)), size=rt.nodes) as gang:
         for _ in range(calls):
             weights -= gang.call("loss", weights)[0][1]
     return perf_counter() - start, gang.job.stats()
@@ -140,7 +143,7 @@ def measure(mode, passes):
                 runs[number, run] = (
                     partial(run_gang, rt, family.task(*run), members)
                     if family.task
-                    else partial(run_fit, rt, *run, members)
+                    else partial(run_fit, rt, *run)
                 )
         best = {}
         for _ in range(passes):
