@@ -38,7 +38,7 @@ class Gang:
         self._turn = Monitor()
         self._current: _Call | None = None
         self._epoch = 0
-        run.on_disagreement = self._fail
+        run.on_disagreement = self._disagreed
 
     def __enter__(self) -> Self:
         return self
@@ -116,6 +116,12 @@ class Gang:
             if call.aborted:  # a request for no member opens the epoch, which `teardown` may need
                 self._tell(REQUEST, (self._epoch, [], "", None))
                 self._cluster.lock.notify_all()
+
+    def _disagreed(self, error: TaskError) -> None:
+        if self._current is None and self._run.stopped:  # in `teardown`
+            self._run.fail(error)
+        else:
+            self._fail(error)
 
     def _fail(self, error: TaskError | Any) -> None:
         """Has the other members leave their collectives. What follows is a new epoch."""

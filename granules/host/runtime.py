@@ -301,8 +301,7 @@ class Runtime:
         job = self.submit(Resident(model), instances=size, gang=True, **options)
         try:
             gang = Gang(job, self._engine.runs, self._engine.shares)
-            if hasattr(model, "setup"):
-                gang.call("setup")
+            gang.call("setup")
         except BaseException:
             job.cancel()
             raise

@@ -104,7 +104,7 @@ class Island:
         if board.meet(self.seat, call, form := _short(code)) != form:
             return None
         self.seat.received += size * (self.size - 1)
-        return ufunc(rows[0], rows[1], out) if self.size == 2 else fold_rows(ufunc, stack, out)
+        return ufunc(rows[0], rows[1], out=out) if self.size == 2 else fold_rows(ufunc, stack, out)
 
     def reduce(
         self, call: int, value: Any, code: int, ufunc: Any, out: Any, low: int, first: int, end: int

@@ -168,7 +168,7 @@ def fold_rows(ufunc: Any, stack: Any, out: Any) -> Any:
     """The tree over an array's first axis, in a few calls for each of its levels."""
     count, start = len(stack), 0
     if count == 2:
-        return ufunc(stack[0], stack[1], out)
+        return ufunc(stack[0], stack[1], out=out)
     total: Any = None
     while start < count:
         size = 1 << (count - start).bit_length() - 1

@@ -13,12 +13,12 @@ from granules.wire.codec import decode
 
 
 class Server:
-    """The host's first call is of `setup`, if there is one. Only after that is `teardown` owed."""
+    """The host's first call is of `setup`, even if there is none. Only after that is `teardown` owed."""
 
     def __init__(self, seat: Seat, ctx: Any, model: Any, console: Console) -> None:
         self.seat, self.ctx, self.model, self.console = seat, ctx, model, console
         self.checked: set[str] = set()
-        self.is_set_up = not hasattr(model, "setup")
+        self.is_set_up = False
 
     def serve(self) -> None:
         try:
@@ -26,7 +26,8 @@ class Server:
                 pass
         finally:
             if self.is_set_up and hasattr(self.model, "teardown"):
-                self.model.teardown(self.ctx)
+                self.seat.method = self.model.teardown
+                self.seat.method(self.ctx)
 
     def _answer_next(self) -> bool:
         seat, member = self.seat, self.seat.member
@@ -47,6 +48,9 @@ class Server:
 
     def _call(self, name: str, arguments: Any) -> Any:
         seat = self.seat
+        if not self.is_set_up and not hasattr(self.model, name):
+            self.is_set_up = True
+            return None
         seat.method = getattr(self.model, name)
         if name not in self.checked:
             check_plain(seat.method)
