@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from granules.diagnostics.counters import JobCounters
 from granules.host.cluster.answers import unpack_value
-from granules.host.cluster.interrupts import is_interruptible
+from granules.host.cluster.interrupts import Monitor, is_interruptible
 from granules.host.jobs.run import Run
 from granules.host.startup import Engine
 from granules.kernel.schedule import seconds
@@ -43,7 +42,7 @@ class Job:
         self._engine, self._stages = engine, graph.stages
         self._numbers = {stage: number for number, stage in enumerate(self._stages)}
         self._run, self._cluster, self.graph = run, run.cluster, graph
-        self._reading = threading.RLock()
+        self._reading = Monitor()
         self._batch: deque[Any] = deque()  # encoded
         self._values: list[Any] = []  # decoded by `result`
         self._error: GranulesError | None = None
@@ -141,12 +140,7 @@ class Job:
         self._run.audience.wait()
         self._raise()
         with self._reading:
-            while self._batch or self._refill():
-                values = [unpack_value(encoded) for encoded in self._batch]
-                self._values += self._sort(values)
-                self._batch.clear()
-                self._run.took(len(values) if self._run.suspended else 0)
-            return list(self._values)
+            return self._take_all()
 
     def returns(
         self,
@@ -212,6 +206,8 @@ class Job:
                 rank = run.plan.stages[number].ranks[index or 0]
                 ticket, _ = cluster.question(rank, lambda one: run.calls.pop(one, None), answer)
             except GranulesError as error:
+                if cluster.closed and not cluster.is_current():  # and no pump is left to say so
+                    raise
                 cluster.later(functools.partial(answer.set_exception, error))
                 return
             if ticket in cluster.asks:
@@ -340,6 +336,14 @@ class Job:
                 del self._batch[0]  # with no call since, which an interrupt could follow
                 return True
         return not finished
+
+    def _take_all(self) -> list[Any]:
+        while self._batch or self._refill():
+            values = [unpack_value(encoded) for encoded in self._batch]
+            self._values += self._sort(values)
+            self._batch.clear()
+            self._run.took(len(values) if self._run.suspended else 0)
+        return list(self._values)
 
     def _decode(self, hand: list[Any]) -> Any:
         try:

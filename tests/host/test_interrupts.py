@@ -184,6 +184,45 @@ def test_the_executor_settles_every_future_that_it_gave(rt, elsewhere):
     assert {1 if future.cancelled() else future.result(0) for future in futures} == {1}
 
 
+def test_real_signals_at_random_times_leave_the_runtime_working(host):
+    """Where a signal is taken differs between Pythons, and a profiler cannot show that."""
+    process = host("""
+        import random, signal
+        from itertools import count
+        from granules import Runtime, dataset
+
+        def echo(ctx):
+            for value in ctx.read("in"):
+                ctx.report(value)
+
+        def publish():
+            stream.publish(n := next(numbers))
+            sure.append(n)
+
+        def poll():
+            try:
+                job.result(0)
+            except TimeoutError:
+                pass
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with Runtime(nodes=1) as rt, rt.executor() as executor:
+            job = rt.submit(echo, datasets={"in": dataset("stream", "t")})
+            stream, numbers, sure, rng = rt.stream("t"), count(), [], random.Random(0)
+            for act in [publish, poll, job.wake, lambda: executor.submit(int).result()] * 150:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.001), 0.5)
+                    while True:
+                        act()
+                except KeyboardInterrupt:  # the timer repeats, as one in a finalizer is ignored
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            stream.close()
+            got = job.result(60)
+            print(got == sorted({*got, *sure}), executor.submit(abs, -1).result(60))
+    """)
+    assert process.communicate(timeout=100)[0] == "True 1\n"
+
+
 def test_a_close_can_be_repeated_and_leaves_nothing():
     for point in count(0, 2):
         rt = Runtime(nodes=1, transport="inproc")

@@ -101,9 +101,9 @@ def is_legal(program):
             stage.fatal and (stage.raises or stage.quota or stage.loop),
             stage.fatal == "never reads" and stage.schedule in ("ticks", "data and ticks"),
             stage.schedule == "all" and (stage.input or stage.loop),
-            # Such a round uses up its messages, whether or not it receives them.
-            stage.schedule == "all" and (stage.skips or stage.raises == "in its first round"),
-            stage.schedule == "all" and stage.fatal == "never reads",
+            # Such a round uses up its messages, whether or not it takes them or fails.
+            stage.schedule == "all"
+            and (stage.skips or stage.raises or stage.fatal == "never reads"),
             stage.schedule == "ticks" and stage.loop,
             stage.loop == "on a later tick" and (stage.schedule != "data and ticks" or stage.skips),
             # Nothing can tell how far a loop over an array had got, so it fails as a whole.

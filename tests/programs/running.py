@@ -81,7 +81,9 @@ def make_input(kind, path, ids):
 
 def build(program, folder, kill):
     graph, every_id = Graph(), [id for one in enumerate(program) for id in numbers(*one)]
-    edges = [(f"{e.source}-{n}", e, n) for n, stage in enumerate(program) for e in stage.edges]
+    edges = [
+        (f"{e.source} to stage{n}", e, n) for n, stage in enumerate(program) for e in stage.edges
+    ]
     for number, stage in enumerate(program):
         raises = stage.raises == "on some records" or stage.fatal == "raises"
         habits = SimpleNamespace(

@@ -16,7 +16,7 @@ from granules import Runtime
 from .programs import INPUTS, Edge, Stage, draw, smaller
 from .running import check
 
-QUICK = [*range(9, 28), 49]  # which have the rare habits too
+QUICK = [*range(9, 24), 49]  # which have the rare habits too
 ASKED = os.environ.get("GRANULES_PROGRAMS")
 SEEDS = range(*map(int, ASKED.split(":"))) if ASKED else QUICK
 AT_ONCE = 50

@@ -3,7 +3,7 @@
 Python raises `KeyboardInterrupt`, or whatever else a handler raises, in the main thread alone: on
 entering a function, after a call into C, or at the end of a loop. So that thread changes shared
 state only in lines that have none of those between them, and leaves all else to a `Shield`. It
-waits on a `Monitor`, as `threading.Condition` takes its lock in Python and can be left locked.
+waits on a `Monitor`, as `threading.Condition` can be left locked.
 """
 
 from __future__ import annotations
@@ -30,13 +30,25 @@ def is_interruptible() -> bool:
 
 
 class Monitor(_thread.RLock):  # type: ignore[misc]
-    """A lock and its condition. `with` takes and frees it in C, where no interrupt can come."""
+    """A lock and its condition, which no interrupt leaves held.
+
+    A `with` block of the main thread must have no loop of its own: Python 3.13 and 3.14 may compile
+    its jump back as if it were outside the block.
+    """
 
     _acquire_restore: Callable[[tuple[int, int]], None]
     _is_owned: Callable[[], bool]
 
     def __init__(self) -> None:
         self._gates: list[threading.Lock] = []
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        try:  # Python 3.14 lets an interrupt in after an `__enter__` in C, but not after this one
+            return self.acquire()
+        except BaseException:
+            if self._is_owned():
+                self.release()
+            raise
 
     def is_mine(self) -> bool:
         return self._is_owned()
@@ -146,13 +158,13 @@ class Shield:
             if not self._hand_over(errand.perform):
                 errand.perform()
             with errand.state:
-                while errand.outcome is None:
-                    errand.state.wait()
+                errand.state.wait_for(lambda: errand.outcome)
         except BaseException:
             if self._hand_over(errand.undo):
                 with errand.state:
                     errand.state.wait_for(errand.is_over, PATIENCE)
             raise
+        assert errand.outcome is not None
         (result, error), errand.outcome = errand.outcome, None
         if error is None:
             return result  # type: ignore[no-any-return]

@@ -91,18 +91,20 @@ class Cluster(Pump):
         if any(isinstance(node, NodeLost) for node in self.nodes):
             self.do(self._try_again)
         with self.lock:
-            while True:
-                self.check_open()
-                lost = [node for node in self.nodes if isinstance(node, NodeLost)]
-                if lost and (not self.was_whole or len(lost) == len(self.nodes)):
-                    raise NodeLost(*lost[0].args)
-                peers = [node for node in self.nodes if isinstance(node, Peer)]
-                up = [peer.rank for peer in peers if peer.address]
-                awaited = any(p.dying or (p.awaited and not p.address) for p in peers)
-                if up and None not in self.nodes and not awaited:
-                    self.was_whole = True
-                    return up
-                self.lock.wait()
+            self.lock.wait_for(self._ranks_if_ready)
+            return self._ranks_if_ready()
+
+    def _ranks_if_ready(self) -> list[int]:
+        self.check_open()
+        lost = [node for node in self.nodes if isinstance(node, NodeLost)]
+        if lost and (not self.was_whole or len(lost) == len(self.nodes)):
+            raise NodeLost(*lost[0].args)
+        peers = [node for node in self.nodes if isinstance(node, Peer)]
+        if None in self.nodes or any(p.dying or (p.awaited and not p.address) for p in peers):
+            return []
+        up = [peer.rank for peer in peers if peer.address]
+        self.was_whole |= bool(up)
+        return up
 
     def send(self, rank: int, frame: Frame, buffers: Sequence[Any] = ()) -> None:
         if (peer := self.peers.get(rank)) and peer.address:

@@ -116,11 +116,15 @@ class Modules:
         return Module(file, file.endswith("__init__.py"), next(self._versions), stamp)
 
     def _on_fetch(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
-        source, module = self._sources.get(frame[1]), self._offered.get(frame[1])
+        self._cluster.later(lambda: self._serve(rank, frame[1]))  # the disk may be slow
+
+    def _serve(self, rank: int, name: str) -> None:
+        source, module = self._sources.get(name), self._offered.get(name)
         if source is None and module and module.file:
             with suppress(OSError):
                 source = Path(module.file).read_bytes()
-        self._cluster.send(rank, (SOURCE, frame[1], source))
+        with self._cluster.lock:
+            self._cluster.send(rank, (SOURCE, name, source))
 
 
 def _directory() -> str | None:

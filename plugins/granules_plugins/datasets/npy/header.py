@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from contextlib import suppress
 from math import prod
 from tokenize import TokenError
@@ -17,6 +18,9 @@ Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 BATCH_BYTES = 1 << 20
 LONGEST_HEADER = 4 << 20
 _DIGITS = 21  # room for any count of rows, as numpy itself leaves
+
+# numpy parses a header with `ast`, which fails in Python 3.11 if two threads are in it.
+_parsing = threading.Lock()
 
 
 class Header(NamedTuple):
@@ -51,7 +55,8 @@ class Header(NamedTuple):
             if lead[6] == 3:  # UTF-8, for which numpy has no public reader
                 text = text.decode().encode("ascii", "backslashreplace")
             again = io.BytesIO(len(text).to_bytes(4, "little") + text)
-            shape, by_column, dtype = npy_format.read_array_header_2_0(again, len(text))
+            with _parsing:
+                shape, by_column, dtype = npy_format.read_array_header_2_0(again, len(text))
             if min(shape, default=0) < 0:
                 raise ValueError("a negative shape")
         except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:

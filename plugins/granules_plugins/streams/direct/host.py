@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from granules import NoSubscriber
-from granules.plugin import Channel, Channels, Claim, Keyed, Lease
+from granules.plugin import Channel, Channels, Claim, Keyed, Lease, Packed
 from granules.plugin.topics import covers, is_pattern
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
 from granules_plugins.streams.direct.journal import Journal, Line
-from granules_plugins.streams.direct.table import Part, Subscriber
+from granules_plugins.streams.direct.table import Form, Matches, Part, Subscriber
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -67,17 +67,18 @@ class HostEndpoint(Endpoint):
             return False
         forms = self.pack(topic, value, matches)
         with self.channels.lock:
-            if self.table.cache.get(topic) is not matches:
-                return False
-            puts, turns = [], []
-            for target, index in matches:
-                turns.append((target, target.turn))
-                if channel := target.channel(index, key):
-                    puts.append((channel, forms[target.form]))
-            if puts and self.channels.put_soon(puts):
-                return True
-            for target, turn in turns:
-                target.turn = turn
+            return self.table.cache.get(topic) is matches and self._put_soon(matches, forms, key)
+
+    def _put_soon(self, matches: Matches, forms: dict[Form, Packed], key: str | int | None) -> bool:
+        puts, turns = [], []
+        for target, index in matches:
+            turns.append((target, target.turn))
+            if channel := target.channel(index, key):
+                puts.append((channel, forms[target.form]))
+        if puts and self.channels.put_soon(puts):
+            return True
+        for target, turn in turns:
+            target.turn = turn
         return False
 
     def publish_once(
