@@ -134,8 +134,11 @@ def test_a_publish_that_waits_for_room_is_withdrawn(rt):
 def test_the_calls_on_a_job_leave_it_working(rt, options, elsewhere):
     job = serve(rt, **options)
 
-    def check():
-        assert elsewhere(job.call(job.stage, "echo", 7).result) == 7
+    def echo():
+        return job.call(job.stage, "echo", 7).result()
+
+    def check():  # with checkpoints, each answer would wait for one
+        assert elsewhere(lambda: job.stats().state == "running" if options else echo() == 7)
 
     def wait():
         with pytest.raises(TimeoutError):
@@ -148,6 +151,7 @@ def test_the_calls_on_a_job_leave_it_working(rt, options, elsewhere):
     everywhere(job.stats, check, step=3)
     shared = []  # kept, or the interrupt would come in a finalizer, which Python ignores
     everywhere(lambda: shared.append(rt.share(np.zeros(3))), check)
+    assert elsewhere(echo) == 7
     everywhere(job.stop)
     assert elsewhere(job.result) == []
 
