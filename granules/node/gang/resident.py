@@ -13,7 +13,7 @@ from granules.wire.codec import decode
 
 
 class Server:
-    """The host's first call is of `setup`, even if there is none. Only after that is `teardown` owed."""
+    """The host's first call is of `setup`, even if there is none. Then `teardown` is owed."""
 
     def __init__(self, seat: Seat, ctx: Any, model: Any, console: Console) -> None:
         self.seat, self.ctx, self.model, self.console = seat, ctx, model, console
