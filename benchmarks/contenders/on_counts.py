@@ -70,7 +70,10 @@ def _program(ctx, count, kind):
 
 
 def scaling(sizes):
-    """The most that any member took, as the least over a few steps."""
+    """The most that any member took, as the least over a few steps.
+
+    The last to arrive at a barrier also makes a call for each other node. That is left out.
+    """
     found = {}
     with Runtime(nodes=max(sizes)) as rt:
         for unit, count, kind in ("calls", _calls, np.ndarray), ("bytes", _bytes, Counted):

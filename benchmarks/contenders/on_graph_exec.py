@@ -11,7 +11,10 @@ import numpy as np
 from benchmarks.contenders import main
 from benchmarks.inputs import folder
 from granules import Runtime, dataset, usable_cores
+from granules_apps.graph.edges import find_listing
 from granules_apps.graph.tasks import Iterate, Question
+from granules_plugins.datasets.lines.blocks import TextFile
+from granules_plugins.datasets.options import text_encoding
 
 WARM_UP = 3
 
@@ -23,7 +26,8 @@ def pagerank(path, n):
                 ctx.report(perf_counter())
             super().run(ctx)
 
-    task = Timed(Question("pagerank", path, None, False, None, WARM_UP + n + 1))
+    listing = find_listing(TextFile(path, text_encoding("utf-8")), 2, False, print)
+    task = Timed(Question("pagerank", path, None, False, None, WARM_UP + n + 1), {"edges": listing})
     with Runtime() as rt:
         edges = {"edges": dataset("text", path)}
         reports = rt.submit(task, instances=rt.cores, gang=True, datasets=edges).result()

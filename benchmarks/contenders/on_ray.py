@@ -12,6 +12,7 @@ from benchmarks.contenders.on_stdlib import _count
 from benchmarks.isolation import require_isolation
 
 FEW, SOME = 1000, 10_000
+OBJECT_STORE = 2 << 30  # by default it may fill 30% of the machine
 
 
 @contextmanager
@@ -28,7 +29,8 @@ def cluster():
         )
         import ray
 
-        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        ray.init("local", num_cpus=2, object_store_memory=OBJECT_STORE, **local)
         try:
             yield ray
         finally:
