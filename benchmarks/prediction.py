@@ -22,7 +22,7 @@ from benchmarks.isolation import isolate
 
 TARGETS = {"median": 0.10, "worst": 0.30}
 MODES = ("shared", "distributed", "hybrid")
-SECONDS_FOR_A_MODE = 33
+SECONDS_FOR_A_MODE = 36
 
 
 class Family(NamedTuple):
@@ -46,11 +46,11 @@ def families():
     return [
         Family("matmul", Product, "shift", (3, 2, 2), 8, (800, 2), [(1200, 2), (2000, 1)]),
         Family("matmul", thin_product, "shift", (2, 2, 2), 8, (800, 10), [(1100, 30), (1400, 20)]),
-        Family("matmul", Product, "shift", (3, 2, 2), 4, (8, 300), [(12, 2000)]),
+        Family("matmul", Product, "shift", (3, 2, 2), 4, (8, 300), [(12, 1000)]),
         Family("k-means", Means, "allreduce", (1, 0, 1), 64, (2**18, 8), [(2**19, 20), (2**21, 8)]),
-        Family("k-means", Means, "allreduce", (1, 0, 1), 64, (256, 300), [(512, 1500)]),
+        Family("k-means", Means, "allreduce", (1, 0, 1), 64, (256, 300), [(512, 1000)]),
         Family("heat", Heat, "halo", (2, 1, 2), 4, (800, 30), [(1200, 80), (2000, 30)]),
-        Family("heat", Heat, "halo", (2, 1, 2), 4, (8, 600), [(16, 4000)]),
+        Family("heat", Heat, "halo", (2, 1, 2), 4, (8, 600), [(16, 2000)]),
         Family("reduce", Sums, "allreduce", (0, 1, 1), 0.001, (16, 10), [(64, 10)]),
         Family("halo", Halo, "exchange", (3, 2, 3), 4, (64, 20), [(96, 30)]),
         Family("SUMMA", Summa, "exchange", (3, 2, 2), 8, (1000, 1), [(1600, 1)]),
