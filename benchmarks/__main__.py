@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.harness import ROOT, measure
+from benchmarks.harness import measure, workspace
 from benchmarks.isolation import isolate
 from benchmarks.memory import CAP
 from benchmarks.workloads import workloads
@@ -26,7 +26,7 @@ GANGS = [
 def version():
     """Of the Granules that the contenders import."""
     command = [sys.executable, "-c", "from granules_apps.cli import main; main()", "--version"]
-    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    return subprocess.check_output(command, cwd=workspace(), text=True).strip()
 
 
 def show(figure, unit):

@@ -1,12 +1,16 @@
 """Runs the contenders of a workload in turn, checks their results, and compares their figures."""
 
+import atexit
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -77,6 +81,16 @@ class Run(NamedTuple):
     peak: int
 
 
+@cache
+def workspace():
+    """Where contenders start. In the checkout, its source would hide the Granules installed."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    for name in "benchmarks", "examples":
+        (folder / name).symlink_to(ROOT / name)
+    return folder
+
+
 def run_once(contender, options, cap=CAP):
     options = options | contender.options
     arguments = json.dumps({key: v() if callable(v) else v for key, v in options.items()})
@@ -93,7 +107,9 @@ def run_once(contender, options, cap=CAP):
         environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with Watch(cap) as watch:
         start = perf_counter()
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=workspace(), env=environment, capture_output=True, text=True
+        )
         whole_run = perf_counter() - start
     if watch.peak > cap:
         raise RuntimeError(f"{contender.label} was ended: it took over {cap / 1e9:g} GB of memory")

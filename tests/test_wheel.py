@@ -6,6 +6,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -15,9 +17,11 @@ def run(*command, **options):
     return done.stdout
 
 
-def test_the_wheel_holds_four_packages_and_runs_outside_the_checkout(tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
+@pytest.mark.timeout(300)
+def test_without_a_compiler_the_wheel_is_plain_and_runs_outside_the_checkout(tmp_path):
+    build = sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT
+    run(*build, env=os.environ | {"CC": "no-such-compiler", "GRANULES_BUILD": ""})
+    (wheel,) = tmp_path.glob("*-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         folders = {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name}
     assert folders == {"granules", "granules_apps", "granules_plugins", "granules_transports"}
@@ -35,4 +39,5 @@ def test_the_wheel_holds_four_packages_and_runs_outside_the_checkout(tmp_path):
     assert Path(where.strip()).is_relative_to(packages)
     command = python.with_name("granules"), "wordcount", "words.txt", "--json"
     counts = json.loads(run(*command, cwd=tmp_path, env=clean))
+    assert "plain Python" in run(command[0], "--version", env=clean)
     assert counts == {"to": 2, "be": 2, "or": 1, "not": 1}

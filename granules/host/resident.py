@@ -37,6 +37,7 @@ class Gang:
         self._stage = run.plan.stages[0]
         self._turn = Monitor()
         self._current: _Call | None = None
+        self._unfinished = False  # a call has been made, and its caller has not seen its end
         self._epoch = 0
         run.on_disagreement = self._disagreed
 
@@ -64,8 +65,12 @@ class Gang:
         call = _Call(self.size)
         with self._turn:
             self._end_interrupted_call()
-            self._cluster.do(partial(self._start, call, method, encoded, buffers, used))
+            with self._cluster.lock:
+                self._cluster.check_open()
+                self._unfinished = True
+                self._cluster.soon(partial(self._start, call, method, encoded, buffers, used))
             call.over.acquire()
+            self._unfinished = False
         if call.error is None:
             return [unpack_value(result) for result in call.results]
         if isinstance(call.error, GranulesError) and self._run.error is not None:
@@ -74,7 +79,7 @@ class Gang:
 
     def close(self) -> None:
         """Waits for the call that runs, and for the members' `teardown`."""
-        if self._current is not None and not self._turn.is_mine():
+        if self._unfinished and not self._turn.is_mine():
             with self._turn:
                 self._end_interrupted_call()
         if not self.job.done():
@@ -82,15 +87,14 @@ class Gang:
             self.job.result()
 
     def _end_interrupted_call(self) -> None:
-        if (earlier := self._current) is not None:
+        if self._unfinished:
             self._cluster.do(partial(self._fail, GranulesError("the call was interrupted")))
             with self._cluster.lock:
-                self._cluster.lock.wait_for(lambda: not earlier.left)
+                self._cluster.lock.wait_for(lambda: self._current is None)
 
     def _start(self, call: _Call, method: str, encoded: Any, buffers: Any, used: object) -> None:
         cluster, run = self._cluster, self._run
-        cluster.check_open()
-        if run.finished or run.stopped or run.error is not None:
+        if cluster.closed or run.finished or run.stopped or run.error is not None:
             call.error = GranulesError("the gang has ended, so it takes no calls")
             call.over.release()
             return

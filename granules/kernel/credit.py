@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Final
 
-UNBOUNDED: Final = 1 << 62
+UNBOUNDED: Final = 1 << 60
 BATCH: Final = 48 << 10
 """Bytes that a sender gathers for one frame. One frame per message is ten times slower."""
 
@@ -23,6 +23,18 @@ class Sender:
 
     def changed(self, filled: int, closed: int) -> None:
         """An outlet has become full (1), stopped being so (-1), closed, or been given credit."""
+
+
+class Listener(Sender):
+    """Passes that on to plain Python, whose classes cannot extend a compiled one."""
+
+    __slots__ = ("call",)
+
+    def __init__(self, call: Callable[[int, int], None]) -> None:
+        self.call = call
+
+    def changed(self, filled: int, closed: int) -> None:
+        self.call(filled, closed)
 
 
 class Outlet:

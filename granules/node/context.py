@@ -1,4 +1,8 @@
-"""`ctx`, as `model.context` documents it. Names that are not there are for the engine."""
+"""`ctx`, as `model.context` documents it. Names that are not there are for the engine.
+
+What a task passes in is typed `Any`, since compiled code would refuse what plain code takes, such
+as numpy's integers, or explains.
+"""
 
 from __future__ import annotations
 
@@ -36,8 +40,8 @@ if TYPE_CHECKING:
 
 class TaskContext(Group):
     __slots__ = (
-        "_box", "_console", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked", "aside",
-        "emit", "lock", "node", "ports", "reports",
+        "_box", "_console", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked",
+        "_unsplit", "aside", "emit", "lock", "node", "ports", "reports",
     )  # fmt: skip
 
     def __init__(self, instance: Instance, data: Bindings, console: Console) -> None:
@@ -53,6 +57,7 @@ class TaskContext(Group):
         self._seen: SeenIds | None = None
         self._loaded: int | None = None  # its `_results`, when this round loaded a dataset
         self._tracked: list[Tracked] | None = [] if instance.plan.on_error == "continue" else None
+        self._unsplit = 0  # records of this round that cannot be given back singly
         self.aside = False  # whether its reports must be told from what a program returns
         self._shift = 0.0
 
@@ -106,7 +111,7 @@ class TaskContext(Group):
                 for inlet in self._box.inlets
             ]
 
-    def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
+    def receive(self, edge: Any = None, limit: Any = None) -> list[Any]:
         box, lone = self._box, None
         if self._tracked is not None:
             return self._track_messages(edge, limit, whole=False)
@@ -139,7 +144,7 @@ class TaskContext(Group):
                 found.append(value)
         return found
 
-    def messages(self, edge: str | None = None, limit: int | None = None) -> list[Message]:
+    def messages(self, edge: Any = None, limit: Any = None) -> list[Message]:
         if self._tracked is not None:
             return self._track_messages(edge, limit, whole=True)
         return [message for _, _, message in self._messages(self._take(edge, limit))]
@@ -148,8 +153,8 @@ class TaskContext(Group):
         self,
         value: Any,
         key: Any = None,
-        to: str | None = None,
-        final: bool = False,
+        to: Any = None,
+        final: Any = False,
         id: Any = None,
     ) -> None:
         instance, ports = self.instance, self.ports
@@ -188,10 +193,10 @@ class TaskContext(Group):
                 self.reports.outlets[0], *encode(Reported(value) if self.aside else value)
             )
 
-    def publish(self, topic: str, value: Any, key: Any = None) -> None:
+    def publish(self, topic: Any, value: Any, key: Any = None) -> None:
         self._data.publisher.publish(topic, ((value, key),))
 
-    def read(self, name: str, limit: int | None = None) -> Any:
+    def read(self, name: Any, limit: Any = None) -> Any:
         limit = None if limit is None else whole_number("limit", limit)
         if (source := self._data.source(name)) is None:
             return []
@@ -200,7 +205,7 @@ class TaskContext(Group):
         records = source.read(1 if limit is None and self._is_single() else limit)
         return self._track(records, partial(source.put_back, records))
 
-    def load(self, name: str) -> Any:
+    def load(self, name: Any) -> Any:
         if (source := self._data.source(name)) is None:
             return []
         if self.instance.life.state is ACTIVATED:
@@ -208,14 +213,14 @@ class TaskContext(Group):
         records = source.load()
         return self._track(records, partial(source.put_back, records))
 
-    def write(self, name: str, records: Iterable[Any]) -> None:
+    def write(self, name: Any, records: Iterable[Any]) -> None:
         self._data.write(name, records)
 
     def finish(self) -> None:
         with self.lock:
             self.instance.life.finish()
 
-    def reschedule(self, schedule: Schedule) -> None:
+    def reschedule(self, schedule: Any) -> None:
         if not isinstance(schedule, Schedule):
             raise GraphError(f"reschedule takes a Schedule, not {schedule!r}")
         self.instance.life.reschedule(schedule)
@@ -247,7 +252,7 @@ class TaskContext(Group):
         if not failed and loaded is not None and self._results() != loaded:
             with self.lock:
                 self.instance.life.spend()
-        cost = 0
+        cost, self._unsplit = self._unsplit, 0
         while self._tracked:
             batch = self._tracked.pop()
             cost += batch.abandon() if failed else 0
@@ -272,7 +277,7 @@ class TaskContext(Group):
             self.rng.bit_generator.state = saved["rng"]
         self.resend(saved["letters"])
 
-    def _take(self, edge: str | None, limit: int | None) -> Taken:
+    def _take(self, edge: Any, limit: Any) -> Taken:
         instance, box = self.instance, self._box
         if edge is not None and edge not in (sources := instance.job.sources[instance.number]):
             raise GraphError(f"{unknown('edge', edge, sources)} (to {instance.plan.name!r})")
@@ -287,8 +292,9 @@ class TaskContext(Group):
         return taken
 
     def _repay(self) -> None:
-        self.instance.links.repay(self._box)
-        self.instance.links.pool.fill()
+        if not self.instance.job.cancelled:  # an abandoned round may be interrupted anywhere
+            self.instance.links.repay(self._box)
+            self.instance.links.pool.fill()
 
     def _admit(self, inlet: Inlet, envelope: tuple[Any, ...]) -> bool:
         """Notes what a message says of its sender. False means that it is a duplicate."""
@@ -331,18 +337,21 @@ class TaskContext(Group):
     def _track(self, records: Any, give_back: Callable[[int], None]) -> Any:
         if self._tracked is None or self.instance.life.state is not ACTIVATED:
             return records
-        if type(records) is not list or len(records) < 2 or self._box.whole:
+        if len(records) < 2:
+            return records
+        self.instance.reviews_round = True
+        if type(records) is not list or self._box.whole:
+            self._unsplit += len(records)
             return records
         self._tracked.append(Tracked(records, give_back))
-        self.instance.reviews_round = True
         return self._tracked[-1]
 
-    def _track_messages(self, edge: str | None, limit: int | None, whole: bool) -> list[Any]:
+    def _track_messages(self, edge: Any, limit: Any, whole: bool) -> list[Any]:
         limit = 1 if limit is None and self._is_single() else limit
         taken = list(self._messages(self._take(edge, limit)))
 
         def give_back(count: int) -> None:
-            for inlet, sent, message in reversed(taken[-count:]):
+            for inlet, sent, message in taken[::-1][:count]:
                 if (
                     self._seen
                     and type(sent) is tuple

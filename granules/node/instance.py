@@ -27,8 +27,6 @@ from granules.wire.script import Script
 class Scope(ABC):
     """What an instance knows of its job."""
 
-    stages: Sequence[Mapping[int, Instance]]  # those on this node, by index
-
     def __init__(self, links: Links, plan: JobPlan, script: Script) -> None:
         self.links, self.plan, self.id, self.script = links, plan, plan.id, script
         self.names = script.names()
@@ -59,6 +57,10 @@ class Scope(ABC):
             self.links.flush()
             self.links.post(HOST, (FAILED, self.id, failure))
             self.cancel()
+
+    @abstractmethod
+    def members(self, stage: int) -> Mapping[int, Instance]:
+        """A stage's instances on this node, by index."""
 
     @abstractmethod
     def cancel(self) -> None: ...
@@ -137,14 +139,17 @@ class Instance(ABC):
         if self.observed and self.life.state in self.observed:
             self.tell(self.life.state, self.life.round)
 
+    def is_busy(self) -> bool:
+        return self.work is not None
+
     def review(self) -> None:
         """Queues whatever is due. It is called after anything that may have made something so."""
         life, job = self.life, self.job
-        if self.work is not None or life.state is not DORMANT:
+        if self.is_busy() or life.state is not DORMANT:
             return
         if self.review_gang and life.orders is None and not job.cancelled:
             self.review_gang()
-            if self.work is not None or not self.calls:
+            if self.is_busy() or not self.calls:
                 return
         now = self.links.clock()
         verdict = life.next(now, bool(self.calls), job.cancelled)

@@ -1,8 +1,10 @@
 """One job on one node: its instances, from their building to their end."""
 
 import sys
+from collections.abc import Mapping
 from functools import partial
 from math import inf
+from threading import Thread
 from time import monotonic, process_time
 from typing import Any
 
@@ -31,8 +33,6 @@ from granules.wire.script import Script
 
 class NodeJob(Scope):
     """It is built without the node's lock, as that runs the user's code. All else holds it."""
-
-    stages: list[dict[int, Runner]]
 
     def __init__(
         self, links: Links, plan: JobPlan, script: Script, console: Console, broker: NodeBroker
@@ -65,6 +65,9 @@ class NodeJob(Scope):
         self.checkpointer = (
             Checkpointer(self, self.instances, wiring) if plan.checkpointed else None
         )
+
+    def members(self, stage: int) -> Mapping[int, Instance]:
+        return self.stages[stage]
 
     def attach(self) -> None:
         links = self.links
@@ -260,8 +263,13 @@ def _interrupt(instance: Instance) -> None:
     if instance.life.state is not ACTIVATED or thread is None or thread.ident is None:
         return
     frame = sys._current_frames().get(thread.ident)
-    if frame is None or (frame.f_globals.get("__package__") or "").startswith("granules."):
-        # Inside the engine an exception could leave the lock in the wrong hands.
+    # Inside the engine an exception could leave the lock in the wrong hands. Compiled, the engine
+    # has no frames, and shows as the thread's own.
+    if (
+        frame is None
+        or frame.f_code is Thread.run.__code__
+        or (frame.f_globals.get("__package__") or "").startswith("granules.")
+    ):
         instance.links.pool.at(monotonic() + 0.01, partial(_interrupt, instance), None)
         return
     ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(Cancelled)

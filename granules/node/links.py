@@ -9,7 +9,7 @@ from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.node.clock import VirtualClock
 from granules.node.pool import Pool
-from granules.plugin.transport import Arrival, Transport
+from granules.plugin.transport import Transport
 from granules.wire.codec import copy
 from granules.wire.frames import (
     CREDIT,
@@ -76,7 +76,7 @@ class Links:
         else:
             self.transmit(rank, pack(frame), buffers)
 
-    def dispatch(self, arrivals: Sequence[Arrival]) -> None:
+    def dispatch(self, arrivals: Sequence[Any]) -> None:
         for rank, data, buffers in arrivals:
             if data is not None:
                 frame = unpack(data)

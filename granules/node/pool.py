@@ -187,7 +187,7 @@ class Pool:
             else:
                 self._park(me, timeout)
             me.go = self.dozing = False
-            if self.closing:
+            if self._is_closing():
                 break
             attended = self.polled
             if not attended:
@@ -203,6 +203,10 @@ class Pool:
             tick = TICK if needed or not self.running else min(2 * tick, LONGEST_TICK)
         while self.sleeper is not None:  # the transport is about to be closed
             self._park(me, TICK)
+
+    def _is_closing(self) -> bool:
+        """For a second look after a wait, which the compiler would take to be needless."""
+        return self.closing
 
     def _grow(self) -> None:
         now, used = monotonic(), process_time()
@@ -294,7 +298,7 @@ class Pool:
             if me.away:
                 me.away = False
                 self.running += 1
-            if self.closing:
+            if self._is_closing():
                 break
             if ready or self.running > 1:  # spinning would keep the GIL from the others
                 self.poll()
@@ -350,7 +354,7 @@ class Pool:
         while not me.go and not (self.closing and me.item is None):
             if self.sleeper is None and not self.closing:
                 self._sleep(me, inf)
-                if not self.closing:
+                if not self._is_closing():
                     self.poll()
                     self.flush()
                     self.fill(me)

@@ -12,7 +12,6 @@ from typing import Any
 
 from granules.kernel.life import TIMER
 from granules.kernel.state import INITIALIZE, TERMINATE
-from granules.model.context import Context
 from granules.model.errors import GraphError
 from granules.model.task import Task
 from granules.node.affinity import is_thread_bound
@@ -25,6 +24,10 @@ from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
 from granules.plugin.dataset import Dataset
 from granules.wire.failure import describe, summarise
+
+
+def _released(ctx: Any) -> None:
+    raise AssertionError("an instance that has ended cannot run")
 
 
 class Runner(Instance):
@@ -41,7 +44,7 @@ class Runner(Instance):
         broker: NodeBroker,
     ) -> None:
         super().__init__(job, number, index, task)
-        self.run: Callable[[Context], object] = task.run if isinstance(task, Task) else task
+        self.run: Callable[[Any], object] = task.run if isinstance(task, Task) else task
         self.console, self.data = console, Bindings(self, datasets, broker)
         self.ctx = TaskContext(self, self.data, console)
         self.after_setup: Callable[[], None] | None = None
@@ -89,7 +92,7 @@ class Runner(Instance):
 
     def release(self) -> None:
         """Lets go of the user's objects now, as the rest must wait for the collector."""
-        del self.task, self.run
+        self.task, self.run = None, _released
         self.script = self.job.script
         self.after_setup, self.plan = None, self.plan._replace(task=b"", datasets={})
         self.data.sources.clear()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from granules.kernel.credit import Outlet, Sender
+from granules.kernel.credit import Listener, Outlet
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Channel, Channels, Packed
 from granules.wire import saved
@@ -22,7 +22,7 @@ def build_broker(cls: Any, options: Mapping[str, Any]) -> Broker:
     return broker
 
 
-class Ends(Channels, Sender):
+class Ends(Channels):
     """Whoever receives frames passes it those whose channel is not a number, and each NOTE.
 
     A node leaves small values in `unsent` until its next flush. The host has no such moment.
@@ -53,7 +53,7 @@ class Ends(Channels, Sender):
     def open(self, rank: int, name: Any, capacity: int) -> Channel:
         id = self.rank, name
         unsent = deque[Outlet](maxlen=0) if self.rank == HOST else self.unsent
-        self.outlets[id] = Outlet(id, rank, capacity, self, unsent)
+        self.outlets[id] = Outlet(id, rank, capacity, Listener(self.changed), unsent)
         return OutletChannel(self, self.outlets[id])
 
     def credit(self, sender: int, name: Any, total: int) -> None:

@@ -27,7 +27,9 @@ TUPLE: Final = 3  # encoded items
 BYTES: Final = 4  # one buffer
 ATTACHED: Final = 5  # an encoded value, its buffers, whether others read them too; never sent
 ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's context opens it
-ELSEWHERE: Final = 7  # an encoded value, the key of its BULK frame; the gang attaches it
+ELSEWHERE: Final = (
+    7  # the sender, number and size of a letter that has gone ahead; the gang takes it
+)
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -179,15 +181,6 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
         return bytes(next(buffers))
     _, inner, attached, others_read = encoded
     return decode(inner, map(copy, attached) if others_read else iter(attached))
-
-
-def view_like(encoded: Any, like: Any) -> Any:
-    """A read-only view of a small encoded array of numbers, if it is shaped as the array `like`."""
-    if type(like) is _ndarray and type(encoded) is tuple and encoded[0] == ARRAY:
-        _, letter, shape, data = encoded
-        if shape == like.shape and letter != "?" and like.dtype.char == letter:
-            return _ndarray(shape, letter, data)
-    return None
 
 
 def attach(encoded: Any, buffers: Sequence[Any]) -> Any:

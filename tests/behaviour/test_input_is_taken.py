@@ -5,6 +5,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from granules import Graph, Schedule, Task, TaskError, dataset
@@ -140,6 +141,17 @@ def test_a_bad_record_costs_only_itself_where_a_batch_is_converted_whole(rt, lin
 
     job = rt.submit(parse, on_error="continue", datasets=lines([1, 2, "bad", 4]))
     assert [n for batch in job.result(60) for n in batch] == [1, 2, 4]
+
+
+def test_an_array_that_fails_as_one_is_logged_with_its_number_of_rows(rt, tmp_path, caplog):
+    np.save(tmp_path / "in.npy", np.arange(5))
+    bound = {"in": dataset("npy", tmp_path / "in.npy")}
+
+    def fail(ctx):
+        assert not len(ctx.read("in", 9))
+
+    rt.submit(fail, on_error="continue", datasets=bound).result(60)
+    assert "had 5 records in hand" in caplog.text
 
 
 def test_an_input_that_cannot_be_read_is_not_continued_past(rt, tmp_path):

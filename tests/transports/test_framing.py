@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules_transports.framing import HEAD, MAPPED, BadFrame, Parser, Spares, heading
+from granules_transports.framing import HEAD, MAPPED, Parser, Spares, heading
 
 SIZES = st.integers(0, 40) | st.sampled_from([65535, 65536, 65537, MAPPED])
 NOISE = Random(0).randbytes(2 * MAPPED)
@@ -62,7 +62,7 @@ def test_any_bytes_are_refused_or_give_only_the_frames_that_they_spell(stream, c
 
 @pytest.mark.parametrize("claim", [HEAD.pack(0, 2**32 - 1), struct.pack("<IIQ", 0, 1, 2**63)])
 def test_an_impossible_length_is_refused(claim):
-    with pytest.raises(BadFrame, match="a frame claims"):
+    with pytest.raises(ConnectionError, match="a frame claims"):
         Parser(Spares()).feed(claim)
 
 

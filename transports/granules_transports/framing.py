@@ -24,10 +24,6 @@ _SMALL: Final = 1 << 16
 _KEEP: Final = 5.0
 
 
-class BadFrame(OSError):
-    pass
-
-
 def heading(frame: bytes, buffers: Sequence[memoryview]) -> bytes:
     return struct.pack(f"<II{len(buffers)}Q", len(frame), len(buffers), *map(len, buffers))
 
@@ -97,7 +93,7 @@ class Parser:
             length, buffers = HEAD.unpack_from(data, at)
             if buffers or length > _SMALL:
                 if buffers > MOST_BUFFERS:
-                    raise BadFrame(f"a frame claims {buffers:,} buffers")
+                    raise ConnectionError(f"a frame claims {buffers:,} buffers")
                 at += HEAD.size
                 self._length, self._listed = length, False
                 self._sizes.append(8 * buffers)
@@ -121,7 +117,7 @@ class Parser:
             if not self._sizes and not self._listed:
                 sizes = [size for (size,) in struct.iter_unpack("<Q", self._parts.pop())]
                 if sum(sizes) > LONGEST_BUFFER:
-                    raise BadFrame(f"a frame claims {sum(sizes):,} bytes")
+                    raise ConnectionError(f"a frame claims {sum(sizes):,} bytes")
                 self._sizes += (self._length, *sizes)
                 self._listed = True
             if not self._sizes:

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 from importlib import import_module
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Final
 
 import click
 
@@ -77,7 +78,10 @@ def _one_line(error: BaseException, options: list[str]) -> str:
     return printable(cause + mark + advice)
 
 
+BUILD: Final = "compiled" if find_spec("granules.engine__mypyc") else "plain Python"
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__)
+@click.version_option(__version__, message=f"%(prog)s, version %(version)s ({BUILD})")
 def granules() -> None:
     """Parallel programs that run on all your cores."""

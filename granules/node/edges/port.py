@@ -43,8 +43,8 @@ class EdgePort(Port):
             return
         instance, links = self.instance, self.instance.links
         with links.lock:
-            links.flush()
             instance.check_live()
+            links.flush()
             while (chosen := outlet or self.least()).full:
                 instance.wait_for(self)
             chosen.push(encoded, size, True)

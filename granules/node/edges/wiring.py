@@ -48,7 +48,7 @@ class Wiring:
         machines, receivers = self.job.plan.machines, self.job.plan.stages[edge.target].ranks
         here, size = machines[self.job.links.rank], len(receivers)
         room = UNBOUNDED if edge.feedback else edge.capacity or CAPACITY
-        for index, instance in self.job.stages[edge.source].items():
+        for index, instance in self.job.members(edge.source).items():
             route = (
                 instance.script.loads(edge.route) if isinstance(edge.route, bytes) else edge.route
             )
@@ -80,7 +80,7 @@ class Wiring:
         for sender in relayed if group and receivers[group[0]] == links.rank else ():
             behind = [(edge.channel(sender, index, size), receivers[index]) for index in group]
             relays.append(Relay(links, relay_channel(behind[0][0]), senders[sender], behind))
-        for index, owner in self.job.stages[edge.target].items():
+        for index, owner in self.job.members(edge.target).items():
             for sender in [index] if edge.route == "same" else range(len(senders)):
                 id = edge.channel(sender, index, size)
                 rank = receivers[group[0]] if sender in relayed else senders[sender]

@@ -50,8 +50,16 @@ _ALLREDUCE: Final = {name: _call("allreduce", op=name) for name in OPS}
 _BROADCAST: Final[dict[int, Call]] = {}
 
 
+def _map(segment: Segment) -> GangMemory:
+    """Compiled code frees a local after its last use, which would close the descriptor too soon."""
+    return GangMemory(segment.fd, 0)
+
+
 class Group:
-    """Names that `model.context` does not have are for the engine."""
+    """Names that `model.context` does not have are for the engine.
+
+    What a task passes in is typed `Any`, as compiled code would refuse numpy's integers.
+    """
 
     __slots__ = (
         "_epoch", "_outbox", "_player", "_serial", "_token", "_whole", "index",
@@ -71,7 +79,7 @@ class Group:
     def __reduce__(self) -> Any:
         raise TypeError("ctx and its groups stay in their instance")
 
-    def send(self, index: int, value: Any) -> None:
+    def send(self, index: Any, value: Any) -> None:
         player = self._join("send")
         if type(index) is not int or not 0 <= index < self.size:
             index = self._member(index)
@@ -81,20 +89,20 @@ class Group:
         else:
             player.outbox.add(index, encode(value))
 
-    def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
+    def sync(self, senders: Any = False, local: Any = False) -> list[Any]:
         player, call = self._join("sync"), _LOCAL if local else _SYNC
         seat, mail, found = player.seat, player.mail, []
         entered = seat.enter(call.text, self.key, self._whole)
         if mail is not None and not player.spans:
             if mail.board.meet(seat, call.code, mail.seal()):
-                found = mail.collect(senders)
+                found = mail.collect(bool(senders))
         else:
-            found = self._sync_across(player, call, local)
+            found = self._sync_across(player, call, bool(local))
             found = found if senders else [value for _, value in found]
         seat.leave(entered, self._whole)
         return found
 
-    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+    def exchange(self, values: Any) -> dict[int, Any]:
         player = self._join("exchange")
         seat, mail, team, lane = player.seat, player.mail, player.team, (player.lane, "swap")
         if not isinstance(values, dict | Mapping):
@@ -136,9 +144,9 @@ class Group:
         player.seat.leave(entered, self._whole)
         return total if out is None or total is out else fill(out, total)
 
-    def reduce(self, value: Any, op: Any = "sum", root: int = 0) -> Any:
+    def reduce(self, value: Any, op: Any = "sum", root: Any = 0) -> Any:
         player = self._join("reduce")
-        call = self._reduction("reduce", op, root=self._member(root))
+        call = self._reduction("reduce", op, root=(root := self._member(root)))
         entered = player.seat.enter(call.text, self.key, self._whole)
         total = fold(player, call.code, value, op, None, None if root == self.index else (0, 0))
         player.seat.leave(entered, self._whole)
@@ -156,7 +164,7 @@ class Group:
         player.seat.leave(entered, self._whole)
         return total[rows[0] : rows[1]].copy() if len(total) == len(array) else total
 
-    def scan(self, value: Any, op: Any = "sum", exclusive: bool = False) -> Any:
+    def scan(self, value: Any, op: Any = "sum", exclusive: Any = False) -> Any:
         player = self._join("scan")
         call = self._reduction("scan", op, exclusive=bool(exclusive))
         seat, members, me = player.seat, player.team.members, self.index
@@ -178,7 +186,7 @@ class Group:
         count, total = (me, before) if exclusive else (me + 1, total)
         return divide(total, count) if op == "mean" and count else total
 
-    def broadcast(self, value: Any = None, root: int = 0, out: Any = None) -> Any:
+    def broadcast(self, value: Any = None, root: Any = 0, out: Any = None) -> Any:
         player = self._join("broadcast")
         if type(root) is not int or not 0 <= root < self.size:
             root = self._member(root)
@@ -215,11 +223,11 @@ class Group:
         player.seat.leave(entered, self._whole)
         return found
 
-    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
-        player, call = self._join("gather"), _call("gather", root=self._member(root))
+    def gather(self, value: Any, root: Any = 0) -> list[Any] | None:
+        player, call = self._join("gather"), _call("gather", root=(root := self._member(root)))
         entered, takes = player.seat.enter(call.text, self.key, self._whole), root == self.index
         if (island := player.sole) is None:
-            found: Any = self._deliver(player, call, [(int(root), value)])
+            found: Any = self._deliver(player, call, [(root, value)])
         elif takes:
             found = island.trade(call.code, [], island.everyone, False)
             found[self.index] = own(value)
@@ -228,14 +236,14 @@ class Group:
         player.seat.leave(entered, self._whole)
         return found if takes else None
 
-    def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
-        player, call = self._join("scatter"), _call("scatter", root=self._member(root))
+    def scatter(self, values: Iterable[Any] | None = None, root: Any = 0) -> Any:
+        player, call = self._join("scatter"), _call("scatter", root=(root := self._member(root)))
         items = self._one_each("scatter", values) if root == self.index else []
         entered = player.seat.enter(call.text, self.key, self._whole)
         if (island := player.sole) is None:
             found: Any = self._deliver(player, call, enumerate(items))
         else:
-            found = island.trade(call.code, items, [int(root)], True)
+            found = island.trade(call.code, items, [root], True)
         player.seat.leave(entered, self._whole)
         return own(items[self.index]) if found[0] is NOTHING else found[0]
 
@@ -280,8 +288,7 @@ class Group:
         with seat.links.lock:
             seat.gang.retire(key)
         seat.leave(entered, False)
-        memory = GangMemory(segment.fd, 0)
-        return numpy.frombuffer(memory, like.dtype, like.size).reshape(like.shape)
+        return numpy.frombuffer(_map(segment), like.dtype, like.size).reshape(like.shape)
 
     def unsent(self) -> list[tuple[int, Any]]:
         """What has been sent and awaits its `sync`, for a checkpoint."""

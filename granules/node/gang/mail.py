@@ -24,10 +24,8 @@ def wrap(seat: Seat, lane: Any, encoded: Encoded, receivers: list[int]) -> Any:
     if not encoded[2]:
         return encoded[0]
     seat.serial += 1
-    entered = seat.links.clock()
     for to in receivers:
         seat.post((lane, seat.serial), to, encoded[0], encoded[2])
-    seat.gang.steps.move(seat.links.clock() - entered)
     return ELSEWHERE, seat.index, seat.serial, encoded[1]
 
 
@@ -47,7 +45,10 @@ class Outbox:
         self.copies: dict[int, Any] = {}  # with checkpoints, of those that have gone ahead
 
     def add(self, to: int, encoded: Encoded) -> None:
+        entered = self.seat.links.clock() if encoded[2] else 0.0
         letter = wrap(self.seat, self.lane, encoded, [self.members[to]])
+        if encoded[2]:
+            self.seat.gang.steps.move(self.seat.links.clock() - entered)
         if encoded[2] and self.seat.member.job.plan.checkpointed:  # `sync` may be in a later round
             self.copies = self.copies if self.letters else {}
             self.copies[letter[2]] = detach(encoded)

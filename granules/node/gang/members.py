@@ -80,10 +80,15 @@ class Seat:
         now: float = self.links.clock()
         self.member.meter.synced += now - entered
         if whole:
-            self.gang.steps.leave(now, max(self.sent, self.received))
-            self.sent = self.received = 0
+            self.gang.steps.leave(now, self.take_bytes())
         else:
             self.gang.steps.move(now - entered)
+
+    def take_bytes(self) -> int:
+        """Its `h` in the superstep that ends."""
+        most = max(self.sent, self.received)
+        self.sent = self.received = 0
+        return most
 
     def check_live(self) -> None:
         self.member.check_live()
@@ -311,6 +316,7 @@ class Gang:
                 self.retire(key)
             for team in self.teams.values():
                 team.board = None
+        self.steps.begin(self.links.clock())
         for index, ticket in tickets:
             own = [copy(buffer) for buffer in buffers] if len(tickets) > 1 else buffers
             self.seats[index].requests.append((ticket, method, attach(arguments, own)))
@@ -325,7 +331,7 @@ class Gang:
             return
         now = self.links.clock()
         if self.ballot.ran:
-            self.steps.leave(now, 0)
+            self.steps.leave(now, max([seat.take_bytes() for seat in self.seats.values()]))
         if self.ballot.decide(votes, now) == WAIT:
             self.review()
             return

@@ -55,7 +55,6 @@ class Server:
         if name not in self.checked:
             check_plain(seat.method)
             self.checked.add(name)
-        seat.gang.steps.begin(seat.links.clock())
         result = invoke(partial(seat.method, self.ctx), decode(arguments))
         self.is_set_up = True
         return result

@@ -43,6 +43,12 @@ class Team:
         self.users = ranks.count(gang.links.rank)
         self.board: Board | None = None
 
+    def adopt(self, board: Board) -> Board:
+        """The first that a member of this node has made."""
+        with board.pool.lock:
+            self.board = board = self.board or board
+        return board
+
 
 class Player:
     """One member of a team, for one epoch."""
@@ -53,12 +59,10 @@ class Player:
         self.island: Island | None = None
         self.mail: Mail | None = None
         if len(team.locals) > 1:
-            if team.board is None:
-                made = Board(seat, (lane, 0), [team.ranks[local] for local in team.locals])
-                with seat.links.lock:  # which another member here may have done meanwhile
-                    team.board = team.board or made
-            self.island = Island(seat, team.board, self.place)
-            self.mail = Mail(outbox, team.board, self.place, team.locals)
+            ranks = [team.ranks[local] for local in team.locals]
+            board = team.board or team.adopt(Board(seat, (lane, 0), ranks))
+            self.island = Island(seat, board, self.place)
+            self.mail = Mail(outbox, board, self.place, team.locals)
         self.size = len(team.members)
         self.sole = None if self.spans else self.island  # if that is the whole team
         self.far: Leaders | None = None

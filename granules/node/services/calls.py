@@ -87,7 +87,7 @@ class Calls:
     def _on_call(self, frame: Frame, buffers: Sequence[Any]) -> None:
         _, ticket, id, stage, index, method, arguments = frame
         if (job := self.jobs.get(id)) is not None:  # else the host has given the call up
-            instance = job.stages[stage][index]
+            instance = job.members(stage)[index]
             instance.calls.append((ticket, method, attach(arguments, buffers)))
             if instance.life.state is TERMINATE:
                 refuse(instance)
@@ -96,7 +96,7 @@ class Calls:
     def _on_wake(self, frame: Frame, _: Sequence[Any]) -> None:
         _, id, stage, index = frame
         if (job := self.jobs.get(id)) is not None:
-            instances = job.stages[stage]
+            instances = job.members(stage)
             for instance in instances.values() if index is None else [instances[index]]:
                 instance.life.wake()
                 instance.review()

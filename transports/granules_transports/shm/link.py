@@ -55,7 +55,7 @@ class Outbound:
         self.sock = sock
         segment = Segment.create(SIZE)
         self.ring = Ring(segment.fd)
-        sock.sendmsg([greeting], _rights(segment.fd), QUIETLY)
+        _pass(sock, greeting, segment)
         self.backlog: deque[tuple[int, bytes]] = deque()
         self.slots: list[mmap.mmap | None] = [None] * SLOTS
         self.trim_at = inf
@@ -70,7 +70,7 @@ class Outbound:
     def put_large(self, frame: bytes, buffers: Sequence[Any]) -> None:
         if len(buffers) == 1 and isinstance(buffers[0], Segment) and len(frame) < LONGEST // 2:
             with suppress(OSError):
-                self.sock.sendmsg([b"."], _rights(buffers[0].fd), QUIETLY)
+                _pass(self.sock, b".", buffers[0])
                 self.put(HEAD, marshal.dumps((_SHARED, frame)))
                 return
         parts = [memoryview(part) for part in (frame, *buffers)]
@@ -124,8 +124,8 @@ class Outbound:
             slot = min(free, key=lambda pair: pair[1] is None)[0]  # one too small goes first
             try:
                 segment = Segment.create(size + size // 8)  # pages cost only once they are used
-                memory = mmap.mmap(segment.fd, 0)
-                self.sock.sendmsg([b"."], _rights(segment.fd), QUIETLY)
+                memory = _map(segment)
+                _pass(self.sock, b".", segment)
             except OSError:
                 return None
             self.slots[slot] = memory
@@ -217,8 +217,7 @@ class Inbound:
 
     def _from_slot(self, slot: int, new: bool, sizes: list[int]) -> Sequence[Any]:
         if new:
-            segment = Segment(self._descriptor())
-            self.slots[slot] = mmap.mmap(segment.fd, 0)
+            self.slots[slot] = _map(Segment(self._descriptor()))
         memory = self.slots[slot]
         assert memory is not None
         spans = [slice(at, at + size) for at, size in zip(_offsets(sizes), sizes, strict=False)]
@@ -243,5 +242,12 @@ def _free(ring: Ring, slot: int, lent: set[int], pid: int) -> None:
         ring.words[SLOT + slot] = 0
 
 
-def _rights(fd: int) -> list[tuple[int, int, bytes]]:
-    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))]
+# These take the segment and not its descriptor, since compiled code frees a local, and so closes
+# that, straight after its last use.
+def _map(segment: Segment) -> mmap.mmap:
+    return mmap.mmap(segment.fd, 0)
+
+
+def _pass(sock: socket.socket, data: bytes, segment: Segment) -> None:
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, segment.fd.to_bytes(4, sys.byteorder)
+    sock.sendmsg([data], [rights], QUIETLY)

@@ -113,7 +113,7 @@ class ShmTransport(Transport):
             self._events = events = self.selector.select(max(soon, 0))
             if any(key.data is None for key, _ in events):
                 self._alarm.recv(4096)
-            self.glance_at = 0
+            self.glance_at = 0.0
         for link in links:
             link.ring.words[ASLEEP] = 0
         self._asleep = False

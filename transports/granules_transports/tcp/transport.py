@@ -119,7 +119,7 @@ class TcpTransport(ShmTransport):
     def glance(self) -> None:
         super().glance()
         if self._links:  # their frames show only in the selector
-            self.glance_at = 0
+            self.glance_at = 0.0
             if (now := monotonic()) >= self._check_at:
                 self._check(now)
 
@@ -158,7 +158,7 @@ class TcpTransport(ShmTransport):
         tune(link.sock, self._timeout)
         self._links.add(link)
         self.watch(link.sock, partial(self._serve, link))
-        self.glance_at, self._check_at = 0, min(self._check_at, monotonic() + _CHECK)
+        self.glance_at, self._check_at = 0.0, min(self._check_at, monotonic() + _CHECK)
         self.stir()
 
     def _aim(self, link: Link) -> None:
