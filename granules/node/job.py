@@ -225,7 +225,7 @@ class NodeJob(Scope):
     def _abandon(self) -> None:
         stuck = [i for i in self.instances if not i.is_over()]
         begun = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
-        running = [i for i in begun if i.waits_for is None]
+        running = [i for i in begun if i.waits_for is None and not i.worker.away]
         for instance in running:
             self.links.pool.abandon(instance.worker)
             _interrupt(instance)

@@ -12,7 +12,7 @@ from typing import Any
 
 from granules.kernel.life import TIMER
 from granules.kernel.state import INITIALIZE, TERMINATE
-from granules.model.errors import GraphError
+from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.affinity import is_thread_bound
 from granules.node.context import TaskContext
@@ -265,7 +265,10 @@ class Runner(Instance):
 
     def _failed(self, error: BaseException, what: str, round: int | None) -> None:
         """Called without the lock, and returns with it."""
-        process.end_if_child(self.console.pid, error)
+        try:  # noqa: SIM105 (which would call Python outside the `try`)
+            process.end_if_child(self.console.pid, error)
+        except Cancelled:  # an abandoned round's interrupt, which compiled code has not taken
+            pass
         failure = None
         if not self.job.cancelled:
             self.failures += 1

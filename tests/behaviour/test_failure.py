@@ -131,7 +131,7 @@ def test_only_a_round_that_outlasts_the_grace_period_is_abandoned_and_named(tran
         job = rt.submit(member, instances=2, gang=True)
         marks.wait("in")
         job.cancel()
-        with pytest.raises(Cancelled, match=r"abandoned.*: round 0 of member\[1\]$"):
+        with pytest.raises(Cancelled, match=r"abandoned.* time: round 0 of member\[1\]$"):
             job.result()
         assert rt.bsp(lambda ctx: ctx.allreduce(1), size=3) == [3, 3, 3]
 
