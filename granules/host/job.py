@@ -161,9 +161,12 @@ class Job:
                 self._wait(self._has_news, deadline - monotonic())
                 continue
             reports = self._sort([self._decode(hand)])
-            del hand[0]
-            for report in reports:
-                on_report(report)
+            try:
+                del hand[0]
+                for report in reports:
+                    on_report(report)
+            finally:
+                self._run.took(1)
         try:
             self.result(None if timeout is None else max(deadline - monotonic(), 0))
         except TimeoutError:

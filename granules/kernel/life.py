@@ -72,7 +72,7 @@ class Life:
         "finished", "fixed", "full", "given", "grid", "in_gang", "last", "left", "lingers",
         "looped", "loops", "next_schedule", "on_data", "orders", "passing", "patience", "paused",
         "quit", "resumed", "retry", "round", "schedule", "state", "stopped", "stopped_early",
-        "working",
+        "unfinished", "working",
     )  # fmt: skip
 
     def __init__(self, schedule: Schedule | None, inputs: bool, in_gang: bool = False) -> None:
@@ -104,6 +104,7 @@ class Life:
         self.drained = False  # nothing more can come from outside its cycle
         self.finished = False  # at its own wish
         self.resumed: tuple[float, bool, float, float] | None = None
+        self.unfinished = -1  # the cause of a round that a checkpoint was taken in, to run again
 
     def set_up(self) -> None:
         self.state = NEXT[self.state][SET_UP]
@@ -138,6 +139,8 @@ class Life:
             self.stop()
 
     def votes(self, now: float) -> int:
+        if self.unfinished >= 0:  # once it has started, nothing comes before that round
+            return READY | OPEN | self.fixed & HELD
         votes = self.fixed | self.passing
         box = self.box
         if box.active or box.stocked:
@@ -195,6 +198,10 @@ class Life:
         if cancelled or VERDICT[votes] != RUN:
             self.state = NEXT[self.state][RAN]
             return False
+        if self.unfinished >= 0:
+            self.cause, self.unfinished = self.unfinished, -1
+            self.last = not self.cause & (OPEN | STAYS)
+            return True
         self.cause, self.passing = votes, 0
         self.last = not votes & (OPEN | STAYS)
         box = self.box
@@ -354,10 +361,25 @@ class Life:
             "fresh": self.box.fresh or self.retry != inf,
             "left": self.left,
             "ready": bool(self.passing & READY),
+            "spent": bool(self.passing & SPENT),
+            "asked": bool(self.passing & ASKED),
             "finished": bool(self.fixed & DONE),
             "next tick": self.grid.due - now if self.grid else None,
             "delay": max(self.earliest - now, 0),
         }
+
+    def save_round(self) -> dict[str, Any]:
+        """What a checkpoint needs besides, if it is taken inside a round."""
+        schedule = attrs.asdict(self.next_schedule) if self.next_schedule else None
+        return {"cause": self.cause, "took": self.box.took, "next schedule": schedule}
+
+    def repeat_round(self, saved: dict[str, Any]) -> None:
+        self.unfinished = saved["cause"]
+
+    def restore_round(self, saved: dict[str, Any]) -> None:
+        """The round that runs again has come to the saved point."""
+        self.box.took, schedule = saved["took"], saved["next schedule"]
+        self.next_schedule = Schedule(**schedule) if schedule else None
 
     def restore_early(self, saved: dict[str, Any]) -> None:
         """Before the job starts: what `setup` may ask for, and what arrivals will change."""
@@ -368,5 +390,6 @@ class Life:
         self.next_schedule = Schedule(**saved["schedule"]) if saved["schedule"] else self.given
         tick = inf if saved["next tick"] is None else saved["next tick"]
         self.resumed = saved["left"], saved["ready"], tick, saved["delay"]
+        self.passing |= (SPENT if saved.get("spent") else 0) | (ASKED if saved.get("asked") else 0)
         if saved["finished"]:
             self.finish()

@@ -175,6 +175,12 @@ class Context(Group, Protocol):
     def write(self, name: str, records: Iterable[Any]) -> None:
         """Writes records to a dataset."""
 
+    def checkpoint(self, state: Any) -> None:
+        """A barrier of a gang, at which the job saves each member's `state` if that is due."""
+
+    def restore(self, default: Any = None) -> Any:
+        """The state that this round last saved, or else `default`. All members call it, once."""
+
     def finish(self) -> None:
         """Makes this round the last, whatever the schedule says. In a gang, of all members."""
 

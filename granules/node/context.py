@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 class TaskContext(Group):
     __slots__ = (
         "_box", "_console", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked",
-        "_unsplit", "aside", "emit", "lock", "node", "ports", "reports",
+        "_unsplit", "aside", "emit", "lock", "midround", "node", "ports", "reports",
     )  # fmt: skip
 
     def __init__(self, instance: Instance, data: Bindings, console: Console) -> None:
@@ -60,6 +60,7 @@ class TaskContext(Group):
         self._unsplit = 0  # records of this round that cannot be given back singly
         self.aside = False  # whether its reports must be told from what a program returns
         self._shift = 0.0
+        self.midround: Any = None  # in a gang with checkpoints
 
     @property
     def round(self) -> int:
@@ -113,6 +114,8 @@ class TaskContext(Group):
 
     def receive(self, edge: Any = None, limit: Any = None) -> list[Any]:
         box, lone = self._box, None
+        if self.instance.restoring:
+            return []
         if self._tracked is not None:
             return self._track_messages(edge, limit, whole=False)
         if edge is None and limit is None and not box.unsettled:
@@ -145,6 +148,8 @@ class TaskContext(Group):
         return found
 
     def messages(self, edge: Any = None, limit: Any = None) -> list[Message]:
+        if self.instance.restoring:
+            return []
         if self._tracked is not None:
             return self._track_messages(edge, limit, whole=True)
         return [message for _, _, message in self._messages(self._take(edge, limit))]
@@ -160,6 +165,8 @@ class TaskContext(Group):
         instance, ports = self.instance, self.ports
         if instance.life.state is INITIALIZE:
             raise GraphError("setup cannot emit: use Schedule(at_start=True), and emit in run")
+        if instance.restoring:
+            return
         if to is not None and to not in ports:
             raise GraphError(f"{unknown('edge', to, ports)} (from {instance.plan.name!r})")
         if not ports:
@@ -188,7 +195,7 @@ class TaskContext(Group):
         instance = self.instance
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
-        if not instance.restoring:  # or else its setup has reported this before
+        if not instance.restoring:  # or else it has reported this before
             self.reports.put(
                 self.reports.outlets[0], *encode(Reported(value) if self.aside else value)
             )
@@ -200,6 +207,8 @@ class TaskContext(Group):
         limit = None if limit is None else whole_number("limit", limit)
         if (source := self._data.source(name)) is None:
             return []
+        if self._is_withheld(name):
+            return source.dataset.join([])
         if self._tracked is None:
             return source.read(limit)
         records = source.read(1 if limit is None and self._is_single() else limit)
@@ -208,6 +217,8 @@ class TaskContext(Group):
     def load(self, name: Any) -> Any:
         if (source := self._data.source(name)) is None:
             return []
+        if self._is_withheld(name):
+            return source.dataset.join([])
         if self.instance.life.state is ACTIVATED:
             self._loaded, self.instance.reviews_round = self._results(), True
         records = source.load()
@@ -215,6 +226,21 @@ class TaskContext(Group):
 
     def write(self, name: Any, records: Iterable[Any]) -> None:
         self._data.write(name, records)
+
+    def checkpoint(self, state: Any) -> None:
+        self._check_in_gang_round("checkpoint")
+        if self.midround is None:
+            self.is_vetoed(False)
+        else:
+            self.midround.checkpoint(state)
+
+    def restore(self, default: Any = None) -> Any:
+        self._check_in_gang_round("restore")
+        return default if self.midround is None else self.midround.restore(default)
+
+    def is_vetoed(self, veto: bool) -> bool:
+        """Whether any member says so. Unlike `sync`, it leaves letters where they are."""
+        return bool(self.allreduce(veto, "any"))
 
     def finish(self) -> None:
         with self.lock:
@@ -239,6 +265,8 @@ class TaskContext(Group):
         return [*own, *(() if to_host else self.ports.values())]
 
     def allow_emitting(self) -> None:
+        if self.instance.restoring:
+            return
         if len(self.ports) == 1 and (only := next(iter(self.ports.values())).only()):
             self.emit = only.shortcut(PLAIN, LARGE, self._emit)
 
@@ -265,17 +293,40 @@ class TaskContext(Group):
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint. The keys belong to the stored format."""
         return {
-            "rng": self._rng and self._rng.bit_generator.state,
+            "rng": self.rng_state(),
             "ids": self._seen and self._seen.all(),
             "letters": self.unsent(),
             "ended edges": [name for name, port in self.ports.items() if port.outlets[0].ended],
         }
+
+    def rng_state(self) -> Any:
+        return self._rng and self._rng.bit_generator.state
+
+    def has_result(self) -> bool | None:
+        """Whether this round has given a result since it loaded a dataset. None if it has not."""
+        return None if self._loaded is None else self._loaded != self._results()
+
+    def restore_result(self, given: bool | None) -> None:
+        self._loaded = None if given is None else -1 if given else self._results()
+        self.instance.reviews_round = True
 
     def restore_state(self, saved: dict[str, Any]) -> None:
         self._seen = SeenIds(saved["ids"]) if saved["ids"] else None
         if saved["rng"]:
             self.rng.bit_generator.state = saved["rng"]
         self.resend(saved["letters"])
+
+    def _check_in_gang_round(self, name: str) -> None:
+        instance = self.instance
+        if self.seat is None:
+            raise GraphError(f"ctx.{name} needs a gang: add {instance.plan.name!r} with gang=True")
+        if instance.life.state != ACTIVATED:
+            raise GraphError(f"ctx.{name} works inside a round, and not in setup or teardown")
+
+    def _is_withheld(self, name: Any) -> bool:
+        """Whether a dataset's next records belong after the `restore` that is yet to come."""
+        repeats = self.instance.restoring and self.instance.life.state == ACTIVATED
+        return repeats and not self.midround.can_read_again(name)
 
     def _take(self, edge: Any, limit: Any) -> Taken:
         instance, box = self.instance, self._box

@@ -117,7 +117,7 @@ class Instance(ABC):
         self.reviews_round = False  # whether `ctx` has something to do when this round ends
         self.calls: list[tuple[int, str, Any]] = []
         self.observed = self.plan.observed
-        self.restoring = False  # its setup runs again after a recovery, and must have no effect
+        self.restoring = False  # it runs code again after a recovery, which must have no effect
 
     def __str__(self) -> str:
         return f"{self.plan.name}[{self.index}]"

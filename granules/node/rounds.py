@@ -98,6 +98,7 @@ class Runner(Instance):
         self.data.sources.clear()
         self.data.outputs.clear()
         self.ctx.leave_gang()
+        self.ctx.midround = None
         self.calls.clear()
 
     def serve_calls(self) -> None:
@@ -196,7 +197,7 @@ class Runner(Instance):
         restoring = self.restoring
         if self.after_setup is not None:
             self.after_setup()
-        if restoring and isinstance(self.task, Task):
+        if restoring and not self.restoring and isinstance(self.task, Task):
             self.task.restored(self.ctx)
         self.data.flush()
         self._settle_thread()

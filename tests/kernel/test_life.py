@@ -288,3 +288,15 @@ def test_times_may_be_timedeltas():
 def test_a_senseless_schedule_is_refused(options):
     with pytest.raises((TypeError, ValueError), match=r"must be|a time is"):
         Schedule(**options)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_checkpoint_keeps_whether_a_last_round_is_needed(asked):
+    life, resumed = Life(None, inputs=True), Life(None, inputs=True)
+    life.start(0)
+    life.spend()
+    if asked:
+        life.has_ended()
+    resumed.restore(life.save(0))
+    resumed.start(0)
+    assert VERDICT[resumed.votes(0)] == VERDICT[life.votes(0)] == (RUN if asked else STOP)

@@ -137,8 +137,7 @@ class CheckpointedRun(Run):
             cluster.send(rank, frame, buffers)
 
     def took(self, count: int) -> None:
-        if not self.replay:
-            self.held_reports.bookmark.advance(count)
+        self.held_reports.took(count, keep=self.replay)
 
     def receive(self, published: bool, values: list[Any], size: int) -> None:
         (self.held_publishes if published else self.held_reports).incoming.put(values, size)

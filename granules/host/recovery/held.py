@@ -10,6 +10,7 @@ from granules.host.cluster.answers import unpack_value
 from granules.host.jobs.reports import Reports
 from granules.host.recovery.store import Bookmark, Store
 from granules.wire.codec import by_value, detach, encode
+from granules.wire.recipes import Reported
 from granules.wire.saved import Saver, load
 
 BLOB: Final = 16 << 20
@@ -29,6 +30,8 @@ class HeldValues:
         self.stored: list[Stored] = []
         self.count = 0  # the values that checkpoints have
         self.released = 0
+        self.heard: Bookmark | None = None  # counts what is taken of a program, which keeps all
+        self.again = 0  # returned values that it has counted, and that are given once more
         self.waiting: list[Reports] = []
         self._written: tuple[list[Stored], int] = [], 0
 
@@ -39,11 +42,26 @@ class HeldValues:
             if first + length > self.released:
                 data = self.store.get(blob)
                 values = load((bytes(data), ()), self.names)
-                self._release(first, [detach(encode(one, by_value)) for one in values], len(data))
+                if self.heard is not None and self.heard.count > self.released:
+                    heard = values[self.released - first : self.heard.count - first]
+                    self.released += len(heard)
+                    if returned := [one for one in heard if type(one) is not Reported]:
+                        self.again += len(returned)
+                        self.release(_encoded(returned), len(data))
+                self._release(first, _encoded(values), len(data))
+
+    def took(self, count: int, keep: bool) -> None:
+        """The application has taken values, which the folder may `keep` all the same."""
+        if not keep:
+            self.bookmark.advance(count)
+        elif self.heard is not None:
+            again = min(count, self.again)
+            self.again -= again
+            self.heard.advance(count - again)
 
     def is_past(self, count: int) -> bool:
         """Whether more have been given out than a checkpoint with that count has."""
-        return max(self.released, self.bookmark.count) > count
+        return max(self.released, (self.heard or self.bookmark).count) > count
 
     def is_behind(self) -> bool:
         """Whether any have come that have not been taken."""
@@ -82,3 +100,7 @@ class HeldValues:
         if batch := batch[max(self.released - first, 0) :]:
             self.released = max(self.released, first) + len(batch)
             self.release(batch, size)
+
+
+def _encoded(values: list[Any]) -> list[Any]:
+    return [detach(encode(one, by_value)) for one in values]

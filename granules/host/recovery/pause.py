@@ -48,6 +48,7 @@ class Pauser:
             if not self.warned:
                 self.warned = True
                 message = "a checkpoint is put off until the end of the round of %s"
+                message += ", or until that calls ctx.checkpoint"
                 logging.getLogger("granules").warning(message, ", ".join(late))
             self.ask(orders.Outlast(self.run.id))
             self.patience = 2 * (self.patience + time.monotonic() - started)

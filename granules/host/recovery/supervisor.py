@@ -124,6 +124,8 @@ class Supervisor:
         self.committer = Committer(self.pauser, store, id)
         run.held_calls = HeldCalls(self.cluster, store, id, names)
         run.held_reports = HeldValues(store, names, taken, run.release)
+        if self.planner.is_program and not self.options.replay:
+            run.held_reports.heard = Bookmark(store.folder / "heard", id, taken.count)
         run.held_publishes = HeldValues(store, names, published, self.outbox.put)
         run.replay, (run.stopped, run.loops) = (
             self.options.replay or self.planner.is_program,
@@ -149,7 +151,7 @@ class Supervisor:
         self.run.held_reports.restore(*content["reports"])
         self.run.held_publishes.restore(*content["publishes"])
         self.number = content["number"]
-        self.rounds = sum(record.get("round", 0) for record in content["instances"].values())
+        self.rounds = sum(map(_progress, content["instances"].values()))
         for number, (stage, index, method, arguments) in run.held_calls.restore(
             content["calls"]
         ).items():
@@ -276,7 +278,7 @@ class Supervisor:
             called = self.run.held_calls.forget(calls) or answered
         if called or any(record["writes"] for _, _, record in instances):
             self.effects.reach(self.number + 1, durable=True)
-        rounds = sum(record["round"] for _, _, record in instances)
+        rounds = sum(_progress(record) for _, _, record in instances)
         if answered or rounds > self.rounds:
             self.restarts, self.rounds = 0, rounds
         self.run.held_reports.commit()
@@ -353,6 +355,11 @@ class Supervisor:
     def _tell_notes(self) -> None:
         while self.notes:
             self.run.audience.tell(*self.notes.pop(0))
+
+
+def _progress(record: dict[str, Any]) -> int:
+    """An instance's rounds, and its calls of `ctx.checkpoint`."""
+    return int(record.get("round", 0) + record.get("calls", 0))
 
 
 def _is_over(content: dict[str, Any]) -> bool:

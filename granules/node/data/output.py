@@ -70,7 +70,7 @@ class HeldOutput(Output):
         if self.size > BACKLOG:
             raise CheckpointError(
                 f"more than {BACKLOG:,} bytes of output wait for a checkpoint, which is taken only "
-                "between rounds: write less in a round, or checkpoint more often"
+                "between rounds and in ctx.checkpoint: write less, or checkpoint more often"
             )
         super().write(records)
         # An output exists once it has been written to, though it were with no records.

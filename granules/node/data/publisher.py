@@ -37,6 +37,8 @@ class Publisher:
             self._begin(topic)
         if instance.job.cancelled or instance.life.state is not ACTIVATED:
             instance.check_live()
+        if instance.restoring:
+            return
         keyed, broker, tally = values, ends.built or ends.broker(), ends.tally
         if len(values) > 1 or values[0][1] is not None:
             keyed = [(value, portable(key)) for value, key in values]

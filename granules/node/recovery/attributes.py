@@ -19,6 +19,9 @@ from granules.wire.saved import Saved, Saver, load
 CODE: Final = "<code>"
 """The key, among the saved attributes, of the globals and class attributes that have changed."""
 
+STATE: Final = "<state>"
+"""The key of what was given to `ctx.checkpoint`. One pickle keeps what it shares with them."""
+
 
 class Attributes:
     """It is made before `setup`, to know what came with the job and has no state of its own."""
@@ -29,6 +32,8 @@ class Attributes:
         for name, value in attributes(instance.task).items():
             if _is_constant(value) and name not in instance.class_body:
                 self.names[f"the original {name}"] = value
+        self.state: dict[str, Any] = {}  # during a `save` inside a round
+        self.bare = False  # whether that leaves the task's own attributes out
         self.outside: str | None = None  # what holds memory that a recovery would not put back
         for key, value in (self._split()[0] | self.code.read()).items():
             probe = _Probe()
@@ -52,6 +57,13 @@ class Attributes:
         self.code.check()
         return self._save()
 
+    def save_with(self, state: Any, bare: bool) -> Saved:
+        self.state, self.bare = {STATE: state}, bare
+        try:
+            return self.save()
+        finally:
+            self.state, self.bare = {}, False
+
     def _save(self) -> Saved:
         values, apart = self._split()
         slots = self.code.read()
@@ -64,9 +76,10 @@ class Attributes:
             saved = saver.save(values)
         except Exception as error:
             culprit = next((key for key, found in self._arrays() if found is None), "(unknown)")
+            advice = "make it in setup, and name it in the task's `transient`"
             raise CheckpointError(
-                f"{_describe(culprit)} of {self.instance} cannot be pickled ({error}): make "
-                "it in setup, and name it in the task's `transient`"
+                f"{_describe(culprit)} of {self.instance} cannot be pickled ({error}): "
+                + ("leave that out, and make it before ctx.restore" if culprit == STATE else advice)
             ) from error
         for array in saver.arrays:
             if arrays.written_map(array) is not None or arrays.in_gang_memory(array):
@@ -96,13 +109,17 @@ class Attributes:
                 )
         return saved
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: Saved, bare: bool = False) -> Any:
+        """Gives the state that was saved with them."""
         now, values = self._split()[0], load(saved, self.made | self.names)
         self.code.restore(values.pop(CODE, {}))
-        put_back(self.instance.task, values, now.keys() - values.keys())
+        state = values.pop(STATE, None)
+        if not bare:
+            put_back(self.instance.task, values, now.keys() - values.keys())
+        return state
 
     def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        values = attributes(self.instance.task)
+        values = ({} if self.bare else attributes(self.instance.task)) | self.state
         left_out = transient(self.instance.task) & values.keys()
         apart = {name: values.pop(name) for name in left_out}
         return {n: v for n, v in values.items() if n not in self.instance.class_body}, apart
@@ -157,6 +174,8 @@ def _name(key: str | Slot) -> str:
 
 
 def _describe(key: str | Slot) -> str:
+    if key == STATE:
+        return "the state given to ctx.checkpoint"
     return f"the attribute {key!r}" if isinstance(key, str) else describe(key)
 
 

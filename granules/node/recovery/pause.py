@@ -46,6 +46,8 @@ class Checkpointer:
         paused, self.paused = self.paused, []
         for instance in paused:
             instance.life.pause(False)
+            if instance.ctx.midround:
+                instance.ctx.midround.resume()
         for instance in paused:
             instance.review()
 
@@ -75,8 +77,8 @@ class Checkpointer:
 
     def _outlast(self) -> None:
         with self.links.lock:
-            busy = [(i, i.work, i.life.round) for i in self.restless if i.work is not None]
-        while not self.job.cancelled and any(i.work == w and i.life.round == r for i, w, r in busy):
+            busy = [(i, _place(i)) for i in self.restless if i.work is not None]
+        while not self.job.cancelled and any(_place(i) == place for i, place in busy):
             time.sleep(0.02)
 
     def _traffic(self) -> tuple[int, int] | None:
@@ -89,5 +91,14 @@ class Checkpointer:
             return sent + alive, received + alive
 
 
+def _place(instance: Runner) -> object:
+    """It changes when the instance passes a point at which it could have paused."""
+    midround = instance.ctx.midround
+    return instance.work, instance.life.round, midround and (midround.calls, midround.repeats)
+
+
 def _rests(instance: Runner) -> bool:
+    midround = instance.ctx.midround
+    if midround and not instance.is_over() and (midround.rests or midround.put_back):
+        return bool(midround.rests)
     return is_paused(instance.life, instance.ctx.ballot)

@@ -12,14 +12,16 @@ from functools import partial
 from typing import Any
 
 from granules.kernel.schedule import Schedule
+from granules.model.task import Task
 from granules.node.data.output import HeldOutput, Refused
 from granules.node.recovery.attributes import Attributes
+from granules.node.recovery.midround import Midround
 from granules.node.rounds import Runner
 from granules.wire.attributes import attributes, put_back
 from granules.wire.codec import ENVELOPE, decode, detach, encode, freeze
 from granules.wire.failure import summarise
 from granules.wire.orders import Commit, Refusal
-from granules.wire.saved import Saver, load
+from granules.wire.saved import Saved, Saver, load
 
 
 class Snapshot:
@@ -33,6 +35,7 @@ class Snapshot:
         self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
         self.kept: tuple[dict[str, Any], dict[str, Any]] | None = None  # if it had ended by a stop
+        self.midround = Midround(instance, record.get("calls", 0) if record else 0)
         instance.after_setup = self.attributes.after_setup
         if record is not None:
             instance.script.call(self._load, record)
@@ -66,14 +69,23 @@ class Snapshot:
                 for inlet in instance.life.box.inlets
             },
         }
+        ctx, midround = instance.ctx, self.midround
+        if midround.rests:
+            # The arguments of `rt.bsp` are its function's variables, which the round makes again.
+            own = {"start": midround.start, "result": ctx.has_result(), "bare": ctx.aside}
+            engine["midround"] = instance.life.save_round() | own
+            state: Saved | None = self.attributes.save_with(midround.state, ctx.aside)
+        else:
+            state = None if gone else self.attributes.save()
         return {
             "over": over,
             "engine": Saver(self.names).save(engine),
-            "attributes": None if gone else self.attributes.save(),
+            "attributes": state,
             "read": read,
             "written": list(written),
             "writes": writes,
             "round": instance.life.round,
+            "calls": midround.calls,
             "stopped": stopped,
         }
 
@@ -160,16 +172,63 @@ class Snapshot:
         """Follows `setup`, which has read its resident data again and has had no other effect."""
         instance = self.instance
         self.attributes.after_setup()
-        added = {k: v for k, v in attributes(instance.task).items() if k in record.get("added", ())}
-        self.attributes.restore(record["attributes"])
-        if added:  # by mended code, and so not to be deleted
-            put_back(instance.task, attributes(instance.task) | added, set())
-        instance.ctx.restore_state(engine)
-        for name, source in instance.data.sources.items():
-            source.restore(engine["cursors"].get(name), engine["pending"].get(name, []))
+        if (midround := engine.get("midround")) is None:
+            self._restore_attributes(record, record["attributes"])
+            instance.ctx.restore_state(engine)
+            self._restore_sources(engine, False)
+            instance.restoring = False
+        else:
+            self._prepare_round(engine, record)
         with instance.links.lock:
             instance.life.restore(engine)
-        instance.restoring, instance.after_setup = False, None
+            if midround is not None:
+                instance.life.repeat_round(midround)
+        instance.after_setup = None
+
+    def _prepare_round(self, engine: dict[str, Any], record: dict[str, Any]) -> None:
+        """Has a round begin again. A first round finds all as `setup` has left it."""
+        instance = self.instance
+        self.midround.start = engine["midround"]["start"]
+        self.midround.put_back = partial(self._rejoin_round, engine, record)
+        instance.ctx.restore_state(self.midround.start | {"ids": None})
+        self._restore_sources(engine, False)
+        if instance.life.round:
+            data, blocks = record["attributes"]  # the round may write to the arrays that it gets
+            self._restore_attributes(record, (data, [bytearray(block) for block in blocks]))
+            if isinstance(instance.task, Task):
+                instance.task.restored(instance.ctx)
+
+    def _rejoin_round(self, engine: dict[str, Any], record: dict[str, Any]) -> Any:
+        """That round has come to its `ctx.restore`. Gives the saved state."""
+        instance, ctx, midround = self.instance, self.instance.ctx, engine["midround"]
+        ctx.sync()  # drops the letters that have been sent again
+        for to, value in engine["letters"]:
+            ctx.send(to, value)
+        ctx.restore_state(engine | {"letters": []})
+        ctx.restore_result(midround["result"])
+        state = self._restore_attributes(record, record["attributes"], midround["bare"])
+        self._restore_sources(engine, True)
+        with instance.links.lock:
+            instance.life.restore_round(midround)
+            instance.restoring = False
+            ctx.allow_emitting()
+        if isinstance(instance.task, Task):
+            instance.task.restored(ctx)
+        return state
+
+    def _restore_attributes(self, record: dict[str, Any], saved: Saved, bare: bool = False) -> Any:
+        task = self.instance.task
+        added = {k: v for k, v in attributes(task).items() if k in record.get("added", ())}
+        state = self.attributes.restore(saved, bare)
+        if added:  # by mended code, and so not to be deleted
+            put_back(task, attributes(task) | added, set())
+        return state
+
+    def _restore_sources(self, engine: dict[str, Any], read_again: bool) -> None:
+        """Those that a repeated round has `read_again`, or else the others."""
+        for name, source in self.instance.data.sources.items():
+            if read_again == ("midround" in engine and self.midround.can_read_again(name)):
+                source.restore(engine["cursors"].get(name), engine["pending"].get(name, []))
 
 
 def _open(message: Any) -> tuple[Any, Any, bool, Any]:

@@ -105,16 +105,18 @@ def test_restarts_count_only_losses_with_no_progress_between_them(scene):
         ctx.report(ctx.round)
         if (losses := len(scene.notes("losses"))) == 3:
             os._exit(1)
-        if not (seen := scene.notes(f"seen {losses}")):
-            scene.note(f"seen {losses}", str(scene.numbers()[-1]))
-        elif scene.numbers()[-1] > int(seen) + 1:  # a checkpoint has a round of this attempt
+        if not (first := scene.notes(f"first {losses}")):
+            scene.note(f"first {losses}", str(ctx.round))
+        elif scene.notes(f"heard {first}"):  # so a round of this attempt has been committed
             scene.note("losses")
             os._exit(1)
 
     reports = []
     with Runtime(nodes=1) as rt, pytest.raises(NodeLost, match="used its 1 restarts"):
         saving = scene.checkpoint(0, restarts=1)
-        reports.extend(rt.submit(tick, schedule=Schedule(every=0.01), checkpoint=saving))
+        for report in rt.submit(tick, schedule=Schedule(every=0.01), checkpoint=saving):
+            reports.append(report)
+            scene.note(f"heard {report}")
     assert reports == list(range(len(reports))) and scene.notes("losses") == "..."
 
 
