@@ -1,10 +1,10 @@
 """A board: shared memory in which the members of a group meet, with no frames.
 
-    a line for each node    two words, used by odd and even steps, and a flag while it sleeps
+    a line for each node    a word and a form for odd steps and for even, and a flag while it sleeps
     two results             for the pieces of a reduction, used in turn
     for each member         two slots for collectives, two for its letters, four for its neighbours
 
-To arrive, a node stores `form << 28 | call | step % 16` in its word, and then reads the others'
+To arrive, a node stores `min(form, 2) << 28 | call | step % 16` in its word, and reads the others'
 until they have the same call and step. None can be two steps ahead, so what a member wrote for one
 step stays until all have arrived at the next. Another call never matches, and so ends as a
 standstill. Another form only says that members must read each other's values the long way.
@@ -29,11 +29,12 @@ from granules.wire.frames import BELL
 ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
 
 KEY: Final = (1 << 28) - 1
-MIXED: Final = (1 << 32) - 1
+MIXED: Final = 2
 """What `meet` gives when forms differ, unless all are 0 or 1: then it gives 1."""
 
 _LINE: Final = 16  # words, since processors fetch lines in pairs
 _ASLEEP: Final = 2
+_FORM: Final = 4
 _SPINS: Final = 150  # a few microseconds, before the node's other work is looked at
 SLOT: Final = 128 << 10
 """Small enough that the pieces of a large array stay in the processors' caches."""
@@ -105,24 +106,29 @@ class Board:
         step, words = self.step, self.words
         self.step = step + 1
         parity, key = step & 1, call | step & 15
-        mine, last = form << 28 | key, True
-        self.publish(self.line + parity, mine)
+        seen, last = form, True
+        if form > 1:
+            words[self.line + _FORM + parity] = form
+        self.publish(self.line + parity, (form if form < 2 else 2) << 28 | key)
         for line in self.others:
             theirs: int = words[line + parity]
-            if theirs != mine:
-                if theirs & KEY != key:
-                    last = False
-                    if not self._spin(line + parity, key):  # only the last rings, so wait for all
-                        self._await_slowly(seat, [other + parity for other in self.others], key)
-                    theirs = words[line + parity]
-                if theirs != mine:
-                    form = 1 if form | theirs >> 28 == 1 else MIXED
+            if theirs & KEY != key:
+                last = False
+                if not self._spin(line + parity, key):  # only the last rings, so wait for all
+                    self._await_slowly(seat, [other + parity for other in self.others], key)
+                theirs = words[line + parity]
+            if (theirs := theirs >> 28) > 1:
+                if not ORDERED:
+                    self.fence()
+                theirs = words[line + _FORM + parity]
+            if theirs != form:
+                seen = 1 if seen | theirs == 1 else MIXED
         if not ORDERED:
             self.fence()
         if last:
             for line in self.others:
                 self.ring(line)
-        return form
+        return seen
 
     def _meet_in_crowd(self, seat: Seat, call: int, form: int) -> int:
         """The members of a node meet in its memory, and the last of them goes on for all."""

@@ -47,8 +47,6 @@ def fold(
 
 def _fold_few(island: Island, call: int, value: Any, op: Operation) -> Any:
     found = island.trade(call, [value], island.everyone, False)
-    if found is None:
-        return _fold_few(island, call, value, op)
     found[island.me] = value if type(value) in PLAIN else own(value)
     try:
         if island.size == 2:
@@ -59,8 +57,7 @@ def _fold_few(island: Island, call: int, value: Any, op: Operation) -> Any:
 
 
 def _fold_whole(player: Player, call: int, value: Any, op: Any, named: bool) -> Any:
-    outcome = player.fold(call, value, op, named) or player.fold(call, value, op, named)
-    assert outcome is not None
+    outcome = player.fold(call, value, op, named)
     if not outcome[0]:
         raise outcome[1]
     return outcome[1]

@@ -12,11 +12,12 @@ from zlib import crc32
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
 from granules.node.gang.folding import LARGE, alone, divide, fold, for_mean
-from granules.node.gang.island import NOTHING, Island, is_same
+from granules.node.gang.island import NOTHING, Island, Stack, is_same
 from granules.node.gang.mail import Outbox, wrap
 from granules.node.gang.members import Seat
 from granules.node.gang.records import NUMPY, fill, form_of
-from granules.node.gang.reduce import OPS
+from granules.node.gang.reduce import OPS, is_whole_reduction
+from granules.node.gang.rows import fill_rows, lay, take, trade_rows
 from granules.node.gang.team import Player, Team, own
 from granules.node.instance import Instance
 from granules.plugin.transport import Segment
@@ -119,12 +120,14 @@ class Group:
                 seat.sent += size
                 seat.post(lane, team.members[index], encoded, buffers)
         for index in peers:
+            seat.partner = team.members[index]
             if index == self.index:
                 found[index] = own(values[index])
             elif mail is not None and (place := team.places.get(index)) is not None:
                 found[index] = mail.accept(place)
             else:
                 found[index] = decode(seat.take(lane, team.members[index]))
+        seat.partner = -1
         seat.leave(entered, False)
         return found
 
@@ -194,6 +197,9 @@ class Group:
         entered, gives = player.seat.enter(call.text, self.key, self._whole), root == self.index
         if (island := player.sole) is None:
             found = player.pool(call.code, value, gives)[0]
+        elif out is not None and (laid := lay(island, call.code, value if gives else out, gives)):
+            player.seat.received += laid.size
+            found = value if gives else take(out, laid.rows[root], laid.shape[1:], laid.dtype)
         elif gives:
             island.trade(call.code, [value], [], False)
         else:
@@ -207,19 +213,30 @@ class Group:
         player = self._join("allgather")
         entered = player.seat.enter(_ALLGATHER.text, self.key, self._whole)
         if (island := player.sole) is None:
-            found = self._fill_rows(player.pool(_ALLGATHER.code, value, True), out)
+            found = fill_rows(player.pool(_ALLGATHER.code, value, True), out)
+        elif laid := lay(island, _ALLGATHER.code, value, True):
+            player.seat.received += laid.size * (self.size - 1)
+            if out is None:
+                found = [row.copy() for row in laid.rows]
+            else:
+                found = take(out, laid.whole, laid.shape, laid.dtype)
         else:
-            found = self._trade(island, _ALLGATHER, [value], False, out)
+            found = trade_rows(island, _ALLGATHER.code, [value], False, out)
         player.seat.leave(entered, self._whole)
         return found
 
-    def alltoall(self, values: Iterable[Any], out: Any = None) -> Any:
-        player, items = self._join("alltoall"), self._one_each("alltoall", values)
+    def alltoall(self, values: Any, out: Any = None) -> Any:
+        player = self._join("alltoall")
+        whole = out is not None and type(values) is NUMPY.ndarray and len(values) == self.size
+        items = values if whole else self._one_each("alltoall", values)
         entered = player.seat.enter(_ALLTOALL.text, self.key, self._whole)
         if (island := player.sole) is None:
-            found = self._fill_rows(self._deliver(player, _ALLTOALL, enumerate(items)), out)
+            found = fill_rows(self._deliver(player, _ALLTOALL, enumerate(items)), out)
+        elif whole and (laid := lay(island, _ALLTOALL.code, values, True)):
+            player.seat.received += laid.size - laid.size // self.size
+            found = take(out, laid.mine, laid.shape[1:], laid.dtype)
         else:
-            found = self._trade(island, _ALLTOALL, items, True, out)
+            found = trade_rows(island, _ALLTOALL.code, list(items), True, out)
         player.seat.leave(entered, self._whole)
         return found
 
@@ -326,6 +343,7 @@ class Group:
                 gang.teams[self.key] = Team(gang, list(range(self.size)))
         seat.epoch = epoch
         team, lane, seat.call = gang.teams[self.key], (self.key, epoch), f"{name}()"
+        seat.within, seat.partner = self.key, -1
         if self._outbox is None or self._outbox.lane != lane:
             self._outbox = Outbox(seat, lane, team.members)
         player = self._player = Player(seat, team, lane, self.index, self._outbox)
@@ -343,6 +361,8 @@ class Group:
     def _reduction(self, name: str, op: Any, **details: Any) -> Call:
         if not callable(op) and (not isinstance(op, str) or op not in OPS):
             raise GraphError(unknown("op", op, OPS))
+        if callable(op) and is_whole_reduction(op):
+            raise GraphError(f"op= takes a function of two values, or a name: pass {op.__name__!r}")
         return _call(name, op="a function" if callable(op) else str(op), **details)
 
     def _one_each(self, name: str, values: Iterable[Any] | None) -> list[Any]:
@@ -352,45 +372,6 @@ class Group:
                 f"{name} needs a value for each of {self.size} members, and was given {len(items)}"
             )
         return items
-
-    def _check_rows(self, out: Any) -> None:
-        if type(out) is not NUMPY.ndarray and not isinstance(out, NUMPY.load().ndarray):
-            raise GraphError(f"out= takes an array, not a {type(out).__name__}")
-        if not out.ndim or len(out) != self.size:
-            raise GraphError(
-                f"out= needs a first axis of {self.size}, and has the shape {out.shape}"
-            )
-
-    def _fill_rows(self, values: list[Any], out: Any) -> Any:
-        if out is None:
-            return values
-        self._check_rows(out)
-        for index, value in enumerate(values):
-            fill(out[index, ...], value)
-        return out
-
-    def _trade(self, island: Island, call: Call, items: list[Any], each: bool, out: Any) -> Any:
-        mine, me = items[self.index if each else 0], self.index
-        if out is None:
-            found: Any = island.trade(call.code, items, island.everyone, each)
-            if type(mine) in PLAIN:
-                found[me] = mine
-            elif form_of(mine) and mine.nbytes >= LARGE:
-                found[me] = island.records.fresh(mine.shape, mine.dtype)
-                found[me][...] = mine
-            else:
-                found[me] = own(mine)
-            return found
-        self._check_rows(out)
-        row = out[me, ...]
-        if (base := getattr(mine, "base", None)) is not None and (base is out or base is out.base):
-            mine = mine if is_same(row, mine) else mine.copy()
-        island.trade(call.code, items, island.everyone, each, out)
-        if (code := form_of(mine, False)) and code == form_of(row, False):
-            row[...] = mine
-        else:
-            fill(row, mine)
-        return out
 
     def _deliver(self, player: Player, call: Call, items: Iterable[tuple[int, Any]]) -> list[Any]:
         seat, lane, members = player.seat, player.lane, player.team.members

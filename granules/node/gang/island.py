@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-from granules.node.gang.board import MIXED, Board
+from granules.node.gang.board import Board
 from granules.node.gang.members import Seat
 from granules.node.gang.records import (
     NUMPY,
@@ -26,21 +26,30 @@ _FOLDED_BY_ALL: Final = 64 << 10  # bytes, of all members. Past that, each folds
 NOTHING: Final[Any] = object()
 
 
+class Stack:
+    """All members' slots as arrays of one form."""
+
+    def __init__(self, whole: Any, me: int) -> None:
+        self.whole, self.shape, self.dtype = whole, whole.shape, whole.dtype
+        self.rows: list[Any] = list(whole)
+        self.size: int = self.rows[0].nbytes
+        self.mine = whole[:, me] if self.shape[1] > me else None  # of an all-to-all
+
+
 class Island:
     def __init__(self, seat: Seat, board: Board, me: int) -> None:
         self.seat, self.board, self.me, self.size = seat, board, me, board.size
         self.records = board.records
         self.everyone = list(range(board.size))
-        self.stacks: dict[int, list[tuple[Any, list[Any]]]] = {}
+        self.stacks: dict[int, list[Stack]] = {}
 
     def trade(
         self, call: int, items: list[Any], senders: list[int], each: bool, out: Any = None
-    ) -> list[Any] | None:
+    ) -> list[Any]:
         """Offers one item to all or, with `each`, item i to member i. Gives the `senders`' items.
 
-        With `out`, which is indexed as `senders` is, they go there. None means that some member
-        brought an array to reduce, and all must try again. A slot starts with the end of what its
-        member has to pass through later, and then the code and the place of each item.
+        With `out`, which is indexed as `senders` is, they go there. A slot starts with the end of
+        what its member has to pass through later, and then the code and the place of each item.
         """
         board, records, me, seat = self.board, self.records, self.me, self.seat
         words, parity = records.words, board.step & 1
@@ -63,8 +72,8 @@ class Island:
                 words[entry + 1], later = later, aligned(later + size)
         words[base >> 3] = later
         seen = board.meet(seat, call, 0 if waiting is None else 1)
-        if seen > 1:
-            return None
+        if seen > 1:  # some member has laid an array, and will now trade too
+            return self.trade(call, items, senders, each, out)
         found: list[Any] = []
         row: Any
         coming: list[tuple[int, int, int, int]] | None = None
@@ -99,12 +108,22 @@ class Island:
             out = self.records.fresh(value.shape, value.dtype) if out is None else out
             done = self.reduce(call, value, code, ufunc, out.reshape(-1), 0, 0, self.size)
             return out if done else None
-        stack, rows = (self.stacks.get(code) or self._stack(code))[board.step & 1]
-        rows[self.me][...] = value
-        if board.meet(self.seat, call, form := _short(code)) != form:
+        if (laid := self.lay(call, value, code)) is None:
             return None
         self.seat.received += size * (self.size - 1)
-        return ufunc(rows[0], rows[1], out=out) if self.size == 2 else fold_rows(ufunc, stack, out)
+        if self.size == 2:
+            return ufunc(laid.rows[0], laid.rows[1], out=out)
+        return fold_rows(ufunc, laid.whole, out)
+
+    def lay(self, call: int, value: Any, code: int) -> Stack | None:
+        """Puts a plain array that fits, or None, in its slot. Gives all slots, if forms are alike.
+
+        Otherwise all must `trade`, and those that did so in this step do it again.
+        """
+        stack = (self.stacks.get(code) or self._stack(code))[self.board.step & 1]
+        if value is not None:
+            stack.rows[self.me][...] = value
+        return stack if self.board.meet(self.seat, call, code) == code else None
 
     def reduce(
         self, call: int, value: Any, code: int, ufunc: Any, out: Any, low: int, first: int, end: int
@@ -114,7 +133,7 @@ class Island:
         Each member folds its share of a piece, and all copy the result a step later. Two members
         would gain nothing by that, so they fold straight into `out`.
         """
-        board, me, form, flat = self.board, self.me, _short(code), value.reshape(-1)
+        board, me, flat = self.board, self.me, value.reshape(-1)
         length = board.slot // flat.itemsize
         piece = form_of(NUMPY.ndarray((length,), flat.dtype, self.records.memory))
         stacks, high = self.stacks.get(piece) or self._stack(piece), low + len(out)
@@ -123,10 +142,10 @@ class Island:
         folded: Any = None
         for start in range(0, len(flat) + (length if self.size > 2 else 0), length):
             parity, count = board.step & 1, min(length, len(flat) - start)
-            stack, rows = stacks[parity]
+            stack, rows = stacks[parity].whole, stacks[parity].rows
             if first <= me < end and count > 0:
                 rows[me][:count] = flat[start : start + count]
-            if board.meet(self.seat, call, form) != form:
+            if board.meet(self.seat, call, code) != code:
                 return False
             if self.size <= 2:
                 if (a := max(low, start)) < (b := min(high, start + count)):
@@ -145,17 +164,18 @@ class Island:
     def _put(self, out: Any, index: int, value: Any) -> Any:
         return fill(out[index] if isinstance(out, list) else out[index, ...], value)
 
-    def _stack(self, code: int) -> list[tuple[Any, list[Any]]]:
-        """For each parity, all members' slots as one array of that form, and as its rows."""
+    def _stack(self, code: int) -> list[Stack]:
+        """One for each parity."""
         if len(self.stacks) >= 64:
             self.stacks.clear()
         board, (shape, dtype) = self.board, unpack_form(code)
         strides = (board.stride, *NUMPY.ndarray(shape, dtype, self.records.memory).strides)
-        stacks = self.stacks[code] = []
+        stacks: list[Stack] = []
         for parity in range(2):
             at = board.place(0, parity)
             stack = NUMPY.ndarray((self.size, *shape), dtype, self.records.memory, at, strides)
-            stacks.append((stack, list(stack)))
+            stacks.append(Stack(stack, self.me))
+        self.stacks[code] = stacks
         return stacks
 
     def _stream(
@@ -199,11 +219,6 @@ class Island:
                 found[index] = revive(code, found[index].data)
             if out is not None and (code < 0 or not is_same(found[index], out[index])):
                 self._put(out, index, found[index])
-
-
-def _short(code: int) -> int:
-    """A form of 32 bits, which is neither 0, 1 nor `MIXED`."""
-    return 2 + code % (MIXED - 4)
 
 
 def _clear_of(row: Any, waiting: list[tuple[int, Any]]) -> list[tuple[int, Any]]:

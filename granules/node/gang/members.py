@@ -54,6 +54,7 @@ class Seat:
         self.gang, self.member, self.links, self.index = gang, member, gang.links, member.index
         self.call = ""  # that it is in
         self.within: Any = None  # the group of that call
+        self.partner = -1  # whose half of an exchange it awaits
         self.ready: Callable[[], bool] | None = None  # what it waits for
         self.frame: Any = None  # of the task's code, while it waits
         self.idle = False  # it has returned, from its round or from a resident gang's call
@@ -299,10 +300,10 @@ class Gang:
             if seat.idle:
                 found[""] = False, returned(seat.member, seat.method)
             else:
-                found[f"{seat.call} {seat.within}"] = (
-                    True,
-                    called(seat.member, seat.call, seat.frame),
-                )
+                group = self.teams[seat.within].members if seat.within else None
+                partner = seat.partner if seat.call == "exchange()" else -1
+                site = called(seat.member, seat.call, seat.frame, group, partner)
+                found[f"{seat.call} {seat.within} {partner}"] = True, site
         return found
 
     def _request(

@@ -150,8 +150,11 @@ def fill(out: Any, value: Any) -> Any:
         raise GraphError(f"out= has room for the shape {out.shape}, not {numpy.shape(value)}")
     try:
         numpy.copyto(out, value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise GraphError(f"out= cannot take the result: {error}") from None
+    narrower = out.dtype.kind in "iu" and out.dtype != getattr(value, "dtype", None)
+    if narrower and not numpy.array_equal(out, value):
+        raise GraphError(f"out= cannot take the result: it does not fit in {out.dtype}")
     return out
 
 

@@ -120,6 +120,12 @@ OPS: Final = {
 }
 
 
+def is_whole_reduction(op: Any) -> bool:
+    """Whether it is such as `numpy.max`, which would take a second value for an axis."""
+    home, name = getattr(op, "__module__", None), getattr(op, "__name__", None)
+    return name in OPS and (home == "numpy" or (home == "builtins" and name not in ("min", "max")))
+
+
 def _outline(value: Any) -> str:
     length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
     return f"a {type(value).__name__}{length}"

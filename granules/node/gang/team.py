@@ -112,15 +112,12 @@ class Player:
         found: list[Any] = self.from_leader(call, pooled)
         return found
 
-    def fold(self, call: int, value: Any, op: Fold, named: bool) -> tuple[bool, Any] | None:
-        """Whether all values could be folded, and the result or the error. See `Island.trade`."""
+    def fold(self, call: int, value: Any, op: Fold, named: bool) -> tuple[bool, Any]:
+        """Whether all values could be folded, and the result or the error."""
         brought: Any = [NOTHING]
         if self.island is not None:
             senders = self.island.everyone if self.place == 0 else []
-            if (
-                brought := self.island.trade(call, [value] if self.place else [], senders, False)
-            ) is None:
-                return None
+            brought = self.island.trade(call, [value] if self.place else [], senders, False)
         outcome: Any = None
         if self.far is not None:
             brought[0] = own(value)
@@ -178,7 +175,7 @@ class Player:
         if self.place:
             island.trade(call, [value], [], False)
             return []
-        return [value, *(island.trade(call, [], island.everyone[1:], False) or ())]
+        return [value, *(island.trade(call, [], island.everyone[1:], False))]
 
     def from_leader(self, call: int, value: Any) -> Any:
         if self.island is None:

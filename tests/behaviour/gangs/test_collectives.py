@@ -1,4 +1,5 @@
 import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -187,3 +188,43 @@ def test_other_jobs_run_beside_members_in_collectives_and_a_cancel_frees_those(r
     marks.wait("left", 2)
     with pytest.raises(Cancelled):
         job.result(60)
+
+
+def test_arrays_of_other_shapes_are_never_taken_for_alike(rt):
+    shapes = [(65, 1), (1, 6), (6, 1), (6,), (2, 3), (3, 2)]
+
+    def member(ctx):
+        for pair in pairwise(shapes):
+            found = ctx.allgather(np.full(pair[ctx.index], ctx.index))
+            assert [(one.shape, one.max()) for one in found] == [(pair[0], 0), (pair[1], 1)]
+        out = np.zeros(3, "f8" if ctx.index else "f4")
+        return ctx.broadcast(np.arange(3, dtype="f4"), out=out).tolist()
+
+    assert rt.bsp(member, size=2) == [[0, 1, 2]] * 2
+
+
+def test_a_result_that_out_cannot_hold_is_refused(rt):
+    def member(ctx, each):
+        return int(ctx.allreduce(np.array([each]), out=np.zeros(1, "i1"))[0])
+
+    assert rt.bsp(member, 20, size=2) == [40, 40]
+    with pytest.raises(TaskError, match="does not fit in int8"):
+        rt.bsp(member, 200, size=2)
+
+
+@pytest.mark.parametrize("op", [sum, np.max])
+def test_a_function_that_reduces_a_whole_array_is_no_operation(rt, op):
+    with pytest.raises(TaskError, match=f"pass '{op.__name__}'"):
+        rt.bsp(lambda ctx: ctx.allreduce(ctx.index, op), size=2)
+
+
+def test_a_standstill_names_the_partner_and_the_group_that_are_waited_for(rt):
+    with pytest.raises(TaskError, match=r"member 0 called exchange.*waits for member 1 to name it"):
+        rt.bsp(lambda ctx: ctx.exchange({(ctx.index + 1) % 3: 1}), size=3)
+
+    def crossed(ctx):
+        group = ctx.split(0)
+        (group if ctx.index else ctx).sync()
+
+    with pytest.raises(TaskError, match=r"member 1 called sync\(\) on the group \[0, 1\]"):
+        rt.bsp(crossed, size=2)

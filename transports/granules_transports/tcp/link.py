@@ -91,10 +91,10 @@ class Link:
         try:
             for _ in range(_READS):
                 if (target := parser.target) is not None and len(target) >= RECORD:
-                    count = sock.recv_into(target)
+                    count = sock.read(len(target), target)
                     parser.filled(count)
                 else:
-                    data = sock.recv(RECORD)
+                    data = sock.read(RECORD)
                     count = len(data)
                     parser.feed(data)
                 if not count:
