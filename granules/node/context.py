@@ -230,17 +230,13 @@ class TaskContext(Group):
     def checkpoint(self, state: Any) -> None:
         self._check_in_gang_round("checkpoint")
         if self.midround is None:
-            self.is_vetoed(False)
+            self.is_vetoed("checkpoint", False)
         else:
             self.midround.checkpoint(state)
 
     def restore(self, default: Any = None) -> Any:
         self._check_in_gang_round("restore")
         return default if self.midround is None else self.midround.restore(default)
-
-    def is_vetoed(self, veto: bool) -> bool:
-        """Whether any member says so. Unlike `sync`, it leaves letters where they are."""
-        return bool(self.allreduce(veto, "any"))
 
     def finish(self) -> None:
         with self.lock:

@@ -11,8 +11,8 @@ from zlib import crc32
 
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
-from granules.node.gang.folding import LARGE, alone, divide, fold, for_mean
-from granules.node.gang.island import NOTHING, Island, Stack, is_same
+from granules.node.gang.folding import alone, divide, fold, for_mean
+from granules.node.gang.island import NOTHING
 from granules.node.gang.mail import Outbox, wrap
 from granules.node.gang.members import Seat
 from granules.node.gang.records import NUMPY, fill, form_of
@@ -22,7 +22,7 @@ from granules.node.gang.team import Player, Team, own
 from granules.node.instance import Instance
 from granules.plugin.transport import Segment
 from granules.wire.arrays import GangMemory
-from granules.wire.codec import PLAIN, decode, encode
+from granules.wire.codec import decode, encode
 
 
 class Call:
@@ -306,6 +306,17 @@ class Group:
             seat.gang.retire(key)
         seat.leave(entered, False)
         return numpy.frombuffer(_map(segment), like.dtype, like.size).reshape(like.shape)
+
+    def is_vetoed(self, name: str, veto: bool) -> bool:
+        """Whether any member says so. Unlike `sync`, it leaves letters where they are."""
+        player, call = self._join(name), _call(name)
+        entered = player.seat.enter(call.text, self.key, self._whole)
+        if (island := player.sole) is None:
+            veto = bool(player.pool(call.code, None, veto))
+        else:
+            veto = bool(island.board.meet(player.seat, call.code, int(veto)))
+        player.seat.leave(entered, self._whole)
+        return veto
 
     def unsent(self) -> list[tuple[int, Any]]:
         """What has been sent and awaits its `sync`, for a checkpoint."""

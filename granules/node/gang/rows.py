@@ -35,9 +35,8 @@ def _check_rows(out: Any, size: int) -> None:
     if type(out) is not NUMPY.ndarray and not isinstance(out, NUMPY.load().ndarray):
         raise GraphError(f"out= takes an array, not a {type(out).__name__}")
     if not out.ndim or len(out) != size:
-        raise GraphError(
-            f"out= needs a first axis of {size}, and has the shape {out.shape}"
-        )
+        raise GraphError(f"out= needs a first axis of {size}, and has the shape {out.shape}")
+
 
 def fill_rows(values: list[Any], out: Any) -> Any:
     if out is None:
@@ -46,6 +45,7 @@ def fill_rows(values: list[Any], out: Any) -> Any:
     for index, value in enumerate(values):
         fill(out[index, ...], value)
     return out
+
 
 def trade_rows(island: Island, call: int, items: list[Any], each: bool, out: Any) -> Any:
     mine, me = items[island.me if each else 0], island.me
@@ -69,4 +69,3 @@ def trade_rows(island: Island, call: int, items: list[Any], each: bool, out: Any
     else:
         fill(row, mine)
     return out
-

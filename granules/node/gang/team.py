@@ -175,7 +175,7 @@ class Player:
         if self.place:
             island.trade(call, [value], [], False)
             return []
-        return [value, *(island.trade(call, [], island.everyone[1:], False))]
+        return [value, *island.trade(call, [], island.everyone[1:], False)]
 
     def from_leader(self, call: int, value: Any) -> Any:
         if self.island is None:

@@ -34,13 +34,7 @@ class Attributes:
                 self.names[f"the original {name}"] = value
         self.state: dict[str, Any] = {}  # during a `save` inside a round
         self.bare = False  # whether that leaves the task's own attributes out
-        self.outside: str | None = None  # what holds memory that a recovery would not put back
-        for key, value in (self._split()[0] | self.code.read()).items():
-            probe = _Probe()
-            with suppress(Exception):  # the first checkpoint names the attribute
-                probe.dumps(value)
-            if probe.written:
-                self.outside = self.outside or _describe(key)
+        for key, value, probe in self._probes():
             for place in probe.places:
                 name = f"the shared array {_digest(place)}"
                 while self.names.setdefault(name, place) != place:
@@ -50,6 +44,9 @@ class Attributes:
         self.made: dict[str, Any] = {}  # what `setup` will make again, so others may refer to it
 
     def after_setup(self) -> None:
+        for key, _, probe in self._probes():  # now, as a node may be lost before any checkpoint
+            if probe.written:
+                raise self._outside(key)
         self.made = {f"the transient {name}": value for name, value in self._split()[1].items()}
         self.made |= {f"the transient {describe(s)}": v for s, v in self.code.after_setup().items()}
 
@@ -77,19 +74,15 @@ class Attributes:
         except Exception as error:
             culprit = next((key for key, found in self._arrays() if found is None), "(unknown)")
             advice = "make it in setup, and name it in the task's `transient`"
+            if "its groups" in str(error):
+                advice = "name a group in the task's `transient`, and split again in the round"
             raise CheckpointError(
                 f"{_describe(culprit)} of {self.instance} cannot be pickled ({error}): "
                 + ("leave that out, and make it before ctx.restore" if culprit == STATE else advice)
             ) from error
         for array in saver.arrays:
             if arrays.written_map(array) is not None or arrays.in_gang_memory(array):
-                self.outside = self.outside or _describe(self._holder(array))
-        if self.outside:
-            raise CheckpointError(
-                f"{self.outside} of {self.instance} holds a writable memmap or shared array, which "
-                "a recovery would not put back: if writing a part again does no harm, name it in "
-                "the task's `transient`"
-            )
+                raise self._outside(self._holder(array), arrays.in_gang_memory(array))
         if self.code.keep_aliases(slots, saver):
             return self._save()
         # A transient attribute may only point into the state, which must not be lost for that.
@@ -117,6 +110,22 @@ class Attributes:
         if not bare:
             put_back(self.instance.task, values, now.keys() - values.keys())
         return state
+
+    def _probes(self) -> Iterator[tuple[str | Slot, Any, "_Probe"]]:
+        for key, value in (self._split()[0] | self.code.read()).items():
+            probe = _Probe()
+            with suppress(Exception):  # the first checkpoint names the attribute
+                probe.dumps(value)
+            yield key, value, probe
+
+    def _outside(self, key: str | Slot, zeroed: bool = False) -> CheckpointError:
+        advice = "if writing a part again does no harm, name it in the task's `transient`"
+        if zeroed:
+            advice = "name it in `transient`, and make it again: it is then zeroed, so fill it too"
+        return CheckpointError(
+            f"{_describe(key)} of {self.instance} holds a writable memmap or shared array, which "
+            f"a recovery would not put back: {advice}"
+        )
 
     def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values = ({} if self.bare else attributes(self.instance.task)) | self.state

@@ -45,7 +45,7 @@ class Midround:
         due = life.paused and not life.box.hand  # which no checkpoint holds
         # The first call after a recovery may be the saved one again, and so is no progress.
         self.calls, self.repeats = self.calls + (not self.repeats), False
-        if self.ctx.is_vetoed(not due):
+        if self.ctx.is_vetoed("checkpoint", not due):
             return
         self._check_groups("checkpoint")
         instance.data.flush()
@@ -72,7 +72,7 @@ class Midround:
             )
         self._check_input()
         self._check_groups("restore")
-        self.ctx.is_vetoed(False)
+        self.ctx.is_vetoed("restore", False)
         self.has_restored = True
         if self.put_back is None:
             return default

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from granules import Checkpoint, CheckpointError, Runtime, Schedule, Task
+from granules import Checkpoint, CheckpointError, Runtime, Schedule, Task, TaskError
 
 TOTAL, COUNT, STEP, DATABASE = {"sum": 0}, 0, 1, None
 ROUNDS = Schedule(count=40, every=0.005)
@@ -138,8 +138,19 @@ def test_memory_that_a_recovery_would_not_put_back_is_refused(rt, saving, crash,
     task.out = np.memmap(tmp_path / "out", int, "w+", shape=40)
     if kind == "shared":
         task.out = rt.share(np.zeros(40, int), writable=True)
-    with pytest.raises(CheckpointError, match=r"'out'.*writable"):
+    with pytest.raises(TaskError, match=r"'out'.*writable"):
         rt.submit(task, schedule=ROUNDS, checkpoint=Checkpoint(tmp_path / "a", 0.02)).result(30)
     task.transient, task.out[:] = ["out"], 0
     rt.submit(task, schedule=ROUNDS, checkpoint=saving).result(30)
     assert task.out.tolist() == list(range(40))
+
+
+def test_a_writable_share_is_refused_before_any_round_can_write_to_it(scene):
+    def add(ctx, total):
+        total[ctx.index] += 1
+
+    with Runtime(nodes=1) as rt:
+        total = rt.share(np.zeros(2), writable=True)
+        with pytest.raises(TaskError, match="holds a writable memmap or shared array"):
+            rt.bsp(add, total, size=2, checkpoint=scene.checkpoint(60))
+        assert not total.any()
