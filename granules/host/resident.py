@@ -95,7 +95,7 @@ class Gang:
     def _start(self, call: _Call, method: str, encoded: Any, buffers: Any, used: object) -> None:
         cluster, run = self._cluster, self._run
         if cluster.closed or run.finished or run.stopped or run.error is not None:
-            call.error = GranulesError("the gang has ended, so it takes no calls")
+            call.error = run.refusal("the gang has ended, so it takes no calls")
             call.over.release()
             return
         self._current, tickets = call, dict[int, list[tuple[int, int]]]()

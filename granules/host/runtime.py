@@ -18,6 +18,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.cluster.pump import check_process
 from granules.host.job import Job
 from granules.host.jobs.observers import Audience
+from granules.host.jobs.options import check_keywords
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
 from granules.host.mapreduce import Result, map_reduce_graph
@@ -27,7 +28,7 @@ from granules.host.stream import Stream
 from granules.kernel.schedule import Schedule, seconds
 from granules.model.errors import GranulesError, GraphError, NodeLost
 from granules.model.graph import Graph, Work, check_plain, whole_number
-from granules.model.task import DatasetSpec
+from granules.model.task import DatasetSpec, Task
 from granules.plugin.launcher import Launcher
 from granules.wire.recipes import Program, Resident
 
@@ -193,6 +194,7 @@ class Runtime:
         loops are cut short. `observer` is one observer, or a list. `trace` records each round.
         """
         engine = self._engine
+        check_keywords(options, Runtime.submit)
         if not isinstance(work, Graph):
             graph = Graph()
             graph.add(work, **options)
@@ -281,6 +283,13 @@ class Runtime:
         self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
     ) -> Job:
         """As `bsp`, without waiting. The job gives their reports, and `returns` their values."""
+        if not callable(fn) or (isinstance(fn, type) and issubclass(fn, Task)):
+            raise GraphError(
+                f"rt.bsp takes a function of ctx, not {getattr(fn, '__name__', type(fn).__name__)}"
+                ": run a Task with rt.submit(task, instances=..., gang=True), or keep an object "
+                "resident with rt.gang(model)"
+            )
+        check_keywords(options, Runtime.submit, gang=True)
         check_plain(fn)
         size = self.cores if size is None else whole_number("size", size)
         options.setdefault("name", getattr(fn, "__name__", "bsp"))
@@ -294,6 +303,7 @@ class Runtime:
         """
         if isinstance(model, type):
             raise GraphError(f"pass an object, {model.__name__}(), and not the class")
+        check_keywords(options, Runtime.submit, gang=True)
         for name in options.keys() & {"checkpoint", "schedule"}:
             raise GraphError(f"a resident gang takes no {name}=: use rt.bsp or rt.submit")
         size = self.cores if size is None else whole_number("size", size)

@@ -1,6 +1,6 @@
 """Every error that Granules raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class GranulesError(Exception):
@@ -11,8 +11,19 @@ class GraphError(GranulesError, ValueError):
     """A graph, or a use of it inside a task, that cannot work."""
 
 
+class OptionError(GraphError, TypeError):
+    """A keyword that the call does not take."""
+
+
 class DatasetError(GranulesError):
-    """Input that cannot be read, or output that cannot be written. One line names the cause."""
+    """Input that cannot be read, or output that cannot be written. One line names the cause.
+
+    `outage` says that the store or broker is at fault, and not the records that it was given.
+    """
+
+    def __init__(self, *args: object, outage: bool = False) -> None:
+        super().__init__(*args)
+        self.outage = outage
 
 
 class CheckpointError(GranulesError):
@@ -51,11 +62,14 @@ class TaskError(GranulesError):
             self.add_note(f"\nOn the node:\n{traceback.rstrip()}")
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is not among the `known` ones."""
+def unknown(
+    what: str, name: object, known: Iterable[str], synonyms: Mapping[str, str] | None = None
+) -> str:
+    """The message for a name that is not among the `known` ones, to which `synonyms` lead."""
     from difflib import get_close_matches
 
     names = sorted(known)
-    if close := get_close_matches(str(name), names, n=1):
+    meant = (synonyms or {}).get(str(name).lower())
+    if close := [meant] if meant else get_close_matches(str(name), names, n=1):
         return f"unknown {what} {name!r}: did you mean {close[0]!r}?"
     return f"unknown {what} {name!r}: there are {', '.join(map(repr, names)) or 'none'}"

@@ -22,6 +22,7 @@ Placement: TypeAlias = int | str | Sequence[int | str] | None
 
 ROUTES = ("spread", "key", "broadcast", "same")
 MOST_INSTANCES = 1_000_000
+_ON_ERROR = {"skip": "continue", "ignore": "continue", "raise": "fail"}
 
 # A label is Mermaid, Markdown and HTML at once, so only what is inert in all three stays as it is.
 _ACTIVE = re.compile(r"[^\w -]|^[ -]|(?<![^\W_])_|_(?![^\W_])")
@@ -126,7 +127,7 @@ class Graph:
         if not isinstance(schedule, Schedule | None):
             raise GraphError(f"the schedule of {name!r} must be a Schedule, not {schedule!r}")
         if on_error not in ("fail", "continue"):
-            raise GraphError(unknown("on_error", on_error, ("fail", "continue")))
+            raise GraphError(unknown("on_error", on_error, ("fail", "continue"), _ON_ERROR))
         if gang and on_error == "continue":
             raise GraphError(
                 "a gang cannot have on_error='continue': its other members would wait for the "

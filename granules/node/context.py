@@ -384,6 +384,8 @@ class TaskContext(Group):
     def _track(self, records: Any, give_back: Callable[[int], None]) -> Any:
         if self._tracked is None or self.instance.life.state is not ACTIVATED:
             return records
+        if len(records):
+            self._data.tally.feed(self.instance.life.round)
         if len(records) < 2:
             return records
         self.instance.reviews_round = True

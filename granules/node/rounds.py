@@ -17,6 +17,7 @@ from granules.model.task import Task
 from granules.node.affinity import is_thread_bound
 from granules.node.context import TaskContext
 from granules.node.data.bindings import Bindings
+from granules.node.data.outages import stems_from_outage
 from granules.node.instance import Instance, Scope
 from granules.node.meter import FINE, MOST_SPANS
 from granules.node.services import calls, process
@@ -229,6 +230,7 @@ class Runner(Instance):
                 self.task.teardown(self.ctx)
             if not self.job.cancelled:
                 self._check_unread()
+                self.data.note_stop()
 
     def _terminate(self) -> None:
         """The end travels on, and its senders need not wait for it."""
@@ -273,9 +275,9 @@ class Runner(Instance):
         failure = None
         if not self.job.cancelled:
             self.failures += 1
-            # An input that cannot be read would only fail again.
-            unreadable = any(source.error is error for source in self.data.sources.values())
-            if round is not None and self.plan.on_error == "continue" and not unreadable:
+            goes_on = self.plan.on_error == "continue" and not stems_from_outage(error)
+            if round is not None and goes_on:
+                self.data.tally.fail(round, summarise(error, f"{what} of {self}"))
                 cost = self.ctx.review_round(failed=True)
                 held = f", which had {cost} records in hand" if cost > 1 else ""
                 log = logging.getLogger("granules")

@@ -44,6 +44,7 @@ def counters(
         "datasets": [
             (i.number, name, *_dataset(i, name)) for i in instances for name in i.plan.datasets
         ],
+        "tallies": [_tally(i) for i in instances],
         "gangs": [_gang(gang) for gang in gangs],
         "spans": (job.spans or [] if spans else [])
         + [(i.number, i.index, *span, now) for i, span in begun if span],
@@ -55,6 +56,17 @@ def _gang(gang: Gang) -> tuple[Any, ...]:
     """Its list is a copy, as it is encoded once the node's lock has been let go."""
     steps, stage = gang.steps, next(iter(gang.seats.values())).member.number
     return stage, steps.kept[:], steps.count, (steps.rest.work, steps.rest.wait, steps.rest.h)
+
+
+def _tally(instance: Runner) -> tuple[int, int, bool, str, bool]:
+    """Its stage and index, whether any work succeeded, its first error, and if a stop cut it."""
+    tally = instance.data.tally
+    if instance.plan.inputs or instance.job.sources[instance.number]:
+        worked = tally.fed > tally.spoiled
+        error = tally.first_error if tally.spoiled else ""
+    else:
+        worked, error = instance.life.round > instance.failures, tally.first_error
+    return instance.number, instance.index, worked, error, tally.cut
 
 
 def _dataset(instance: Runner, name: str) -> tuple[Any, ...]:

@@ -79,7 +79,11 @@ class Feed(Reader):
 
 
 class Sink(ABC):
-    """One instance's output. One thread uses it at a time."""
+    """One instance's output. One thread uses it at a time.
+
+    An error is taken for the records' fault, unless it stems from an `OSError`, a database's
+    `OperationalError` or a `DatasetError(..., outage=True)`. Those always fail the job.
+    """
 
     done: int = 0
     """For a named writer, the records that all its earlier sinks flushed. See `Dataset.sink`."""

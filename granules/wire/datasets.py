@@ -10,6 +10,11 @@ from granules.plugin.dataset import Batch, Dataset, Partition, Reader
 from granules.plugin.options import check_options
 
 MODES: Final = ("read", "append", "replace", "write")
+SYNONYMS: Final = {
+    **dict.fromkeys(("overwrite", "truncate", "w", "wb", "wt", "w+"), "replace"),
+    **dict.fromkeys(("a", "ab", "at", "a+"), "append"),
+    **dict.fromkeys(("r", "rb", "rt"), "read"),
+}
 
 
 def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
@@ -19,7 +24,8 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
         cls = pkgutil.resolve_name(cls)
     options = split_mode(options)[1]
     if "mode" in options and "mode" not in inspect.signature(cls).parameters:
-        raise DatasetError(f"dataset({kind!r}): {unknown('mode', options['mode'], MODES)}")
+        cause = unknown("mode", options["mode"], MODES, SYNONYMS)
+        raise DatasetError(f"dataset({kind!r}): {cause}")
     check_options(f"dataset({kind!r})", cls, options, args)
     dataset: Dataset = cls(*args, **options)
     return dataset

@@ -44,19 +44,19 @@ class Drain:
         if not self.open or None in self.living.values():
             return None
         living = {stage for stages in self.living.values() for stage in stages or ()}
-        if living - _feeders(self.open, self.edges, 1).keys():
+        if living - feeders(self.open, self.edges, 1).keys():
             return None
         links = self.edges | feeds
-        fed = _feeders(self.open, links, 2)  # itself, and another if there is any
+        fed = feeders(self.open, links, 2)  # itself, and another if there is any
         if all(len(fed[stage]) > 1 for stage in self.open):  # they publish in a circle
-            fed = _feeders(self.open, links, len(self.open))
+            fed = feeders(self.open, links, len(self.open))
         supplied = self.supplied | {target for _, target in feeds}
         first = min(self.open, key=lambda stage: (len(fed[stage]), stage not in supplied))
         self.open.remove(first)
         return first
 
 
-def _feeders(
+def feeders(
     starts: Collection[int], links: Iterable[tuple[int, int]], most: int
 ) -> dict[int, set[int]]:
     """For each stage that `starts` are or lead to, up to `most` of those that do."""

@@ -23,6 +23,7 @@ from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.host.jobs.draining import Drain, Subscribers
 from granules.host.jobs.observers import Audience
+from granules.host.jobs.replacing import may_replace
 from granules.host.jobs.reports import Reports
 from granules.host.jobs.stalls import Sites, Stall
 from granules.kernel.ending import Census
@@ -125,8 +126,15 @@ class Run:
             self.cluster.send(rank, (frames.WAKE, self.id, stage, index))
 
     def check_callable(self) -> None:
-        if self.finished:
-            raise GranulesError("the job has ended, so it takes no calls")
+        if self.finished or self.error is not None:
+            raise self.refusal("the job has ended, so it takes no calls")
+
+    def refusal(self, message: str) -> GranulesError:
+        """The error for a call that comes too late. It gives the job's own, if there is one."""
+        if self.error is None:
+            return GranulesError(message)
+        cause = self.error if isinstance(self.error, GranulesError) else self.error[0]
+        return GranulesError(f"{message}: {cause}")
 
     def receive(self, published: bool, values: list[Any], size: int) -> None:
         """Reports have come or, with checkpoints, publishes."""
@@ -160,6 +168,12 @@ class Run:
                 raise (
                     error.__cause__ if isinstance(error.__cause__, GranulesError) else error
                 ) from None
+
+    def settle(self, goes_on: bool = False) -> None:
+        """Commits its drafts if it has done its work. It is called without the lock."""
+        if any(stage.replaced for stage in self.plan.stages):
+            done = may_replace(self.plan, self.feeds, self.totals.values(), goes_on)
+            self.replace("commit" if done else "discard")
 
     def release(self, values: list[Any], size: int) -> None:
         with self.news:
@@ -261,7 +275,7 @@ class Run:
     def _conclude(self) -> None:
         try:
             if self.error is None:
-                self.replace("commit")
+                self.settle()
         except GranulesError as error:
             self.error = error
         with suppress(GranulesError):
@@ -300,7 +314,7 @@ class Run:
             self.cluster.timers.forget(self)
             self.release_leases()
             for ticket in list(self.calls):
-                self.cluster.answer(ticket, None, GranulesError("the job ended before the call"))
+                self.cluster.answer(ticket, None, self.refusal("the job ended before the call"))
             with self.news:
                 self.finished, self.ended = True, time()
                 self.audience.end()

@@ -264,7 +264,7 @@ class Supervisor:
         if last:
             self._sync_leases(True)
             if over:
-                run.replace("commit")
+                run.settle(revived(content, self.planner.stages, self.planner.edges) is not None)
                 self.ended.reach(self.number + 1, durable=True)
             with suppress(OSError):
                 self.contents.note_advice("")

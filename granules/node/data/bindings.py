@@ -1,14 +1,17 @@
 """An instance's datasets by name, each an input or an output, and how that is settled."""
 
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
 from granules.model.errors import DatasetError, GraphError, unknown
+from granules.node.data.outages import is_outage, outage
 from granules.node.data.output import HeldOutput, Output
 from granules.node.data.publisher import Publisher
 from granules.node.data.source import Source, cause_of, located
+from granules.node.data.tally import Tally
 from granules.node.instance import Instance, Scope
 from granules.node.services.broker import NodeBroker
 from granules.plugin.broker import Claimant, Selection, Subscription, TopicDataset
@@ -55,8 +58,18 @@ class StageAccess:
         self.publishers[index].publish(topic, values)
 
 
+def _watched(records: Iterator[Any], errors: list[Exception]) -> Iterator[Any]:
+    """Notes what the task's own code raises while a sink draws its records."""
+    try:
+        for record in records:  # noqa: UP028 (`yield from` would close the task's generator)
+            yield record
+    except Exception as error:
+        errors.append(error)
+        raise
+
+
 class Bindings:
-    __slots__ = ("instance", "outputs", "publisher", "sources", "writes", "written")
+    __slots__ = ("instance", "outputs", "publisher", "sources", "tally", "writes", "written")
 
     def __init__(
         self, instance: Instance, datasets: Mapping[str, Dataset], broker: NodeBroker
@@ -65,7 +78,7 @@ class Bindings:
         self.sources: dict[str, Source] = {}
         self.outputs: dict[str, Output] = {}
         self.written: list[Output] = []  # since the last flush
-        self.writes = 0
+        self.writes, self.tally = 0, Tally()
         for name, plan in instance.plan.datasets.items():
             if plan.listing.mode == "read":
                 self.sources[name] = Source(instance, name, datasets[name], plan)
@@ -77,10 +90,11 @@ class Bindings:
         if name in self.outputs:
             listing = self.instance.plan.datasets[name].listing
             if listing.failure is not None:
-                raise cause_of(listing.failure)
+                raise outage(cause_of(listing.failure))
             if listing.mode != "new":
                 raise DatasetError(
-                    f"dataset {name!r} is an output: to read it too, bind it under a second name"
+                    f"dataset {name!r} is an output: to read it too, bind it under a second name",
+                    outage=True,
                 )
             return None
         return self.sources.get(name) or self._unknown(name)
@@ -97,11 +111,33 @@ class Bindings:
         if output not in self.written:
             self.written.append(output)
         self.writes += 1
-        output.write(records)
+        handled, own = sys.exception(), list[Exception]()
+        try:
+            output.write(_watched(records, own) if isinstance(records, Iterator) else records)
+        except Exception as error:
+            if not own and is_outage(error, handled):
+                outage(error)
+            raise
 
     def flush(self) -> None:
-        while self.written:
-            self.written.pop(0).flush()
+        try:
+            while self.written:
+                self.written.pop(0).flush()
+        except Exception as error:
+            if is_outage(error):
+                outage(error)
+            raise
+
+    def note_stop(self) -> None:
+        """Tallies whether a stop has kept an instance that is ending from its finite work."""
+        instance, life = self.instance, self.instance.life
+        self.tally.cut = False
+        if life.stopped_early and not life.quit and life.left > 0:
+            if self.sources or life.box.inlets:
+                replaces = any(stage.replaced for stage in instance.job.plan.stages)
+                self.tally.cut = replaces and any(one.is_cut() for one in self.sources.values())
+            else:
+                self.tally.cut = life.schedule.count is not None
 
     def close(self) -> None:
         with ExitStack() as stack:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from granules.model.errors import CheckpointError, DatasetError
+from granules.node.data.outages import is_outage, outage
 from granules.node.instance import Instance
 from granules.plugin.dataset import Sink
 from granules.wire.plan import BACKLOG
@@ -29,7 +30,11 @@ class Output:
         self.sink: Sink | None = None
 
     def write(self, records: Any) -> None:
-        self.sink = self.sink or self.open()
+        try:
+            self.sink = self.sink or self.open()
+        except Exception as error:
+            outage(error)
+            raise
         if self.sink is not None:
             self.sink.write(records)
 
@@ -151,23 +156,10 @@ class HeldOutput(Output):
         except BaseException as error:
             with suppress(Exception):
                 sink.close()
-            if number is None or _is_outage(error):
+            if number is None or is_outage(error):
                 raise
             if singly:
                 raise Refused(number, max(done - at, 0), error, batches[number][1]) from None
             return False
         sink.close()
         return True
-
-
-def _is_outage(error: BaseException | None) -> bool:
-    """Whether the store is at fault, and not the records. A database driver has a name for that."""
-    while error is not None:
-        names = [cls.__name__ for cls in type(error).__mro__]
-        if (
-            isinstance(error, OSError | CheckpointError | MemoryError)
-            or "OperationalError" in names
-        ):
-            return True
-        error = error.__cause__ or error.__context__
-    return False

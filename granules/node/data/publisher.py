@@ -1,14 +1,17 @@
 """One instance's publishing: straight to the broker or, with checkpoints, through the host."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from typing import Any, Final
 
 from granules.kernel.state import ACTIVATED, INITIALIZE
 from granules.model.errors import GraphError, NoSubscriber
+from granules.node.data.outages import is_outage, outage
 from granules.node.edges.port import EdgePort
 from granules.node.instance import Instance
 from granules.node.services.broker import NodeBroker
+from granules.plugin.broker import Broker
 from granules.plugin.topics import check_topic, portable
 from granules.wire.frames import HOST, PUBLISHES
 from granules.wire.plan import REPORT_WINDOW
@@ -39,10 +42,10 @@ class Publisher:
             instance.check_live()
         if instance.restoring:
             return
-        keyed, broker, tally = values, ends.built or ends.broker(), ends.tally
+        keyed, broker, tally = values, ends.built or self._connect(), ends.tally
         if len(values) > 1 or values[0][1] is not None:
             keyed = [(value, portable(key)) for value, key in values]
-        tally.meter = instance.meter
+        tally.meter, handled = instance.meter, sys.exception()
         try:
             if self.port is not None:
                 broker.check(topic, keyed)
@@ -54,6 +57,10 @@ class Publisher:
             if not instance.life.stopped:
                 raise
             self.dropped += len(keyed)  # the stop has ended the subscriber's input
+        except Exception as error:
+            if is_outage(error, handled):
+                outage(error)
+            raise
         else:
             instance.meter.published += len(keyed)
 
@@ -61,6 +68,13 @@ class Publisher:
         if self.dropped:
             message = "%s published %d values that no subscriber took, as its job had been stopped"
             logging.getLogger("granules").warning(message, self.instance, self.dropped)
+
+    def _connect(self) -> Broker:
+        try:
+            return self.broker.broker()
+        except Exception as error:
+            outage(error)
+            raise
 
     def _begin(self, topic: str) -> None:
         """Checks a topic, and tells the host if the job subscribes to any or has checkpoints."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from granules.kernel.state import DORMANT
 from granules.model.errors import DatasetError
+from granules.node.data.outages import outage
 from granules.node.instance import Instance
 from granules.plugin.dataset import Dataset, Feed, Partition, Reader
 from granules.wire.failure import Failure, revive
@@ -68,7 +69,6 @@ class Source:
         self.pending: list[Any] = []  # records that are past the cursors, and not yet taken
         self.was_read = self.cut = self.stopped = self.stocked = self.live = False
         self.announced = self.dry = False
-        self.error: BaseException | None = None  # that the last read raised
         self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
 
     def open(self) -> None:
@@ -98,7 +98,11 @@ class Source:
                 batches.append(records)
             if self.dataset.pushed:
                 break
-        return self.dataset.join(batches)
+        try:
+            return self.dataset.join(batches)
+        except Exception as error:
+            outage(error)
+            raise
 
     def put_back(self, records: list[Any], count: int) -> None:
         """The last `count` of a batch are to be read again."""
@@ -111,16 +115,23 @@ class Source:
         """Of an instance that is ending. Only a read shows whether a partition has any left."""
         if self.dataset.pushed or self.pending or self.cut:
             return self.counts()[3] > 0
-        if not self.stocked:
+        return self.stocked and self._peek()
+
+    def is_cut(self) -> bool:
+        """Of an instance that is ending: whether a stop has left records of a finite input."""
+        if self.dataset.follow or not self.cut:
             return False
+        return bool(self.pending) or self._peek()
+
+    def _peek(self) -> bool:
         places = [(part.cursor, part.ended, part.share) for part in self.parts]
-        records, was_read = self.records, self.was_read
+        records, was_read, cut, self.cut = self.records, self.was_read, self.cut, False
         try:
             return len(self.read(1)) > 0
         except Exception:
             return True
         finally:
-            self.records, self.was_read = records, was_read
+            self.records, self.was_read, self.cut = records, was_read, cut
             for part, place in zip(self.parts, places, strict=True):
                 part.cursor, part.ended, part.share = place
 
@@ -205,8 +216,7 @@ class Source:
         if self.failure is not None:
             with self.instance.links.lock:
                 self._count()
-            self.error = cause_of(self.failure)
-            raise self.error
+            raise outage(cause_of(self.failure))
 
     def _take_pending(self, limit: int | None) -> list[Any]:
         records = self.pending[:limit]
@@ -233,7 +243,7 @@ class Source:
             reader = self._reader(part)
             records, part.cursor, more = reader.read(limit)
         except Exception as error:
-            self.error = error
+            outage(error)
             if self.dataset.pushed:  # no later round could go on
                 with instance.links.lock:
                     instance.fail(error, f"reading {self.name!r} in")

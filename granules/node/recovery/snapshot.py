@@ -14,6 +14,7 @@ from typing import Any
 from granules.kernel.schedule import Schedule
 from granules.model.task import Task
 from granules.node.data.output import HeldOutput, Refused
+from granules.node.data.tally import Tally
 from granules.node.recovery.attributes import Attributes
 from granules.node.recovery.midround import Midround
 from granules.node.rounds import Runner
@@ -55,6 +56,7 @@ class Snapshot:
             **instance.life.save(instance.links.clock()),
             **({} if gone else instance.ctx.save_state()),
             "failures": instance.failures,
+            "tally": instance.data.tally.save(),
             "dropped": self._dropped(),
             "written": written,
             "cursors": {name: sources[name].save() for name in read},
@@ -163,6 +165,7 @@ class Snapshot:
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
         instance.failures = engine["failures"]
+        instance.data.tally = Tally(**engine.get("tally", {}))
         instance.meter.dropped = engine.get("dropped")
         if not self.was_over:
             instance.restoring, self.ended_edges = True, engine["ended edges"]

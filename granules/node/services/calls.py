@@ -49,7 +49,8 @@ def serve(instance: Instance, console: Console) -> None:
 
 def refuse(instance: Instance) -> None:
     while instance.calls:
-        error = GranulesError(f"{instance} has ended")
+        why = ", as its job has: job.result() gives the cause" * instance.job.cancelled
+        error = GranulesError(f"{instance} has ended{why}")
         failure = describe(error, "the call", instance.plan.name, instance.index)
         instance.links.post(HOST, (ANSWER, instance.calls.pop(0)[0], False, failure))
 

@@ -191,7 +191,7 @@ def naming(path: str) -> Iterator[None]:
         raise DatasetError(f"{path}: no such file or folder") from None
     except Exception as error:
         if cause := damage(path, error):
-            raise DatasetError(f"{path}: {cause}") from None
+            raise DatasetError(f"{path}: {cause}", outage=True) from None
         if isinstance(error, OSError):
             raise DatasetError(f"{path}: {(error.strerror or str(error)).lower()}") from None
         raise

@@ -1,12 +1,23 @@
-"""Checks of what a task gives to `ctx.write`."""
+"""Checks of what a task gives to `ctx.write`, and telling its faults from the output's."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from granules import DatasetError
 
 T = TypeVar("T")
+
+
+@contextmanager
+def blaming_output() -> Iterator[None]:
+    """Says of an error inside that the output is at fault, and not the records."""
+    try:
+        yield
+    except DatasetError as error:
+        error.outage = True
+        raise
 
 
 def listed(place: str, records: Any) -> list[Any]:

@@ -64,9 +64,15 @@ def _refuse_rivals(file: TextFile, rows: list[Row], width: int) -> None:
     last, below, top = rows[at], rows[at + 1 :], at
     while top and not _data(rows[top - 1]) and width <= len(rows[top - 1].cells) <= last.width:
         top -= 1
+    if top < at and rows[top].cells[0] == "TOA5":  # a logger's line about itself
+        top += 1
     first = rows[top]
     units = f"skip={last.line} and columns={first.cells}"
-    if first is not last and are_units(rows[top + 1 : at + 1]):
+    between = rows[top + 1 : at + 1]
+    titled = are_units(between[1:]) and is_names(between[0]) and not are_units(between[:1])
+    if titled:
+        units += f" (or columns={between[0].cells}, if line {first.line} is a title)"
+    if are_units(between) or (titled and len(between) > 2):
         raise file.error(
             rows[top + 1].line,
             f"this row looks like units; pass {units} to leave it out, "

@@ -13,7 +13,7 @@ from granules_plugins.datasets.csv.cells import guard
 from granules_plugins.datasets.csv.layout import DELIMITERS, Options, find_layout
 from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import unpacked_name
-from granules_plugins.datasets.records import converted, keys, listed, quoted
+from granules_plugins.datasets.records import blaming_output, converted, keys, listed, quoted
 from granules_plugins.datasets.write.sink import LineSink
 
 _BREAK = re.compile("[\r\n]").search
@@ -57,10 +57,11 @@ class CsvSink(LineSink):
         path = self.file.path
         names = self._options.columns or converted(path, records[:1], keys)[0]
         with self.output.locked() as descriptor:
-            if self.last_byte(descriptor) and self._adopt(names):
-                return
-            if self._options.skip:
-                raise DatasetError(f"{path}: skip= is for a file that is there, not a new one")
+            with blaming_output():
+                if self.last_byte(descriptor) and self._adopt(names):
+                    return
+                if self._options.skip:
+                    raise DatasetError(f"{path}: skip= is for a file that is there, not a new one")
             if odd := [name for name in names if not name or name != name.strip()]:
                 raise DatasetError(
                     f"{path}: a column cannot be named {odd[0]!r}, which would not read back"

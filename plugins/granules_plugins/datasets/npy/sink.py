@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 from granules import DatasetError
 from granules_plugins.datasets.npy.header import Array, Header
 from granules_plugins.datasets.paths import Paths, compressed
-from granules_plugins.datasets.records import listed
+from granules_plugins.datasets.records import blaming_output, listed
 from granules_plugins.datasets.write.replace import FileReplacement
 from granules_plugins.datasets.write.sink import FileSink
 
@@ -103,6 +103,7 @@ class ArrayReplacement(FileReplacement):
             file.write(header.encode(draft))
 
 
+@blaming_output()
 def _header(descriptor: int, path: str) -> Header:
     if (header := Header.read(descriptor, path)) is None:
         raise DatasetError(f"{path}: the file is truncated")

@@ -50,7 +50,8 @@ class Database:
             if code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
                 raise Locked from None
             if code != sqlite3.SQLITE_READONLY_ROLLBACK:
-                raise DatasetError(f"{self.path}: {error}") from None
+                damaged = code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+                raise DatasetError(f"{self.path}: {error}", outage=damaged) from None
             if self._write:
                 raise DatasetError(
                     f"{self.path}: a writer died in a transaction, and undoing that needs write "
@@ -133,7 +134,8 @@ class Database:
     def still_locked(self, timeout: float) -> DatasetError:
         return DatasetError(
             f"{self.path}: the database stayed locked for {timeout:g} s; end the transaction "
-            "that holds it, or pass a longer timeout="
+            "that holds it, or pass a longer timeout=",
+            outage=True,
         )
 
     def close(self) -> None:

@@ -141,7 +141,8 @@ class TableSink(Sink):
         if self._writer is None:
             return
         if self._stored() != self._total:
-            raise DatasetError(f"{self._place}: another process is writing as {self._writer!r}")
+            message = f"{self._place}: another process is writing as {self._writer!r}"
+            raise DatasetError(message, outage=True)
         self._database.rows(WRITERS_DEFINITION)
         row = [self._writer, self._table, self._total + len(self._held)]
         self._database.rows(f"INSERT OR REPLACE INTO {WRITERS} VALUES (?, ?, ?)", row)

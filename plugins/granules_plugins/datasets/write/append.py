@@ -19,6 +19,7 @@ from typing import Any
 
 from granules import DatasetError
 from granules_plugins.datasets.paths import naming
+from granules_plugins.datasets.records import blaming_output
 
 
 class Appender:
@@ -40,7 +41,8 @@ class Appender:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             try:
                 _lock(descriptor)
-                self._recover(descriptor)
+                with blaming_output():
+                    self._recover(descriptor)
                 yield descriptor
             finally:
                 os.close(descriptor)

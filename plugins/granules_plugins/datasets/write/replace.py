@@ -127,7 +127,8 @@ class _Committed(Sink):
     def write(self, records: Any) -> None:
         if any(True for _ in records):
             raise DatasetError(
-                f"{self._path}: the draft that was to replace it is gone; start the job afresh"
+                f"{self._path}: the draft that was to replace it is gone; start the job afresh",
+                outage=True,
             )
 
     def flush(self) -> None:

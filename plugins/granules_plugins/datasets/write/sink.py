@@ -10,7 +10,7 @@ from granules.plugin import Sink
 from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed
-from granules_plugins.datasets.records import converted, listed
+from granules_plugins.datasets.records import blaming_output, converted, listed
 from granules_plugins.datasets.write.append import Appender, Rehearser
 
 MOST_HELD = 8 << 20  # bytes, past which a write flushes
@@ -40,7 +40,7 @@ class FileSink(Sink):
             self._held, self._bytes, self._records = [], 0, 0
         if not self._held:
             return
-        with self.output.locked() as descriptor:
+        with blaming_output(), self.output.locked() as descriptor:
             data, header = self.frame(descriptor, b"".join(self._held), self._records)
             held, records, before = self._held, self._records, self.output.done
             self._held, self._bytes, self._records = [], 0, 0

@@ -65,7 +65,8 @@ class Connection:
         """As `run_coroutine_threadsafe`, but a close is an error that names itself."""
         future: Future[T] = Future()
         closed = DatasetError(
-            f"the Runtime has been closed, and with it the connection to {self.name}"
+            f"the Runtime has been closed, and with it the connection to {self.name}",
+            outage=True,
         )
 
         def finish(task: asyncio.Task[T]) -> None:
@@ -104,7 +105,7 @@ class Connection:
                     if (task := asyncio.current_task()) and task.cancelling():
                         raise asyncio.CancelledError
                     await asyncio.sleep(pause := min(2 * pause, 0.5))
-        raise DatasetError(f"{doing} failed for {timeout:g} s on {self.name}: {cause}")
+        raise DatasetError(f"{doing} failed for {timeout:g} s on {self.name}: {cause}", outage=True)
 
     async def client(self) -> Client:
         """The connection. If there is none, each server is tried once."""
@@ -125,7 +126,7 @@ class Connection:
             return answer
         if error.get("err_code") in _NOT_YET:
             raise Transient(error["description"])
-        refusal = Refusal(f"{self.name} refused {subject}: {error.get('description')}")
+        refusal = Refusal(f"{self.name} refused {subject}: {error.get('description')}", outage=True)
         refusal.code = error.get("err_code", 0)
         raise refusal
 
@@ -174,7 +175,7 @@ class Connection:
                     raise
         self._complaint = ""
         if refused:
-            raise DatasetError(f"{self.name} refused the credentials, or needs some")
+            raise DatasetError(f"{self.name} refused the credentials, or needs some", outage=True)
         raise Transient("; ".join(dict.fromkeys(causes)))
 
     async def _on_error(self, error: Exception) -> None:

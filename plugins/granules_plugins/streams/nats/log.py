@@ -36,7 +36,9 @@ class Log:
         try:
             await connection.client()
         except Transient as error:
-            raise DatasetError(f"cannot connect to {connection.name}: {error}") from None
+            raise DatasetError(
+                f"cannot connect to {connection.name}: {error}", outage=True
+            ) from None
         doing = f"opening the stream {options.stream}"
         config = (await connection.retry(doing, self._find_or_make))["config"]
         if f"{options.prefix}.>" not in config.get("subjects", ()):
@@ -48,7 +50,7 @@ class Log:
         else:
             await connection.retry(doing, connection.info)
             return
-        raise DatasetError(f"{connection.stream_name} {fault}")
+        raise DatasetError(f"{connection.stream_name} {fault}", outage=True)
 
     async def _find_or_make(self) -> dict[str, Any]:
         options = self.options

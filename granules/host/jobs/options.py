@@ -1,0 +1,26 @@
+"""Refusing a keyword that a way of submitting does not take, with the one that was meant."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from granules.model.errors import OptionError, unknown
+from granules.model.graph import Graph
+
+COUNTS = ("instances", "size", "n", "workers", "processes", "parallelism", "replicas")
+
+
+def check_keywords(given: Iterable[str], submit: Callable[..., Any], gang: bool = False) -> None:
+    """They must be those of `submit` or of `Graph.add`. A gang's number of members is `size`."""
+    count = "size" if gang else "instances"
+    known = (_keywords(submit) | _keywords(Graph.add) | {count}) - {"gang" if gang else ""}
+    for name in given:
+        if name not in known:
+            raise OptionError(unknown("option", name, known, dict.fromkeys(COUNTS, count)))
+
+
+@cache
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)

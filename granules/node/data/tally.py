@@ -1,0 +1,27 @@
+"""Whether an instance has done its work, which decides if its job may replace an output."""
+
+from typing import Any
+
+import attrs
+
+
+@attrs.define
+class Tally:
+    """Its fields belong to the stored format of checkpoints."""
+
+    fed: int = 0  # rounds that took input, counted under `on_error="continue"`
+    spoiled: int = 0  # those of them that failed
+    last_fed: int = -1
+    first_error: str = ""
+    cut: bool = False  # a stop left finite work undone
+
+    def save(self) -> dict[str, Any]:
+        return attrs.asdict(self)
+
+    def feed(self, round: int) -> None:
+        self.fed += round != self.last_fed
+        self.last_fed = round
+
+    def fail(self, round: int, summary: str) -> None:
+        self.spoiled += round == self.last_fed
+        self.first_error = self.first_error or summary
