@@ -276,6 +276,8 @@ class TaskContext(Group):
         if not failed and loaded is not None and self._results() != loaded:
             with self.lock:
                 self.instance.life.spend()
+        if failed and self._results():
+            self._data.tally.gave = True
         cost, self._unsplit = self._unsplit, 0
         while self._tracked:
             batch = self._tracked.pop()
@@ -283,6 +285,8 @@ class TaskContext(Group):
         return cost
 
     def close(self) -> None:
+        if self._data.tally.batched and self._results():
+            self._data.tally.gave = True
         if self._seen and not self.instance.job.plan.checkpointed:  # or else it is yet to be saved
             self._seen.close()
 

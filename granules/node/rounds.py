@@ -277,8 +277,8 @@ class Runner(Instance):
             self.failures += 1
             goes_on = self.plan.on_error == "continue" and not stems_from_outage(error)
             if round is not None and goes_on:
-                self.data.tally.fail(round, summarise(error, f"{what} of {self}"))
                 cost = self.ctx.review_round(failed=True)
+                self.data.tally.fail(round, cost, summarise(error, f"{what} of {self}"))
                 held = f", which had {cost} records in hand" if cost > 1 else ""
                 log = logging.getLogger("granules")
                 log.error("%s failed in %s%s", self, what, held, exc_info=error)

@@ -62,7 +62,7 @@ def _tally(instance: Runner) -> tuple[int, int, bool, str, bool]:
     """Its stage and index, whether any work succeeded, its first error, and if a stop cut it."""
     tally = instance.data.tally
     if instance.plan.inputs or instance.job.sources[instance.number]:
-        worked = tally.fed > tally.spoiled
+        worked = tally.has_worked()
         error = tally.first_error if tally.spoiled else ""
     else:
         worked, error = instance.life.round > instance.failures, tally.first_error

@@ -1,5 +1,7 @@
 """A job that has not done its work replaces no output."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from granules import DatasetError, Graph, Schedule, dataset
@@ -82,6 +84,20 @@ def test_one_good_record_in_a_stage_is_work(rt, out, checkpoint):
     for _ in range(2):
         rt.submit(pipeline(out, {"2": "two"}), checkpoint=checkpoint).result(60)
         assert out.read_text() == "two\n"
+
+
+@pytest.mark.parametrize("good", [True, False])
+def test_a_batch_that_fails_at_its_end_is_work_if_it_gave_results(rt, out, good):
+    def copy(ctx):
+        for line in ctx.read("in", limit=10):
+            if good or line == "3":
+                ctx.write("out", [None if line == "3" else line])
+
+    bound = {"in": dataset("text", out.parent / "in"), "out": dataset("text", out, mode="replace")}
+    job = rt.submit(copy, datasets=bound, on_error="continue")
+    with nullcontext() if good else pytest.raises(DatasetError, match="not replaced"):
+        job.result(60)
+    assert out.read_text() == ("1\n2\n" if good else "old\n")
 
 
 def test_a_source_whose_every_round_fails_fails_the_job(rt, out):

@@ -120,7 +120,11 @@ def is_legal(program):
         ]
         if any(wrong):
             return False
-    return sum(bool(stage.fatal) for stage in program) <= 1 and expect(program).work <= MOST_RECORDS
+    outcome = expect(program)
+    all_bad = any(program[n].raises and not outcome.taken[n] for n in outcome.warned)
+    if all_bad and any(stage.mode == "replace" for stage in program):  # which may fail the job
+        return False
+    return sum(bool(stage.fatal) for stage in program) <= 1 and outcome.work <= MOST_RECORDS
 
 
 def draw_program(rng):

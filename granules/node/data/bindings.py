@@ -110,7 +110,6 @@ class Bindings:
         output = self.outputs.get(name) or self._unknown(name)
         if output not in self.written:
             self.written.append(output)
-        self.writes += 1
         handled, own = sys.exception(), list[Exception]()
         try:
             output.write(_watched(records, own) if isinstance(records, Iterator) else records)
@@ -118,6 +117,7 @@ class Bindings:
             if not own and is_outage(error, handled):
                 outage(error)
             raise
+        self.writes += 1
 
     def flush(self) -> None:
         try:

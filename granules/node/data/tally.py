@@ -11,6 +11,8 @@ class Tally:
 
     fed: int = 0  # rounds that took input, counted under `on_error="continue"`
     spoiled: int = 0  # those of them that failed
+    batched: bool = False  # one failed with several records, and may have passed some
+    gave: bool = False  # it has emitted, reported, published or written
     last_fed: int = -1
     first_error: str = ""
     cut: bool = False  # a stop left finite work undone
@@ -22,6 +24,10 @@ class Tally:
         self.fed += round != self.last_fed
         self.last_fed = round
 
-    def fail(self, round: int, summary: str) -> None:
+    def has_worked(self) -> bool:
+        return self.fed > self.spoiled or (self.batched and self.gave)
+
+    def fail(self, round: int, records: int, summary: str) -> None:
+        self.batched |= records > 1
         self.spoiled += round == self.last_fed
         self.first_error = self.first_error or summary

@@ -146,6 +146,19 @@ def test_a_malformed_message_is_named_or_counted_and_never_unpickled(server, on)
         assert [one.skipped for one in skipping.stats().stages["echo"].datasets.values()] == [3]
 
 
+def test_a_lost_server_fails_a_publisher_that_passes_over_bad_values(server, on):
+    def publish(ctx):
+        ctx.publish("t", ctx.round or object())
+        ctx.report(ctx.round)
+
+    with Runtime(nodes=1, transport="inproc", streams=on(server, timeout=1)) as rt:
+        job = rt.submit(publish, schedule=Schedule(every=0.01), on_error="continue")
+        assert next(iter(job)) == 1
+        server.kill()
+        with pytest.raises(TaskError, match="failed for 1 s"):
+            job.result(30)
+
+
 def test_a_backlog_of_many_pulls_comes_whole_and_in_order(server, on):
     async def flood(js):
         for n in range(10_000):
