@@ -36,7 +36,7 @@ _LINE: Final = 16  # words, since processors fetch lines in pairs
 _ASLEEP: Final = 2
 _FORM: Final = 4
 _SPINS: Final = 150  # a few microseconds, before the node's other work is looked at
-SLOT: Final = 128 << 10
+SLOT: Final = 256 << 10
 """Small enough that the pieces of a large array stay in the processors' caches."""
 
 

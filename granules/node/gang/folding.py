@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import Any, Final
 
-from granules.node.gang.island import Island
 from granules.node.gang.records import NUMPY, form_of
-from granules.node.gang.reduce import OPS, Large, Operation, Uneven, fold_blocks, map_leaves
+from granules.node.gang.reduce import (
+    OPS,
+    Fold,
+    Large,
+    Operation,
+    Uneven,
+    fold_blocks,
+    leaves,
+    map_leaves,
+)
 from granules.node.gang.team import Player, own
 from granules.wire.codec import PLAIN
 
@@ -35,83 +44,90 @@ def fold(
     if player.size == 1:
         total = alone(value, op)
     elif callable(op):
-        return _fold_whole(player, call, value, op, False)
-    elif type(value) in PLAIN and player.sole is not None and player.size <= _FEW:
-        total = _fold_few(player.sole, call, value, OPS[op])
-        if isinstance(total, Uneven):
-            total = _fold_whole(player, call, value, OPS[op].combine, True)
+        return _fold(player, call, value, op, False)
     else:
         total = _fold_apart(player, call, value, OPS[op], out, rows)
     return divide(total, player.size) if op == "mean" else total
 
 
-def _fold_few(island: Island, call: int, value: Any, op: Operation) -> Any:
+def _fold(player: Player, call: int, value: Any, op: Fold, named: bool) -> Any:
+    """Of values that travel whole. A `named` operation goes by the tree, and others in a line."""
+    if (island := player.sole) is None or island.size > _FEW:
+        succeeded, outcome = player.fold(call, value, op, named)
+        if not succeeded:
+            raise outcome
+        return outcome
     found = island.trade(call, [value], island.everyone, False)
-    found[island.me] = value if type(value) in PLAIN else own(value)
-    try:
-        if island.size == 2:
-            return op.combine(found[0], found[1])
-        return fold_blocks(op.combine, [((index, 1), one) for index, one in enumerate(found)])
-    except Uneven as uneven:
-        return uneven
-
-
-def _fold_whole(player: Player, call: int, value: Any, op: Any, named: bool) -> Any:
-    outcome = player.fold(call, value, op, named)
-    if not outcome[0]:
-        raise outcome[1]
-    return outcome[1]
+    found[island.me] = value if type(value) in PLAIN or (named and _is_flat(value)) else own(value)
+    if island.size == 2:
+        return op(found[0], found[1])
+    if named:
+        return fold_blocks(op, [((index, 1), one) for index, one in enumerate(found)])
+    return reduce(op, found)
 
 
 def _fold_apart(
-    player: Player,
-    call: int,
-    value: Any,
-    op: Operation,
-    out: Any,
-    rows: tuple[int, int] | None,
+    player: Player, call: int, value: Any, op: Operation, out: Any, rows: tuple[int, int] | None
 ) -> Any:
     """Folds the value without its large arrays, and then each of those piece by piece."""
     arrays: dict[Any, Any] = {}
-
-    def set_aside(leaf: Any, path: Any) -> Any:
-        if not form_of(leaf, False) or leaf.nbytes < LARGE:
-            return leaf
-        arrays[path] = leaf if op.keeps(form_of(leaf, False)) else op.widen(leaf)
-        return Large(form_of(leaf, False))
-
-    def reduce_array(leaf: Any, path: Any) -> Any:
-        if not isinstance(leaf, Large):
-            return leaf
-        array, low = arrays[path], 0
-        shape = array.shape
-        if rows is not None:
-            low, shape = rows[0] * (array.size // len(array)), (rows[1] - rows[0], *shape[1:])
-        fits = not path and form_of(out) == form_of(array, False) and out.flags.carray
-        if fits and (out is array or not NUMPY.module.may_share_memory(out, array)):
-            total = out
-        else:
-            total = player.fresh(shape, array.dtype)
-        player.reduce(call, array, op.ufunc(), total.reshape(-1), low)
-        return NUMPY.module.asfortranarray(total) if array.flags.fnc and not fits else total
-
-    def check_even(leaf: Any, path: Any) -> Any:
-        if isinstance(leaf, Large) and leaf.count != player.size:
-            raise Uneven
-        return leaf
-
-    outline = map_leaves(value, set_aside)
+    outline = value
+    if type(value) not in PLAIN and any(_is_large(leaf) for leaf in leaves(value)):
+        outline = map_leaves(value, partial(_set_aside, op, arrays))
     try:
-        if player.sole is not None and player.size <= _FEW:
-            if isinstance(total := _fold_few(player.sole, call, outline, op), Uneven):
-                raise total
-        else:
-            total = _fold_whole(player, call, outline, op.combine, True)
-        if isinstance(total, dict | tuple | list):
-            map_leaves(total, check_even)
+        total = _fold(player, call, outline, op.combine, True)
+        for leaf in () if type(total) in PLAIN else leaves(total):
+            if type(leaf) is Large and leaf.count != player.size:
+                raise Uneven
     except Uneven:
-        return _fold_whole(player, call, value, op.combine, True)
-    return map_leaves(total, reduce_array) if arrays else total
+        return _fold(player, call, value, op.combine, True)
+    if not arrays:
+        return total
+    return map_leaves(total, partial(_reduce_array, player, call, op, arrays, out, rows))
+
+
+def _is_large(leaf: Any) -> bool:
+    return type(leaf) not in PLAIN and form_of(leaf, False) > 0 and leaf.nbytes >= LARGE
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is numbers or plain arrays alone, of which a named operation makes new ones."""
+    for item in value if type(value) is tuple else (value,):
+        if type(item) not in PLAIN and not form_of(item) and type(item) not in NUMPY.scalars:
+            return False
+    return True
+
+
+def _set_aside(op: Operation, arrays: dict[Any, Any], leaf: Any, path: Any) -> Any:
+    if not _is_large(leaf):
+        return leaf
+    arrays[path] = leaf if op.keeps(form_of(leaf, False)) else op.widen(leaf)
+    return Large(form_of(leaf, False))
+
+
+def _reduce_array(
+    player: Player,
+    call: int,
+    op: Operation,
+    arrays: dict[Any, Any],
+    out: Any,
+    rows: tuple[int, int] | None,
+    leaf: Any,
+    path: Any,
+) -> Any:
+    if not isinstance(leaf, Large):
+        return leaf
+    array, low = arrays[path], 0
+    shape = array.shape
+    if rows is not None:
+        low, shape = rows[0] * (array.size // len(array)), (rows[1] - rows[0], *shape[1:])
+    fits = not path and form_of(out) == form_of(array, False) and out.flags.carray
+    if fits and (out is array or not NUMPY.module.may_share_memory(out, array)):
+        total = out
+    else:
+        total = player.fresh(shape, array.dtype)
+    player.reduce(call, array, op.ufunc(), total.reshape(-1), low)
+    return NUMPY.module.asfortranarray(total) if array.flags.fnc and not fits else total
 
 
 def for_mean(value: Any) -> Any:

@@ -106,7 +106,7 @@ class Group:
     def exchange(self, values: Any) -> dict[int, Any]:
         player = self._join("exchange")
         seat, mail, team, lane = player.seat, player.mail, player.team, (player.lane, "swap")
-        if not isinstance(values, dict | Mapping):
+        if not isinstance(values, (dict, Mapping)):
             raise GraphError(f"exchange takes a dict of values by member, not {values!r:.60}")
         peers = [i if type(i) is int and 0 <= i < self.size else self._member(i) for i in values]
         entered, found = seat.enter("exchange()", self.key, False), {}

@@ -35,6 +35,7 @@ class Numpy:
     def __init__(self) -> None:
         self.module: Any = None
         self.ndarray: Any = None
+        self.scalars: set[type] = set()
 
     def load(self) -> Any:
         if self.ndarray is None:
@@ -42,6 +43,7 @@ class Numpy:
 
             for number, letter in enumerate(_LETTERS):
                 _dtypes.setdefault(numpy.dtype(letter), number)
+                self.scalars.add(numpy.dtype(letter).type)
             self.module, self.ndarray = numpy, numpy.ndarray
         return self.module
 

@@ -16,6 +16,8 @@ Fold: TypeAlias = Callable[[Any, Any], Any]
 Block: TypeAlias = tuple[tuple[int, int], Any]
 """Its first member and their number, and their value."""
 
+_NESTS: Final = tuple, list, dict
+
 
 class Uneven(Exception):
     """The members' large arrays are not alike, so their values must be folded whole."""
@@ -95,10 +97,10 @@ class Operation:
             for key, item in b.items():
                 merged[key] = self.combine(a[key], item) if key in a else item
             return merged
-        if isinstance(a, tuple | list | dict) or isinstance(b, tuple | list | dict):
+        if isinstance(a, _NESTS) or isinstance(b, _NESTS):
             if (
-                not isinstance(a, tuple | list)
-                or not isinstance(b, tuple | list)
+                not isinstance(a, (tuple, list))
+                or not isinstance(b, (tuple, list))
                 or len(a) != len(b)
             ):
                 raise GraphError(f"a reduction cannot combine {_outline(a)} with {_outline(b)}")
@@ -127,12 +129,27 @@ def is_whole_reduction(op: Any) -> bool:
 
 
 def _outline(value: Any) -> str:
-    length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    length = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
     return f"a {type(value).__name__}{length}"
 
 
 def _rebuild(like: Any, items: list[Any]) -> Any:
+    if type(like) is tuple:
+        return tuple(items)
     return getattr(type(like), "_make", type(like))(items)
+
+
+def leaves(value: Any) -> list[Any]:
+    """All in a value that is no tuple, list or dict."""
+    if not isinstance(value, _NESTS):
+        return [value]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _NESTS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def map_leaves(value: Any, change: Callable[[Any, Any], Any], path: Any = ()) -> Any:
@@ -142,7 +159,7 @@ def map_leaves(value: Any, change: Callable[[Any, Any], Any], path: Any = ()) ->
         for key, item in value.items():
             changed[key] = map_leaves(item, change, (*path, key))
         return changed
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return _rebuild(value, [map_leaves(x, change, (*path, n)) for n, x in enumerate(value)])
     return change(value, path)
 

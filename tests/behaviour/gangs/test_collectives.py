@@ -6,7 +6,7 @@ import pytest
 
 from granules import Cancelled, GraphError, Schedule, TaskError
 
-LENGTHS = 3, 6000, 12_000, 40_000  # of doubles: several to a slot, two, one, and more than a slot
+LENGTHS = 3, 12_000, 24_000, 70_000  # of doubles: several to a slot, two, one, and more than a slot
 
 
 @pytest.mark.parametrize("size", [2, 3])
