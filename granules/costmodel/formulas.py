@@ -16,7 +16,7 @@ from granules.kernel.barrier import FEW
 from granules.model.errors import GraphError, unknown
 
 Curve: TypeAlias = Sequence[tuple[float, float]]
-SLOT: Final = 128 << 10
+SLOT: Final = 256 << 10
 """The engine's size of a piece on a board."""
 LARGE: Final = 64 << 10
 """The size from which the engine folds an array in shares."""
