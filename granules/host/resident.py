@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from granules.host.cluster.answers import unpack_value
-from granules.host.cluster.interrupts import Monitor
+from granules.host.cluster.interrupts import Monitor, await_gate
 from granules.host.cluster.shared import Shares
 from granules.host.job import Job
 from granules.host.jobs.run import Runs
@@ -69,7 +69,7 @@ class Gang:
                 self._cluster.check_open()
                 self._unfinished = True
                 self._cluster.soon(partial(self._start, call, method, encoded, buffers, used))
-            call.over.acquire()
+            await_gate(call.over)
             self._unfinished = False
         if call.error is None:
             return [unpack_value(result) for result in call.results]

@@ -39,6 +39,7 @@ class Scope(ABC):
             self.sources[edge.target][edge.name] = plan.stages[edge.source].name
         inputs = (data for stage in plan.stages for data in stage.inputs)
         self.claims = {data.claim for data in inputs if data.listing.topic}
+        self.replaces = any(stage.replaced for stage in plan.stages)  # an output
         self.topics: set[tuple[int, str]] = set()  # that stages have published to
 
     def on_rest(self, watcher: Callable[[], bool], cycle: int | None = None) -> None:

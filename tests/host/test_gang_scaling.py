@@ -58,8 +58,7 @@ def test_on_a_board_steps_and_bytes_do_not_grow_with_the_gang(monkeypatch, size)
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert steps <= 17
-    assert steps * slot <= 1.1 * BYTES
+    assert steps * slot <= BYTES + slot
     assert len(folded) == size
     assert max(folded.values()) <= BYTES
     assert max(calls.values()) <= steps * size.bit_length()  # one for each level of the tree

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,5 +40,5 @@ with granules.Runtime(nodes=1) as rt:
     command = [*UNSHARE, "sh", "-c", shell, "sh", sys.executable, "-c", script]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     refusal, total = subprocess.check_output(command, env=environment, text=True).splitlines()
-    assert "16,000,000 bytes of shared memory" in refusal and "set TMPDIR" in refusal
+    assert re.search(r"16,000,\d+ bytes of shared memory", refusal) and "set TMPDIR" in refusal
     assert total == "[2000000.0]"

@@ -29,6 +29,13 @@ def is_interruptible() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def await_gate(gate: threading.Lock, timeout: float = inf) -> None:
+    """A signal that comes just before a wait does not end it, so the main thread looks up often."""
+    deadline, longest = monotonic() + timeout, 0.25 if is_interruptible() else 86_400
+    while not gate.acquire(True, min(max(timeout, 0), longest)) and timeout > longest:
+        timeout = deadline - monotonic()
+
+
 class Monitor(_thread.RLock):  # type: ignore[misc]
     """A lock and its condition, which no interrupt leaves held.
 
@@ -56,13 +63,12 @@ class Monitor(_thread.RLock):  # type: ignore[misc]
     def wait(self, timeout: float | None = None) -> None:
         """The caller holds it once, and holds it again however this ends."""
         gate, held = threading.Lock(), (1, threading.get_ident())
-        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX / 2)
         gate.acquire()
         gates = self._gates
         gates.append(gate)
         try:
             self.release()
-            gate.acquire(True, limit)
+            await_gate(gate, inf if timeout is None else timeout)
         finally:
             self._acquire_restore(held)  # unlike `acquire`, it takes no signal
             if gates is self._gates:

@@ -134,7 +134,7 @@ class Bindings:
         self.tally.cut = False
         if life.stopped_early and not life.quit and life.left > 0:
             if self.sources or life.box.inlets:
-                replaces = any(stage.replaced for stage in instance.job.plan.stages)
+                replaces = instance.job.replaces
                 self.tally.cut = replaces and any(one.is_cut() for one in self.sources.values())
             else:
                 self.tally.cut = life.schedule.count is not None
