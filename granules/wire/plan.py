@@ -11,7 +11,7 @@ from granules.wire.script import Definitions
 CAPACITY: Final = 4 << 20
 """Bytes that may wait per sender and receiver, unless the edge says otherwise."""
 
-BACKLOG: Final = 1 << 30
+BACKLOG = 1 << 30  # not `Final`, which would be compiled in: tests lower it
 """Bytes that may wait per sender and receiver where senders are not held back."""
 
 REPORT_WINDOW: Final = 16 << 20

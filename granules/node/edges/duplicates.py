@@ -2,12 +2,12 @@
 
 import pickle
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Any
 
 from granules.model.keys import digest_of
 from granules.wire.codec import decode, freeze
 
-IN_MEMORY: Final = 20_000
+IN_MEMORY = 20_000  # not `Final`, which would be compiled in: tests lower it
 
 
 class SeenIds:
