@@ -34,9 +34,9 @@ class TextDataset(LineDataset):
         return (BlockReader if self.blocks else LineReader)(span, cursor)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
-        from granules_plugins.datasets.write.sink import LineSink
+        from granules_plugins.datasets.write.text import TextSink
 
-        return LineSink(self.output(index), writer, _line)
+        return TextSink(self.output(index), writer)
 
 
 class LineReader(SpanReader):
@@ -101,11 +101,3 @@ class BlockReader(LineReader):
         if self.file.damaged and UNDECODED.search(text):
             text = "".join(f"{line}\n" for line in self.records(block.lines(), block.start))
         return [text] if text else []
-
-
-def _line(record: object) -> str:
-    if not isinstance(record, str):
-        raise ValueError(f"a line must be a str, not {type(record).__name__}")
-    if "\n" in record or "\r" in record:
-        raise ValueError("it holds a line end; give each line as a record, without its end")
-    return record
