@@ -1,24 +1,9 @@
 """Stateful tasks, streaming graphs and BSP gangs on all your cores."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from granules.kernel.schedule import Schedule, Trigger
-from granules.model.context import Context, Group, Message, Upstream
-from granules.model.errors import (
-    Cancelled,
-    CheckpointError,
-    DatasetError,
-    GranulesError,
-    GraphError,
-    NodeLost,
-    NoSubscriber,
-    TaskError,
-)
-from granules.model.graph import Edge, Graph, Stage
-from granules.model.task import DatasetSpec, Task, dataset
+from granules.late import late_names
 from granules.model.version import VERSION
 
+TYPE_CHECKING = False  # `typing` takes longer to import than all the rest of this
 if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
     from granules.costmodel.forecast import Loading, Prediction
@@ -30,7 +15,21 @@ if TYPE_CHECKING:
     from granules.host.resident import Gang
     from granules.host.runtime import Runtime
     from granules.host.stream import Stream
+    from granules.kernel.schedule import Schedule, Trigger
     from granules.model.checkpoint import Checkpoint
+    from granules.model.context import Context, Group, Message, Upstream
+    from granules.model.errors import (
+        Cancelled,
+        CheckpointError,
+        DatasetError,
+        GranulesError,
+        GraphError,
+        NodeLost,
+        NoSubscriber,
+        TaskError,
+    )
+    from granules.model.graph import Edge, Graph, Stage
+    from granules.model.task import DatasetSpec, Task, dataset
 
 __version__ = VERSION
 
@@ -70,28 +69,27 @@ __all__ = [
     "write_trace",
 ]
 
-# Imports are most of the start-up time, so a node loads no host code and the host no node code.
-_LATE = {
-    "Calibration": "granules.costmodel.calibration",
-    "Checkpoint": "granules.model.checkpoint",
-    "Gang": "granules.host.resident",
-    "Job": "granules.host.job",
-    "JobStats": "granules.diagnostics.view",
-    "Loading": "granules.costmodel.forecast",
-    "Prediction": "granules.costmodel.forecast",
-    "Runtime": "granules.host.runtime",
-    "Step": "granules.costmodel.formulas",
-    "Stream": "granules.host.stream",
-    "map_reduce_graph": "granules.host.mapreduce",
-    "usable_cores": "granules.host.cluster.cores",
-    "write_trace": "granules.host.job",
+# Imports are most of the start-up time, so each name is imported when it is first used.
+_HOMES = {
+    "costmodel.calibration": "Calibration",
+    "costmodel.forecast": "Loading Prediction",
+    "costmodel.formulas": "Step",
+    "diagnostics.view": "JobStats",
+    "host.cluster.cores": "usable_cores",
+    "host.job": "Job write_trace",
+    "host.mapreduce": "map_reduce_graph",
+    "host.resident": "Gang",
+    "host.runtime": "Runtime",
+    "host.stream": "Stream",
+    "kernel.schedule": "Schedule Trigger",
+    "model.checkpoint": "Checkpoint",
+    "model.context": "Context Group Message Upstream",
+    "model.errors": "Cancelled CheckpointError DatasetError GranulesError GraphError NodeLost "
+    "NoSubscriber TaskError",
+    "model.graph": "Edge Graph Stage",
+    "model.task": "DatasetSpec Task dataset",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LATE:
-        raise AttributeError(f"module 'granules' has no attribute {name!r}")
-    return getattr(import_module(_LATE[name]), name)
+__getattr__ = late_names(globals(), _HOMES)
 
 
 def __dir__() -> list[str]:

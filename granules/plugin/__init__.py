@@ -1,29 +1,29 @@
 """What a plugin is written against. Each class's docstring is its contract."""
 
-from typing import TYPE_CHECKING, Any
+from granules.late import late_names
 
-import granules.plugin.topics as topics
-from granules.plugin.broker import (
-    Broker,
-    Claim,
-    Claimant,
-    Keyed,
-    Lease,
-    Selection,
-    Subscription,
-    TopicDataset,
-)
-from granules.plugin.channels import Channel, Channels, Packed
-from granules.plugin.dataset import Batch, Dataset, Feed, Partition, Reader, Replacement, Sink
-from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
-from granules.plugin.observer import Event, Observer
-from granules.plugin.options import check_options
-from granules.plugin.transport import Arrival, Segment, Transport
-
+TYPE_CHECKING = False  # as in `granules`
 if TYPE_CHECKING:
+    import granules.plugin.topics as topics
     from granules.plugin.atomic import replacing
+    from granules.plugin.broker import (
+        Broker,
+        Claim,
+        Claimant,
+        Keyed,
+        Lease,
+        Selection,
+        Subscription,
+        TopicDataset,
+    )
+    from granules.plugin.channels import Channel, Channels, Packed
+    from granules.plugin.dataset import Batch, Dataset, Feed, Partition, Reader, Replacement, Sink
     from granules.plugin.hooks import hookimpl
+    from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
+    from granules.plugin.observer import Event, Observer
+    from granules.plugin.options import check_options
     from granules.plugin.registry import Plugins
+    from granules.plugin.transport import Arrival, Segment, Transport
 
 __all__ = [
     "Arrival",
@@ -61,18 +61,20 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Hooks are called in the host alone, so a node starts without importing pluggy.
-    if name == "hookimpl":
-        from granules.plugin.hooks import hookimpl
+_HOMES = {
+    "plugin.atomic": "replacing",
+    "plugin.broker": "Broker Claim Claimant Keyed Lease Selection Subscription TopicDataset",
+    "plugin.channels": "Channel Channels Packed",
+    "plugin.dataset": "Batch Dataset Feed Partition Reader Replacement Sink",
+    "plugin.hooks": "hookimpl",
+    "plugin.launcher": "Launcher NodeHandle NodeOrder Place",
+    "plugin.observer": "Event Observer",
+    "plugin.options": "check_options",
+    "plugin.registry": "Plugins",
+    "plugin.transport": "Arrival Segment Transport",
+}
+__getattr__ = late_names(globals(), _HOMES)
 
-        return hookimpl
-    if name == "Plugins":
-        from granules.plugin.registry import Plugins
 
-        return Plugins
-    if name == "replacing":
-        from granules.plugin.atomic import replacing
-
-        return replacing
-    raise AttributeError(f"module 'granules.plugin' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return __all__
