@@ -11,6 +11,8 @@ from subprocess import PIPE
 
 import pytest
 
+from granules_apps.commands.options import smaller_than
+
 GRANULES = [sys.executable, "-m", "granules_apps"]
 IRIS = (Path(__file__).parents[2] / "../shared/data/csv/iris.csv").resolve()
 POINTS = "x,y,kind\n10,10,b\n0,0,a\n0,2,a\n10,12,b\n"
@@ -56,6 +58,24 @@ def test_a_piped_wordcount_loads_neither_numpy_nor_rich():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"numpy", "rich"}
+
+
+@pytest.mark.parametrize(("options", "processes"), [([], 1), (["--nodes", "1"], 2)])
+def test_a_small_input_starts_nodes_only_if_they_are_asked_for(options, processes):
+    script = "import os, sys; from granules_apps.cli import main\ntry: main()\nfinally: "
+    script += "import resource as r; print(1 + bool(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss))"
+    command = [sys.executable, "-c", script, "wordcount", "words.txt", "--top", "1", *options]
+    assert subprocess.check_output(command, text=True) == f"3 c\n{processes}\n"
+
+
+def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes():
+    os.makedirs("in/deep")
+    Path("in/deep/a.txt").write_text("x" * 50)
+    Path("b.gz").write_text("x" * 5)
+    os.mkfifo("pipe")
+    for paths in ["in"], ["in/**/*.txt"], ["b.gz"], ["absent", "in/deep/a.txt"]:
+        assert (smaller_than(50, paths), smaller_than(51, paths)) == (False, True)
+    assert not smaller_than(1 << 60, ["pipe"])
 
 
 def test_a_terminal_shows_progress_apart_from_the_result():

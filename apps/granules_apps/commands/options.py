@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,8 +17,60 @@ if TYPE_CHECKING:
     from granules import Runtime
 
 
+PACKED_RATIO = 10  # how many times its own size a compressed file is taken to hold
+
+
+class Start:
+    """Starts the `Runtime` of a command.
+
+    `asked` says that the user's options call for nodes: they name a deployment or a checkpoint,
+    or ask to see what the nodes do.
+    """
+
+    def __init__(self, config: str | None, asked: bool, **options: Any) -> None:
+        self.config, self.asked = config, asked
+        self.options = {name: value for name, value in options.items() if value is not None}
+
+    def __call__(self, small: bool = False) -> Runtime:
+        """`small` work is done before nodes would be up, so it runs on threads of this process."""
+        try:
+            if self.config is not None:
+                return granules.Runtime.from_config(self.config, **self.options)
+            if small and not self.asked:
+                return granules.Runtime(nodes=1, transport="inproc")
+            return granules.Runtime(**self.options)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error
+
+
+def smaller_than(limit: int, paths: Iterable[str]) -> bool:
+    """Whether files, folders and globs hold fewer than `limit` bytes. A pipe may hold any number."""
+    left = float(limit)
+    try:
+        return all((left := left - size) > 0 for size in _sizes(paths))
+    except OSError:  # which the command finds again, and reports
+        return True
+
+
+def _sizes(paths: Iterable[str]) -> Iterator[float]:
+    from glob import iglob
+
+    from granules_plugins.datasets.packing import unpacked_name
+
+    for path in paths:
+        for name in [path] if os.path.exists(path) else iglob(path, recursive=True):
+            status = os.stat(name)
+            if stat.S_ISDIR(status.st_mode):
+                for folder, _, files in os.walk(name):
+                    yield from _sizes(os.path.join(folder, file) for file in files)
+            elif stat.S_ISREG(status.st_mode):
+                yield status.st_size * (1 if unpacked_name(name) == name else PACKED_RATIO)
+            else:
+                yield math.inf
+
+
 def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options of a deployment. The command gets `start`, which returns its `Runtime`."""
+    """Adds the options of a deployment. The command gets `start`: a `Start`."""
 
     @click.option(
         "--nodes",
@@ -40,15 +94,17 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
         trace: str | None,
         **arguments: Any,
     ) -> None:
-        start = functools.partial(_start, config, nodes=nodes, transport=transport)
+        wishes = nodes, transport, config, trace, arguments.get("checkpoint")
+        asked = watch or any(wish is not None for wish in wishes)
+        start = functools.partial(Start, config, asked, nodes=nodes, transport=transport)
         if not watch and trace is None:
-            command(start=start, **arguments)
+            command(start=start(), **arguments)
             return
 
         from granules_apps.commands.diagnostics import diagnostics
 
         with diagnostics(watch, trace) as plugin:
-            command(start=functools.partial(start, plugins=[plugin]), **arguments)
+            command(start=start(plugins=[plugin]), **arguments)
 
     return with_runtime
 
@@ -86,16 +142,6 @@ def _count_or_addresses(ctx: click.Context, option: click.Parameter, text: str |
     if not all(":" in address for address in addresses):
         raise click.BadParameter(f"{text!r} is neither a number nor a list of HOST:PORT")
     return addresses
-
-
-def _start(config: str | None, **options: Any) -> Runtime:
-    given = {name: value for name, value in options.items() if value is not None}
-    try:
-        if config is not None:
-            return granules.Runtime.from_config(config, **given)
-        return granules.Runtime(**given)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from error
 
 
 def _text_encoding(ctx: click.Context, option: click.Parameter, name: str) -> str:

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from granules_apps.commands.options import checkpoint_options, encoding_option, runtime_options
+from granules_apps.commands.options import (
+    Start,
+    checkpoint_options,
+    encoding_option,
+    runtime_options,
+    smaller_than,
+)
 from granules_apps.commands.terminal import output, printable, progress
 from granules_apps.wordcount import ranked, wordcount
 
 if TYPE_CHECKING:
-    from granules import Checkpoint, Runtime
+    from granules import Checkpoint
+
+SMALL = 8 << 20  # bytes that are counted before nodes would be up
 
 
 @click.command("wordcount")
@@ -38,7 +45,7 @@ def command(
     encoding: str,
     on_malformed: str,
     checkpoint: Checkpoint | None,
-    start: Callable[[], Runtime],
+    start: Start,
 ) -> None:
     """Count the words in files, folders or globs.
 
@@ -47,7 +54,7 @@ def command(
     for path in paths:
         if checkpoint and _is_listed(checkpoint.path.resolve(), Path(path).resolve()):
             raise click.ClickException(f"{path}: holds --checkpoint, whose files would be counted")
-    with start() as runtime, progress("Counting", "words") as show:
+    with start(smaller_than(SMALL, paths)) as runtime, progress("Counting", "words") as show:
         counts = wordcount(
             paths,
             runtime,
