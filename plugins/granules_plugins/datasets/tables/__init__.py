@@ -1,0 +1,1 @@
+"""What the readers of tables share: typed columns, the source column and Arrow batches."""
