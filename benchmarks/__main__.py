@@ -1,26 +1,34 @@
 """The benchmark command."""
 
-import json
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
 
-from benchmarks.harness import measure, workspace
-from benchmarks.isolation import isolate
-from benchmarks.memory import CAP
+from benchmarks import inputs
+from benchmarks.harness import report
+from benchmarks.harness.isolation import isolate
+from benchmarks.harness.launch import workspace
+from benchmarks.harness.measure import measure
+from benchmarks.harness.memory import Limits
+from benchmarks.harness.results import Results
+from benchmarks.harness.workload import EXTRA, WIDE
+from benchmarks.inputs import Size
+from benchmarks.subjects import subjects
 from benchmarks.workloads import workloads
 from granules import usable_cores
 
-NAMES = [workload.name for workload in workloads(quick=False)]
-HEADLINE = ["superstep", "round-trip", "stream", "kmeans-small"]
+NAMES = [workload.name for workload in [*subjects(Size()), *workloads(quick=False)]]
 GANGS = [
-    "superstep", "allreduce", "allreduce-large", "halo", "collectives", "round-trip",
-    "tcp-superstep", "tcp-round-trip-100", "gang-call", "bsp-call", "crowded", "neighbour",
-    "allreduce-memory", "scaling",
+    "superstep", "allreduce", "collectives-out", "round-trip", "tcp-superstep",
+    "tcp-round-trip-100", "gang-call", "calls", "crowded", "neighbour", "allreduce-memory",
+    "scaling",
 ]  # fmt: skip
+FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+QUICK, TINY = 0.25, 0.01
 
 
 def version():
@@ -29,97 +37,88 @@ def version():
     return subprocess.check_output(command, cwd=workspace(), text=True).strip()
 
 
-def show(figure, unit):
-    if unit == "B":
-        return f"{figure / 1e6:,.0f} MB" if figure >= 1e8 else f"{figure / 1e6:.3g} MB"
-    if unit != "s":
-        return f"{figure:.3g} {unit}"
-    scale, name = next((s, n) for s, n in [(1, "s"), (1e-3, "ms"), (0, "µs")] if figure >= s)
-    return f"{figure / (scale or 1e-6):.3g} {name}"
+def expression(text):
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise click.BadParameter(str(error)) from None
 
 
-def verdict(ratio, most):
-    return f"  at most {most:.3g}: {'met' if ratio <= most else 'MISSED'}" if most else ""
+def choose(names, size, quick, groups, gangs, targets, rows, peers):
+    names = [*names, *GANGS] if gangs else names
+    found = [*subjects(size), *workloads(quick)]
+    if absent := set(names) - {workload.name for workload in found}:
+        raise click.UsageError(f"too large for --quick and --tiny: {', '.join(sorted(absent))}")
+    for workload in found:
+        workload = workload.with_rows(rows, groups).with_peers(lambda p: peers.search(p.label))
+        if gangs or groups:
+            workload = workload.with_peers(lambda peer: peer.module not in ("ray", "dask"))
+        if targets or gangs or (quick and not names and not groups):
+            workload = workload.with_targets_only()
+        if workload.rows and (not names or workload.name in names):
+            yield workload
 
 
-def lines(outcome):
-    unit, rows = outcome["unit"], outcome["contenders"]
-    for row in rows:
-        line = f"  {row['label']:<38}{'peak ' + show(row['peak'], 'B'):<14}"
-        if "counts" in row:
-            yield line
-            yield from (f"    {case:<40}{count:>12,}" for case, count in row["counts"].items())
-            continue
-        median, low, high = (show(x, unit) for x in (row["median"], *row["spread"]))
-        line += f"{median:>14}  {f'({low} to {high})':<26}"
-        if "ratio" in row:
-            line += f"  ratio {row['ratio']:.3g}"
-        yield line + verdict(row.get("ratio", row["median"]), row["most"])
-        if "ratio" in row and "cases" in row:
-            ratio, case = max((found["ratio"], case) for case, found in row["cases"].items())
-            yield f"    worst: {case}, ratio {ratio:.3g}{verdict(ratio, row['worst'])}"
-    for case in rows[0].get("cases", ()):
-        ours, *peers = (row["cases"][case] for row in rows)
-        beside = (f"{show(p['median'], unit):>12}  ratio {p['ratio']:<7.3g}" for p in peers)
-        yield f"    {case:<20}{show(ours['median'], unit):>10}{''.join(beside)}"
-
-
-def save(found, build, quick, out):
-    out.mkdir(parents=True, exist_ok=True)
-    machine = {
-        "granules": build,
-        "python": platform.python_version(),
-        "machine": platform.machine(),
-    }
-    report = {**machine, "cores": usable_cores(), "quick": quick, "workloads": found}
-    (out / "results.json").write_text(json.dumps(report, indent=1))
-
-
-def plot(found, out):
-    from benchmarks.plots import plot_ratios
-
-    plot_ratios(found, out / "ratios.png")
-    if found.keys() >= set(HEADLINE):
-        plot_ratios(found, out / "headline.png", HEADLINE)
+def open_results(out, size):
+    settings = {"granules": version(), "python": platform.python_version(), **size._asdict()}
+    try:
+        return Results(out, settings | {"machine": platform.machine(), "cores": usable_cores()})
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--quick", is_flag=True, help="Smaller sizes, one run, and fewer peers.")
-@click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.  [default: 3]")
-@click.option("--out", type=click.Path(path_type=Path), help="A folder for the JSON and the plot.")
-@click.option("--targets", is_flag=True, help="Only the peers that a target is set against.")
+@click.argument("names", nargs=-1, type=click.Choice(NAMES), metavar="[WORKLOAD]...")
+@click.option("--wide", is_flag=True, help="The 70 rows of the overall mean.")
+@click.option("--extra", is_flag=True, help="Rows outside it: batches, tables, 1 GB, memory.")
 @click.option("--gangs", is_flag=True, help="Gangs and small steps, without Ray and Dask.")
-@click.option("--cap", default=CAP / 1e9, show_default=True, help="GB for a contender's processes.")
-def main(names, quick, repeats, out, targets, gangs, cap):
-    """Runs the named workloads, or all. A ratio is Granules' figure over the peer's."""
-    names = [*names, *GANGS] if gangs else names
-    chosen = [workload for workload in workloads(quick) if not names or workload.name in names]
-    if absent := set(names) - {workload.name for workload in chosen}:
-        raise click.UsageError(f"too large for --quick: {', '.join(sorted(absent))}")
+@click.option("--rows", type=expression, default="", metavar="REGEX", help="Only such rows.")
+@click.option("--peers", type=expression, default="", metavar="REGEX", help="Only such peers.")
+@click.option("--targets", is_flag=True, help="Only the peers that a target is set against.")
+@click.option("--quick", is_flag=True, help="A quarter of the size, and fewer peers.")
+@click.option("--tiny", is_flag=True, help="A hundredth of the size, to check results.")
+@click.option("--scale", type=click.FloatRange(TINY), default=1.0, help="Multiplies rows' sizes.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Gives the rows other inputs.")
+@click.option("--repeats", type=click.IntRange(1), help="Runs of each contender.")
+@click.option("--inputs", "kept", type=FOLDER, help="A folder that keeps inputs between runs.")
+@click.option("--out", type=FOLDER, help="A folder for JSON, Markdown tables and pictures.")
+@click.option("--cap", default=Limits().bytes / 1e9, show_default=True, help="GB for a contender.")
+@click.option("--limit", default=Limits().seconds, show_default=True, help="Seconds for one.")
+def main(names, wide, extra, quick, tiny, scale, seed, repeats, kept, out, cap, limit, **choice):
+    """Runs the named workloads, or all. A ratio is Granules' figure over the peer's.
+
+    Each contender runs three times, or once with --wide, --extra, --quick or --tiny. What --out
+    holds already is kept, and the tables and pictures cover all of it.
+    """
+    size = Size(scale * (TINY if tiny else QUICK if quick else 1), seed)
+    groups, quick = [WIDE] * wide + [EXTRA] * extra, quick or tiny
+    if not (chosen := list(choose(names, size, quick, groups, **choice))):
+        raise click.UsageError("no row fits that choice")
     isolate()
-    found, failed, build = {}, [], version()
-    click.echo(build)
+    inputs.keep_in(kept)
+    results, found, failed = out and open_results(out, size), [], []
+    repeats = repeats or (1 if quick or groups else 3)
+    click.echo(version())
     for workload in chosen:
-        if gangs:
-            workload = workload.without("ray", "dask")
-        if targets or gangs or (quick and not names):
-            workload = workload.with_targets_only()
         click.echo(f"{workload.title} [{workload.name}]")
-        try:
-            found[workload.name] = measure(workload, repeats or (1 if quick else 3), cap * 1e9)
-        except RuntimeError as error:  # the rest of a long run is still worth having
-            click.echo(error, err=True)
-            failed.append(workload.name)
-            continue
-        for line in lines(found[workload.name]):
+        rows, failures = measure(workload, repeats, Limits(cap * 1e9, limit))
+        found += rows
+        for line in report.lines(rows):
             click.echo(line.rstrip())
-        if out:  # after each workload, so that an interrupted run keeps what it has
-            save(found, build, quick, out)
-    if out and found:
-        plot(found, out)
+        if failures:  # the rest of a long run is still worth having
+            click.echo("\n".join(failures), err=True)
+            failed.append(workload.name)
+        if results:
+            results.add(workload, rows)
+    if mean := report.overall(report.in_group(found, WIDE)):
+        click.echo(f"The wide rows: {mean}")
+    if results:
+        from benchmarks.plots import plot_results
+
+        plot_results(results.rows, out)
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
 
 
+main.epilog = f"\b\nThe workloads:\n{click.wrap_text(' '.join(NAMES))}"
 main()

@@ -9,18 +9,27 @@ from pathlib import Path
 import click
 
 from benchmarks import inputs
-from benchmarks.harness import Contender, Workload, measure, mpi, run_once
-from benchmarks.isolation import isolate
+from benchmarks.harness.isolation import isolate
+from benchmarks.harness.measure import measure
+from benchmarks.harness.workload import Contender, Workload, mpi
 from benchmarks.plots import plot_lines
 from benchmarks.prediction import MODES, deployment, run_gang
+
+
+def measured(title, options, contenders, repeats):
+    rows, failures = measure(Workload("papers", title, options, contenders), repeats)
+    if failures:
+        raise click.ClickException("\n".join(failures))
+    return rows[0]
 
 
 def sweep(title, x, y, values, options, contenders, log=True, scale=1):
     """A panel of each contender's median, as `options(value)` varies."""
     lines = {contender.label: [] for contender in contenders}
     for value in values:
-        for row in measure(Workload("", title, options(value), contenders), 3)["contenders"]:
-            lines[row["label"]].append((value, row["median"] * scale))
+        row = measured(title, options(value), contenders, 3)
+        for one in row["ours"], *row["peers"]:
+            lines[one["label"]].append((value, one["median"] * scale))
     return {"title": title, "x": x, "y": y, "lines": lines, "log": log}
 
 
@@ -60,7 +69,9 @@ def granules_paper():
         scale=1e3,
     )
     ticks = {"tasks": 10_000, "period": 4, "rounds": 17}
-    groups = run_once(Contender("Granules", "granules", "spacings"), ticks).result
+    groups = measured("Spacing", ticks, [Contender("Granules", "granules", "spacings")], 1)[
+        "result"
+    ]
     lines = {
         name: [(100 * at, group[end]) for at, group in enumerate(groups)]
         for end, name in enumerate(["least", "most"])

@@ -6,16 +6,34 @@ matplotlib.use("Agg")
 
 import matplotlib.pyplot as plt
 
+from benchmarks.harness.report import by_workload, in_group
+from benchmarks.harness.workload import WIDE
+
 OURS, PEER = "#c2410c", "#64748b"
+HEADLINE = ["superstep", "round-trip", "stream", "kmeans-small"]
 
 
-def plot_ratios(found, path, names=None):
-    """Each peer's figure as a multiple of Granules', so that right of the line is a win."""
-    rows = [
-        (outcome["title"], [(row["label"], 1 / row["ratio"]) for row in outcome["contenders"][1:]])
-        for name, outcome in found.items()
-        if len(outcome["contenders"]) > 1 and (names is None or name in names)
-    ]
+def plot_results(rows, folder):
+    """Draws those of ratios.png, headline.png and wide.png that there are rows for."""
+    alone = {
+        row["workload"]: (row["row"], [(peer["label"], peer["ratio"]) for peer in row["peers"]])
+        for row in rows
+        if row["alone"] and row["peers"]
+    }
+    if alone:
+        plot_ratios(list(alone.values()), folder / "ratios.png")
+    if alone.keys() >= set(HEADLINE):
+        plot_ratios([alone[name] for name in HEADLINE], folder / "headline.png")
+    if wide := by_workload(row for row in in_group(rows, WIDE) if row["best"]):
+        groups = [
+            (name, [(f"{r['row']}: {r['best']['label']}", r["best"]["ratio"]) for r in own])
+            for name, own in wide.items()
+        ]
+        plot_ratios(groups, folder / "wide.png")
+
+
+def plot_ratios(rows, path):
+    """Groups of labelled ratios, each drawn as its inverse, so that right of the line is a win."""
     bars = sum(len(peers) + 1.3 for _, peers in rows)
     figure, axes = plt.subplots(figsize=(8, 0.7 + 0.2 * bars), layout="constrained")
     at, ticks = 0, {}
@@ -29,8 +47,8 @@ def plot_ratios(found, path, names=None):
             va="center",
             fontsize=9,
         )
-        for label, times in peers:
-            at += 1
+        for label, ratio in peers:
+            at, times = at + 1, 1 / ratio
             ticks[at] = label
             axes.barh(at, times - 1, 0.7, left=1, color=OURS if times >= 1 else PEER)
             axes.text(

@@ -18,7 +18,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from benchmarks import inputs
-from benchmarks.isolation import isolate
+from benchmarks.harness.isolation import isolate
 
 TARGETS = {"median": 0.10, "worst": 0.30}
 MODES = ("shared", "distributed", "hybrid")

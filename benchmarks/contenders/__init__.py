@@ -1,22 +1,43 @@
 """Each module is one way of doing the work, and each function in it one workload.
 
-A function runs in a process of its own. It returns its figure, in seconds unless the workload says
-otherwise, and a result that must be the same for every contender.
+A contender runs in a process of its own, where its function is called once for each row. That
+returns its figure, in seconds unless the workload says otherwise, and a result that must be the
+same for every contender. A figure of None stands for the time of the whole process.
 """
 
 import json
 import sys
+from contextlib import ExitStack
 from itertools import cycle, islice, pairwise
 from time import perf_counter
 
 BATCH = 1000
+_open = ExitStack()
 
 
 def main(functions):
-    """Calls the function that the command line names, and prints what it returns."""
-    outcome = functions[sys.argv[1]](**json.loads(sys.argv[2]))
-    if outcome is not None:
-        print("OUTCOME", json.dumps(outcome), flush=True)
+    """Calls the function that the command line names for each row, and prints what it returns."""
+    function, failed = functions[sys.argv[1]], False
+    with _open:
+        for row, options in json.loads(sys.argv[2]):
+            try:
+                if (outcome := function(**options)) is not None:
+                    print("OUTCOME", json.dumps([row, *outcome]), flush=True)
+            except Exception:  # the other rows are still worth having
+                sys.excepthook(*sys.exc_info())
+                failed = True
+    sys.exit(failed)
+
+
+def closed_at_end(manager):
+    """Enters a context that lasts until the last row is done."""
+    return _open.enter_context(manager)
+
+
+def timed(function, *args, **kwargs):
+    start = perf_counter()
+    value = function(*args, **kwargs)
+    return perf_counter() - start, value
 
 
 def each(step, n):

@@ -6,10 +6,11 @@ fold. To see them this goes behind the public API, and has the engine use a coun
 """
 
 import sys
+from functools import cache
 
 import numpy as np
 
-from benchmarks.contenders import main
+from benchmarks.contenders import closed_at_end, main
 from granules import Runtime
 from granules.node.gang import members, records
 
@@ -63,25 +64,26 @@ def _bytes(step):
     return Counted.written - before
 
 
-def _program(ctx, count, kind):
+def _program(ctx, step, unit):
+    count, kind = (_calls, np.ndarray) if unit == "calls" else (_bytes, Counted)
     records.NUMPY.load()
     records.NUMPY.ndarray = kind
-    return {name: min(count(step) for _ in range(4)) for name, step in _steps(ctx, kind).items()}
+    take = _steps(ctx, kind)[step]
+    return min(count(take) for _ in range(4))
 
 
-def scaling(sizes):
+@cache
+def _runtime(nodes):
+    return closed_at_end(Runtime(nodes=nodes))
+
+
+def scaling(nodes, step, unit, size):
     """The most that any member took, as the least over a few steps.
 
     The last to arrive at a barrier also makes a call for each other node. That is left out.
     """
-    found = {}
-    with Runtime(nodes=max(sizes)) as rt:
-        for unit, count, kind in ("calls", _calls, np.ndarray), ("bytes", _bytes, Counted):
-            for size in sizes:
-                counts = rt.bsp(_program, count, kind, size=size, placement=list(range(size)))
-                for step in counts[0]:
-                    found[f"{step}, {unit}, {size:2} members"] = max(one[step] for one in counts)
-    return dict(sorted(found.items())), None
+    counts = _runtime(nodes).bsp(_program, step, unit, size=size, placement=list(range(size)))
+    return max(counts), None
 
 
 if __name__ == "__main__":

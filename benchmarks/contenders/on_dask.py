@@ -8,7 +8,7 @@ from time import perf_counter
 from benchmarks.contenders import batches, each, main, points
 from benchmarks.contenders.on_ray import FEW, Worker
 from benchmarks.contenders.on_stdlib import _count
-from benchmarks.isolation import require_isolation
+from benchmarks.harness.isolation import require_isolation
 
 
 @contextmanager

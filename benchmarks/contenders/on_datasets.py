@@ -5,8 +5,8 @@ import sqlite3
 from contextlib import closing
 from time import monotonic, perf_counter, sleep
 
+from benchmarks.common.usage import cpu_seconds
 from benchmarks.contenders import main
-from benchmarks.contenders.usage import cpu_seconds
 from benchmarks.inputs import folder
 from granules import Runtime, Task, dataset
 

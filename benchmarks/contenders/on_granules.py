@@ -153,7 +153,7 @@ def kmeans(count, n, **where):
 
 def kmeans_gang(count, n, **where):
     def program(ctx):
-        from benchmarks.contenders.lloyd import iterate
+        from benchmarks.common.lloyd import iterate
 
         return iterate(count, n, ctx.index, ctx.size, ctx.allreduce)
 
@@ -238,7 +238,7 @@ def executor(n):
 
 
 def kmeans_fit(count):
-    from benchmarks.contenders.blobs import blobs
+    from benchmarks.common.blobs import blobs
     from granules_apps.kmeans import kmeans
 
     rows, first = blobs(count)
@@ -250,7 +250,7 @@ def kmeans_fit(count):
 
 
 def idle_memory():
-    from benchmarks.contenders.usage import proportional_memory
+    from benchmarks.common.usage import proportional_memory
 
     with runtime() as rt:
         job = rt.submit(Counter(), instances=2)
@@ -259,7 +259,7 @@ def idle_memory():
 
 
 def idle(seconds):
-    from benchmarks.contenders.usage import cpu_seconds
+    from benchmarks.common.usage import cpu_seconds
 
     with runtime() as rt:
         rt.submit(lambda ctx: None, instances=2, schedule=Schedule(on_data=True))
@@ -271,7 +271,7 @@ def idle(seconds):
 
 def backlog(n):
     """The growth in memory between a short run of a fast producer and one ten times as long."""
-    from benchmarks.contenders.usage import peak_memory
+    from benchmarks.common.usage import peak_memory
 
     def slow(ctx):
         ctx.receive(limit=50)
@@ -294,7 +294,7 @@ def backlog(n):
 
 def wordcount_memory(path, large):
     """The growth in memory between a word count and one of ten times the text."""
-    from benchmarks.contenders.usage import peak_memory
+    from benchmarks.common.usage import peak_memory
     from granules_apps.wordcount import wordcount
 
     def peak(text):

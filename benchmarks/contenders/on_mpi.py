@@ -6,7 +6,6 @@ import numpy as np
 from mpi4py import MPI
 
 from benchmarks.contenders import batches, count_each, each, main, messages
-from benchmarks.contenders.collectives import operands, time_cases
 
 world = MPI.COMM_WORLD
 first = world.rank == 0
@@ -40,38 +39,12 @@ def round_trip(n, size=100):
     return (seconds, len(answer)) if first else None
 
 
-def _step(kind, value, out):
-    me, other = world.rank, 1 - world.rank
-
-    def halo(_):
-        world.Sendrecv(value[1], other, 0, out[-1], other, 0)
-        world.Sendrecv(value[-2], other, 1, out[0], other, 1)
-        return out
-
-    def broadcast(root):
-        mine = value if root == me else out
-        return world.Bcast(mine, root) or mine
-
-    return {
-        "allreduce": lambda _: world.Allreduce(value, out) or out,
-        "broadcast": broadcast,
-        "allgather": lambda _: world.Allgather(value, out) or out,
-        "alltoall": lambda _: world.Alltoall(value, out) or out,
-        "halo": halo,
-    }[kind]
-
-
-def collectives(cases, batch):
-    outcome = time_cases(cases, batch, world.rank, _step, lambda t: world.allreduce(t, MPI.MAX))
-    return outcome if first else None
-
-
-def allreduce_memory(ranks):
+def allreduce_memory(ranks, length):
     """Of the ranks, without their launcher."""
-    from benchmarks.contenders.usage import peak_memory
+    from benchmarks.common.usage import peak_memory
 
     assert world.size == ranks
-    value, out = operands("allreduce", "16MB", world.rank)
+    value, out = np.arange(length) + float(world.rank), np.zeros(length)
     for _ in range(3):
         world.Allreduce(value, out)
     peak = world.allreduce(peak_memory())
@@ -104,7 +77,7 @@ def stream_singly(n):
 
 
 def kmeans(count, n):
-    from benchmarks.contenders.lloyd import iterate
+    from benchmarks.common.lloyd import iterate
 
     def total(part):
         world.Allreduce(MPI.IN_PLACE, part)

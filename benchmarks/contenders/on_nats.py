@@ -12,7 +12,7 @@ from nats.js.api import AckPolicy, ConsumerConfig
 
 from benchmarks.contenders import main
 from benchmarks.inputs import folder
-from benchmarks.nats_workloads import PROGRAM
+from benchmarks.workloads.nats import PROGRAM
 from granules import Runtime, Task, dataset
 
 READINGS = {"in": dataset("stream", "readings")}

@@ -60,7 +60,7 @@ def timers(tasks, period, rounds, figure):
 def kmeans_fit(count):
     from sklearn.cluster import KMeans
 
-    from benchmarks.contenders.blobs import blobs
+    from benchmarks.common.blobs import blobs
 
     rows, first = blobs(count)
     model = KMeans(16, init=first, n_init=1, tol=0, copy_x=False)

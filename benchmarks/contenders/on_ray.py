@@ -9,7 +9,7 @@ from time import perf_counter
 
 from benchmarks.contenders import batches, count_each, each, main, points
 from benchmarks.contenders.on_stdlib import _count
-from benchmarks.isolation import require_isolation
+from benchmarks.harness.isolation import require_isolation
 
 FEW, SOME = 1000, 10_000
 OBJECT_STORE = 2 << 30  # by default it may fill 30% of the machine
@@ -194,7 +194,7 @@ def call(n):
 
 
 def idle_memory():
-    from benchmarks.contenders.usage import proportional_memory
+    from benchmarks.common.usage import proportional_memory
 
     with workers(2):
         return proportional_memory(), None

@@ -56,15 +56,6 @@ def executor(n):
         return submit_many(pool, n)
 
 
-def executor_chunks(n):
-    """The calls travel in batches, as Granules' do."""
-    from concurrent.futures import ProcessPoolExecutor
-
-    with ProcessPoolExecutor(2) as pool:
-        seconds, total = each(lambda: sum(pool.map(abs, [-1] * (n // 10), chunksize=100)), 10)
-        return seconds / (n // 10), total
-
-
 def pool_map(n):
     from multiprocessing import Pool
 

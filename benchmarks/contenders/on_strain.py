@@ -43,7 +43,7 @@ def timer_beside_computation(rounds):
 
 def scale(work, size, figure):
     """Time or peak memory for each unit of work."""
-    from benchmarks.contenders.usage import peak_memory
+    from benchmarks.common.usage import peak_memory
 
     with runtime() as rt:
         start = perf_counter()

@@ -1,6 +1,6 @@
 """Granules on Ray and on MPI, each beside what it runs on."""
 
-from benchmarks.harness import Contender, Workload, mpi
+from benchmarks.harness.workload import Contender, Workload, mpi
 
 
 def workloads(quick):

@@ -1,6 +1,6 @@
 """What checkpoints cost, and how long a recovery takes."""
 
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness.workload import Contender, Workload
 
 
 def workloads(quick):

@@ -1,7 +1,7 @@
 """Matrix multiplication beside numpy, which uses the same cores through BLAS."""
 
 from benchmarks import inputs
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness.workload import Contender, Workload
 
 
 def workloads(quick):

@@ -1,7 +1,7 @@
 """What benchmarks tend to hide. Spinning must never do worse than a barrier that sleeps."""
 
 from benchmarks import inputs
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness.workload import Contender, Workload
 
 
 def workloads(quick):

@@ -1,24 +1,21 @@
 """The `graph` and `exec` commands, beside what people use without them."""
 
-import functools
-
 from benchmarks import inputs
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness.workload import Contender, Workload
 
 
-@functools.cache
-def edge_list(edges):
+@inputs.made_once("edges-{}.txt")
+def edge_list(path, edges):
     """Ten edges for each vertex, with targets that are far from evenly popular."""
     import numpy as np
 
     rng, count = np.random.default_rng(0), edges // 10
-    path, shuffled = inputs.folder() / f"edges-{edges}.txt", rng.permutation(count)
+    shuffled = rng.permutation(count)
     with path.open("w") as file:
         for _ in range(10):
             sources = rng.integers(0, count, count)
             targets = shuffled[(count * rng.random(count) ** 3).astype(int)]
             file.writelines(map("{}\t{}\n".format, sources.tolist(), targets.tolist()))
-    return str(path)
 
 
 def workloads(quick):

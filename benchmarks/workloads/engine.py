@@ -1,7 +1,7 @@
 """The engine beside its peers, on two nodes."""
 
 from benchmarks import inputs
-from benchmarks.harness import MPI_OVER_TCP, Contender, Workload, mpi
+from benchmarks.harness.workload import EXTRA, MPI_OVER_TCP, Contender, Row, Workload, mpi
 
 
 def ours(function, **options):
@@ -102,7 +102,7 @@ def workloads(quick):
             [ours("array"), stdlib("np.copyto", "array", 1 / 0.9), *heavy("array")],
         ),
         kmeans("kmeans-small", 10_000, scaled(4000), 1.3),
-        kmeans("kmeans", 1_000_000, scaled(80), 1.05),
+        kmeans("kmeans-large", 1_000_000, scaled(80), 1.05),
         Workload(
             "kmeans-loop",
             "k-means iteration as a map-reduce loop, 1,000,000 x 8",
@@ -112,7 +112,7 @@ def workloads(quick):
         fit("kmeans-app", scaled(1_000_000)),
         *([] if quick else [fit("kmeans-app-large", 10_000_000)]),
         Workload(
-            "wordcount",
+            "wordcount-run",
             f"Word count of {scaled(200)} MB, whole run",
             {"path": lambda: inputs.text(scaled(200))},
             [
@@ -127,9 +127,11 @@ def workloads(quick):
             {},
             [
                 ours("start"),
-                stdlib("ProcessPoolExecutor", "start", 2),
+                stdlib("ProcessPoolExecutor", "start", 1.25),
                 *heavy("start", None, False),
             ],
+            least_repeats=5,
+            rows=[Row("Start, first result, exit", group=EXTRA)],
         ),
         Workload(
             "idle-memory",
@@ -164,13 +166,12 @@ def workloads(quick):
             [ours("call"), Contender("Ray actor call", "ray", "call", most=0.25)],
         ),
         Workload(
-            "executor",
-            "Executor, per call that does nothing",
+            "executor-submit",
+            "Executor.submit, per call that does nothing",
             {"n": scaled(20_000)},
             [
                 ours("executor"),
                 stdlib("ProcessPoolExecutor", "executor", 1 / 1.5),
-                stdlib("the same, map in chunks of 100", "executor_chunks"),
             ],
         ),
         tcp(

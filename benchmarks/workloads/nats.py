@@ -3,7 +3,7 @@
 import shutil
 from importlib.util import find_spec
 
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness.workload import Contender, Workload
 
 PROGRAM = shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")
 

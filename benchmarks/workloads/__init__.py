@@ -1,17 +1,8 @@
-"""What is measured, beside whom, and the target of each."""
+"""The workloads whose contenders are in `contenders/`: whom each runs beside, and its target."""
 
-from benchmarks import (
-    cluster_workloads,
-    engine_workloads,
-    gang_workloads,
-    graph_exec_workloads,
-    inputs,
-    matmul_workloads,
-    nats_workloads,
-    recovery_workloads,
-    strain_workloads,
-)
-from benchmarks.harness import Contender, Workload
+from benchmarks import inputs
+from benchmarks.harness.workload import Contender, Workload
+from benchmarks.workloads import cluster, engine, gangs, graph_exec, matmul, nats, recovery, strain
 
 
 def ours(function, label="Granules", **options):
@@ -30,14 +21,14 @@ def workloads(quick):
         return inputs.text(scaled(200))
 
     return [
-        *engine_workloads.workloads(quick),
-        *gang_workloads.workloads(quick),
-        *graph_exec_workloads.workloads(quick),
-        *cluster_workloads.workloads(quick),
-        *strain_workloads.workloads(quick),
-        *nats_workloads.workloads(quick),
-        *matmul_workloads.workloads(quick),
-        *recovery_workloads.workloads(quick),
+        *engine.workloads(quick),
+        *gangs.workloads(quick),
+        *graph_exec.workloads(quick),
+        *cluster.workloads(quick),
+        *strain.workloads(quick),
+        *nats.workloads(quick),
+        *matmul.workloads(quick),
+        *recovery.workloads(quick),
         Workload(
             "sqlite-read",
             f"Reading {scaled(1_000_000):,} SQLite rows into a task",

@@ -1,0 +1,1 @@
+"""Runs contenders in turn, checks that their results are equal, and compares their figures."""
