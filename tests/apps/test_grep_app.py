@@ -2,6 +2,7 @@ import gzip
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -9,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import granules
 from granules import DatasetError, Runtime
-from granules_apps import grep as app
-from granules_apps.grep import Match, grep
+from granules_apps.grep import Match, grep, pieces, search, threads
 from granules_plugins.datasets.packing import PACKINGS, pack
 
 GREP = [sys.executable, "-m", "granules_apps", "grep"]
@@ -45,8 +46,9 @@ def test_lines_and_numbers_are_those_of_grep_wherever_the_pieces_are_cut(rt, mon
     patterns = ["cat", "", "^$", r"\<cat\>", "[[:digit:]]+$", "^[^[:lower:] ]", "é|a[.]b", "42\né"]
     patterns += ["^[[:punct:]]", "^[[:space:]\\]", "[\\]", "^[[=c=]]a", "^[^[:graph:]]"]
     for number, pattern in enumerate(patterns):
-        monkeypatch.setattr(app, "PIECE", [7, 64, 1000][number % 3])
-        found = grep(pattern, ["a", "b"], rt, ignore_case=number == 6)
+        monkeypatch.setattr(pieces, "PIECE", [7, 64, 1000][number % 3])
+        monkeypatch.setattr(search, "LARGE", [0, 1 << 30][number // 2 % 2])
+        found = grep(pattern, ["a", "b"], rt if number % 4 == 1 else None, ignore_case=number == 6)
         ours = "".join(f"{path}:{number}:{line}\n" for path, number, line in found)
         flags = "-Eni" if number == 6 else "-En"
         assert (0, ours.encode(), 0) == run("grep", flags, pattern, "a", "b"), pattern
@@ -59,6 +61,10 @@ def test_lines_and_numbers_are_those_of_grep_wherever_the_pieces_are_cut(rt, mon
         "-n 99$ numbers",
         "-ci ONE small empty binary missing numbers",
         "one small binary",
+        "-n % small 5%d",
+        "-ni \\<ЁЖ.?\\> 5%d",
+        "-n a+b$ huge",
+        "-n 7 numbers --nodes=1",
         "absent small",
         "( small",
     ],
@@ -68,7 +74,44 @@ def test_the_command_has_the_output_and_status_of_grep(arguments):
     Path("small").write_bytes(b"one\r\ntwo\rone\n\x1b[2Jone")
     Path("binary").write_bytes(b"\0\none\n")
     Path("empty").touch()
-    assert run(*GREP, *arguments.split()) == run("grep", "-E", *arguments.split())
+    Path("5%d").write_text("100%d %s\nёжики\n«ёжи»\n%\n")
+    Path("huge").write_text(f"ab\n{'a' * 3_000_000}b\nb\nab")
+    theirs = arguments.removesuffix("--nodes=1").split()
+    assert run(*GREP, *arguments.split()) == run("grep", "-E", *theirs)
+
+
+def test_a_plain_search_loads_no_engine_and_nothing_heavy():
+    Path("a").write_text("hit\n")
+    command = [sys.executable, "-X", "importtime", *GREP[1:], "-n", "hit", "a"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.stdout, "hyperscan" in imported) == ("1:hit\n", True)
+    assert not imported & {"attrs", "granules.host", "numpy", "pluggy", "psutil", "rich"}
+
+
+@pytest.mark.skipif(granules.usable_cores() < 2, reason="one core gains nothing from nodes")
+@pytest.mark.parametrize(("pattern", "runtimes"), [("0$", 1), ("999$", 0)])
+def test_nodes_take_over_a_search_in_which_many_lines_match(monkeypatch, pattern, runtimes):
+    started = []
+    monkeypatch.setattr(granules, "Runtime", lambda: started.append(1) or Runtime(nodes=1))
+    monkeypatch.setattr(pieces, "PIECE", 10_000)
+    monkeypatch.setattr(threads, "CROWDED", 50)
+    monkeypatch.setattr(threads, "WORTH_NODES", 1000)
+    Path("a").write_text("".join(f"{n}\n" for n in range(1, 30_000)))
+    expected = [Match("a", n, str(n)) for n in range(1, 30_000) if str(n).endswith(pattern[:-1])]
+    assert (list(grep(pattern, "a")), len(started)) == (expected, runtimes)
+
+
+def test_ctrl_c_ends_a_search_that_backtracks():
+    Path("a").write_text("aa\n" + "-\n" * 2_500_000 + "a" * 99 + "!\n")
+    with subprocess.Popen(
+        [*GREP, "--backtrack", r"^(a+)+\1$", "a"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as app:
+        assert app.stdout.readline() == b"aa\n"
+        app.send_signal(signal.SIGINT)
+        assert app.wait() == 130
 
 
 def test_folders_gzip_and_windows_files_give_the_clean_lines(rt):
@@ -85,13 +128,13 @@ def test_folders_gzip_and_windows_files_give_the_clean_lines(rt):
 
 
 def test_the_search_stays_a_few_pieces_ahead_of_its_reader(rt, monkeypatch):
-    monkeypatch.setattr(app, "PIECE", 4)
+    monkeypatch.setattr(pieces, "PIECE", 4)
     Path("a").write_text("hit\n")
     paths = iter(["a"] * 1000)
     found = grep("hit", paths, rt)
     assert next(found) == Match("a", 1, "hit")
     found.close()
-    assert len(list(paths)) == 1000 - app.AHEAD * rt.cores
+    assert len(list(paths)) == 1000 - search.AHEAD * rt.cores
 
 
 def test_an_endless_pipe_is_searched_until_the_reader_leaves():

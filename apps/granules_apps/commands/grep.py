@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 import click
 
 from granules import GranulesError
-from granules_apps.commands.options import runtime_options
+from granules_apps.commands.options import Start, runtime_options
 from granules_apps.commands.terminal import note, printable, progress, write_through
-from granules_apps.grep import Found, compile_pattern, scan
 
 if TYPE_CHECKING:
-    from granules import Runtime
+    from granules_apps.grep.search import Found
 
 
 class Trouble(click.ClickException):
@@ -29,6 +28,11 @@ class Trouble(click.ClickException):
 @click.option("-c", "--count", is_flag=True, help="Print how many lines of each file match.")
 @click.option("-i", "--ignore-case", is_flag=True, help="Take upper and lower case as equal.")
 @click.option("-n", "--line-number", is_flag=True, help="Print each line's number.")
+@click.option(
+    "--backtrack",
+    is_flag=True,
+    help="Allow back-references and look-around, with which a search may never end.",
+)
 @runtime_options
 def command(
     pattern: str,
@@ -36,21 +40,25 @@ def command(
     count: bool,
     ignore_case: bool,
     line_number: bool,
-    start: Callable[[], Runtime],
+    backtrack: bool,
+    start: Start,
 ) -> None:
     """Print the lines that match a regular expression, in file order.
 
     The exit status is 0 if a line matched, 1 if none did, and 2 after an error.
     """
+    from granules_apps.grep import scan
+    from granules_apps.grep.pattern import Pattern
+    from granules_apps.grep.search import Search
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would spin on the searching cores
     named = len(paths) > 1 or os.path.isdir(paths[0])
     named = named or (paths[0] != "-" and not os.path.exists(paths[0]))  # a glob
     try:
-        regex = compile_pattern(pattern, ignore_case)
-        output = os.fstat(sys.stdout.fileno())
-        with start() as runtime, progress("Searching", "lines") as show:
-            pieces = scan(regex, paths, runtime, count_only=count, output=output, progress=show)
-            with closing(pieces):
-                status = _print(pieces, named, count, line_number)
+        search = Search(Pattern(pattern, ignore_case, backtrack), not count, line_number)
+        pieces = scan(search, paths, start, nodes=start.asked, output=os.fstat(sys.stdout.fileno()))
+        with progress("Searching", "matches") as show, closing(pieces):
+            status = _print(pieces, named, count, line_number, show)
     except BrokenPipeError:
         raise
     except (GranulesError, OSError, MemoryError) as error:
@@ -58,9 +66,15 @@ def command(
     sys.exit(status)
 
 
-def _print(pieces: Iterable[Found], named: bool, count: bool, numbered: bool) -> int:
+def _print(
+    pieces: Iterable[Found],
+    named: bool,
+    count: bool,
+    numbered: bool,
+    show: Callable[[int], None] | None,
+) -> int:
     """Returns the exit status."""
-    matched = failed = False
+    total, failed = 0, False
     matches, binary, quiet = 0, False, False  # of the file in hand
     for found in pieces:
         prefix = f"{found.path}:" if named else ""
@@ -72,22 +86,33 @@ def _print(pieces: Iterable[Found], named: bool, count: bool, numbered: bool) ->
             note(f"{found.path}: {found.error}")
             failed = quiet = True
         elif count:
-            _write([f"{prefix}{matches}"] if found.last else [])
+            _write(os.fsencode(f"{prefix}{matches}\n") if found.last else b"")
         elif binary and found.matches:
             note(f"{found.path}: binary file matches")
             quiet = True
-        elif numbered:
-            pairs = zip(found.numbers, found.lines, strict=True)
-            _write([f"{prefix}{number}:{line}" for number, line in pairs])
-        else:
-            _write([prefix + line for line in found.lines])
-        matched |= found.matches > 0
+        elif found.matches:
+            _write(_labelled(found, os.fsencode(prefix), numbered))
+        total += found.matches
+        if show:
+            show(total)
         if found.last:
             matches, binary, quiet = 0, False, False
-    return 2 if failed else 0 if matched else 1
+    return 2 if failed else 0 if total else 1
 
 
-def _write(lines: list[str]) -> None:
-    if lines and sys.stdout.isatty():
+def _labelled(found: Found, prefix: bytes, numbered: bool) -> bytes:
+    """The lines, each after the prefix and its number. They are not taken apart for that."""
+    text = found.text
+    if numbered:
+        text, prefix = text.replace(b"%", b"%%"), prefix.replace(b"%", b"%%") + b"%d:"
+    if prefix:
+        text = prefix + text.replace(b"\n", b"\n" + prefix, found.matches - 1)
+    return text % tuple(found.numbers) if numbered else text
+
+
+def _write(text: bytes) -> None:
+    if text and sys.stdout.isatty():
+        lines = text.decode(errors="surrogateescape").split("\n")
         lines = ["\t".join(map(printable, line.removesuffix("\r").split("\t"))) for line in lines]
-    write_through(sys.stdout, "\n".join([*lines, ""]).encode(errors="surrogateescape"))
+        text = "\n".join(lines).encode(errors="surrogateescape")
+    write_through(sys.stdout, text)

@@ -44,7 +44,7 @@ class Start:
 
 
 def smaller_than(limit: int, paths: Iterable[str]) -> bool:
-    """Whether files, folders and globs hold fewer than `limit` bytes. A pipe may hold any number."""
+    """Whether files, folders and globs hold fewer than `limit` bytes. A pipe never does."""
     left = float(limit)
     try:
         return all((left := left - size) > 0 for size in _sizes(paths))
