@@ -35,7 +35,7 @@ class NpySink(FileSink):
                     header = Header.new(rows.dtype, rows.shape[1:])
                     self.output.append(descriptor, header.encode(self._path), 0)
                     self._form = header
-        self.hold(self._cast(rows, self._form).tobytes(), len(rows))
+        self.hold([self._cast(rows, self._form).tobytes()], len(rows))
 
     def frame(self, descriptor: int, data: bytes, records: int) -> tuple[bytes, bytes]:
         assert self._form

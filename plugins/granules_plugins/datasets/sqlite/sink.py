@@ -2,18 +2,22 @@
 
 import os
 import re
+import sqlite3
 from collections.abc import Callable
 from contextlib import closing
-from itertools import groupby
-from operator import itemgetter
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from granules import DatasetError
 from granules.plugin import Sink
-from granules_plugins.datasets.records import converted, keys, listed, quoted
+from granules_plugins.datasets.records import quoted
 from granules_plugins.datasets.sqlite.base import Database, Locked, fold, quote
+from granules_plugins.datasets.sqlite.values import Rows, rows_of_batch, rows_of_list
+from granules_plugins.datasets.write.tables import encoded, taken
 
 MOST_HELD = 100_000  # rows, past which a write flushes
+STATEMENT_VALUES = 500  # values that one INSERT takes, in as many rows as they make
 LAST_WAIT = 1.0  # seconds that `close` gives a lock which a flush has already waited for
 WRITERS = "_granules_writers"
 WRITERS_DEFINITION = (
@@ -22,7 +26,6 @@ WRITERS_DEFINITION = (
 )
 
 
-Row: TypeAlias = tuple[tuple[str, ...], tuple[Any, ...]]
 Prepare: TypeAlias = Callable[[tuple[str, ...]], None]
 """Called with the keys of the first record, before the table is looked at."""
 
@@ -40,8 +43,9 @@ class TableSink(Sink):
     ) -> None:
         self._database, self._table, self._writer, self._timeout = database, table, writer, timeout
         self._place, self._prepare = f"{database.path}, table {table!r}", prepare
-        self._held: list[Row] = []
-        self._checked: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._held: list[Rows] = []
+        self._rows = 0  # that are held
+        self._checked: dict[tuple[str, ...], None] = {}
         self._waited = False
         try:
             if writer is not None:
@@ -52,11 +56,15 @@ class TableSink(Sink):
         self._total = self.done
 
     def write(self, records: Any) -> None:
-        rows = converted(self._place, listed(self._place, records), _row)
-        if new := [names for names in dict(rows) if names not in self._checked]:
+        records = taken(self._place, records)
+        runs = list(chain(*encoded(self._place, records, rows_of_list, rows_of_batch)))
+        if not runs and (names := getattr(records, "column_names", None)):
+            runs = [Rows(tuple(names), [])]  # an empty table tells the columns of a new one
+        if new := list(dict.fromkeys(run.names for run in runs if run.names not in self._checked)):
             self._check(new)
-        self._held += [(self._checked[names], values) for names, values in rows]
-        if len(self._held) > MOST_HELD:
+        self._held += runs
+        self._rows += len(records)
+        if self._rows > MOST_HELD:
             self.flush()
 
     def flush(self) -> None:
@@ -80,7 +88,7 @@ class TableSink(Sink):
             if len(set(map(fold, names))) < len(names):
                 raise DatasetError(f"{self._place}: the keys {quoted(names)} name a column twice")
             self._refuse_unknown(names, columns)
-        self._checked.update(zip(shapes, shapes, strict=True))
+        self._checked.update(dict.fromkeys(shapes))
 
     def _refuse_unknown(self, names: tuple[str, ...], columns: list[str]) -> None:
         known = set(map(fold, columns))
@@ -103,10 +111,10 @@ class TableSink(Sink):
             if isinstance(error.__cause__, Locked):
                 raise
             # Trying again would fail again, and block later rows.
-            count, self._held = len(self._held), []
+            count, self._held, self._rows = self._rows, [], 0
             raise DatasetError(f"{error}; none of these {count} row(s) was written") from None
-        self._total += len(self._held)
-        self._held, self._waited = [], False
+        self._total += self._rows
+        self._held, self._rows, self._waited = [], 0, False
 
     def _store(self, timeout: float) -> None:
         database, inserted = self._database, False
@@ -121,21 +129,22 @@ class TableSink(Sink):
                 # A cancel may interrupt just after the commit, and `close` must not repeat it.
                 committed = inserted and not database.connection.in_transaction
                 if committed and not isinstance(error, DatasetError):
-                    self._held = []
+                    self._held, self._rows = [], 0
                 raise
 
     def _insert(self, database: Database) -> None:
         table = quote(self._table)
         if not (columns := database.columns(self._table)):
             # Columns with no type keep each value as it is given.
-            columns = list(self._held[0][0])
+            columns = list(self._held[0].names)
             database.rows(f"CREATE TABLE {table} ({', '.join(map(quote, columns))})")
-        for names, rows in groupby(self._held, itemgetter(0)):
+        for names, runs in groupby(self._held, attrgetter("names")):
             self._refuse_unknown(names, columns)
-            marks = ", ".join("?" * len(names))
-            sql = f"INSERT INTO {table} ({', '.join(map(quote, names))}) VALUES ({marks})"
+            values: list[Any] = []
+            for run in runs:
+                values += run.values
             with database.naming():
-                database.connection.executemany(sql, map(itemgetter(1), rows))
+                _insert_all(database.connection, table, names, values)
 
     def _count(self) -> None:
         if self._writer is None:
@@ -144,7 +153,7 @@ class TableSink(Sink):
             message = f"{self._place}: another process is writing as {self._writer!r}"
             raise DatasetError(message, outage=True)
         self._database.rows(WRITERS_DEFINITION)
-        row = [self._writer, self._table, self._total + len(self._held)]
+        row = [self._writer, self._table, self._total + self._rows]
         self._database.rows(f"INSERT OR REPLACE INTO {WRITERS} VALUES (?, ?, ?)", row)
 
 
@@ -189,24 +198,15 @@ def open_table(path: str, table: str, writer: str | None, timeout: float) -> Tab
     return TableSink(database, table, writer, timeout)
 
 
-def _row(record: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    return keys(record), tuple(map(_value, record.values()))
-
-
-def _value(value: Any) -> Any:
-    if type(value).__module__ == "numpy" and not value.shape and value.dtype.kind in "biufUS":
-        value = value.item()  # or SQLite would store its bytes
-    if isinstance(value, float):
-        if value != value:
-            raise ValueError("SQLite would store NaN as NULL; write None if that is meant")
-    elif isinstance(value, int):
-        if not -(1 << 63) <= value < 1 << 63:
-            raise ValueError("SQLite's integers have 64 bits")
-    elif isinstance(value, str):
-        if not value.isascii():
-            value.encode()  # a lone surrogate is refused now, rather than at the flush
-    elif isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    elif value is not None:
-        raise ValueError(f"SQLite has no {type(value).__name__}; convert it to a string or number")
-    return value
+def _insert_all(
+    connection: sqlite3.Connection, table: str, names: tuple[str, ...], values: list[Any]
+) -> None:
+    """Many rows go in each statement, so that the database is locked for less time."""
+    head = f"INSERT INTO {table} ({', '.join(map(quote, names))}) VALUES "
+    row, start = f"({', '.join('?' * len(names))})", 0
+    for count in max(STATEMENT_VALUES // len(names), 1), 1:
+        step = count * len(names)
+        if starts := range(start, len(values) - step + 1, step):
+            groups = (values[at : at + step] for at in starts)
+            connection.executemany(head + ", ".join([row] * count), groups)
+            start += len(starts) * step

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn, TypeAlias
 from urllib.parse import quote, unquote
 
 from granules import DatasetError
-from granules_plugins.datasets.text.jsonl import json_line
+from granules_plugins.datasets.write.json_text import json_line
 
 Message: TypeAlias = tuple[bytes, dict[str, str]]
 """A body and its headers."""
