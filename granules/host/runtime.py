@@ -336,10 +336,18 @@ class Runtime:
         """A topic to publish to."""
         return Stream(self._engine.runs, topic)
 
-    def executor(self) -> Executor:
-        """A `concurrent.futures.Executor` that runs functions on the nodes."""
+    def executor(
+        self, initializer: Callable[..., object] | None = None, initargs: Iterable[Any] = ()
+    ) -> Executor:
+        """A `concurrent.futures.Executor` that runs functions on the nodes.
+
+        Each node runs `initializer(*initargs)` before its first call. The script's globals that it
+        sets are there for this executor's calls.
+        """
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
         self._engine.resources.modules.enter(self._cluster.ready())
-        return self._engine.executors.make()
+        return self._engine.executors.make(initializer, tuple(initargs))
 
     def share(self, obj: T, writable: bool = False) -> T:
         """A copy that tasks can hold, whose arrays and Arrow buffers each machine keeps only once.

@@ -9,10 +9,10 @@ from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, Final, NamedTuple
 
+from granules.host.calls.executor import Executors
 from granules.host.cluster.broker import HostBroker, maker
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.cores import usable_cores
-from granules.host.cluster.executor import Executors
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
@@ -22,7 +22,6 @@ from granules.host.jobs.run import Runs
 from granules.model.errors import Cancelled
 from granules.plugin.launcher import Launcher, Place
 from granules.plugin.registry import Plugins
-from granules.wire.codec import Encoded
 from granules.wire.plan import Settings
 
 MOST_NODES: Final = 1024
@@ -69,7 +68,7 @@ class Engine:
             self.runs = Runs(self.cluster, HostBroker(self.cluster, self._broker, opened))
             self.shares, modules = Shares(self.cluster), Modules(self.cluster, self.remote)
             self.resources = Resources(self.runs, self.shares, modules, self.plugins)
-            self.executors = Executors(self.cluster, partial(_capture_call, self.resources))
+            self.executors = Executors(self.cluster, self.shares, modules)
             on_error.callback(self.cluster.close)
             self.cluster.start()
             self.cluster.ready()
@@ -106,6 +105,7 @@ class Engine:
             self.runs.broker.close()
             with cluster.lock:
                 self.shares.clear()
+                self.executors.blocks.clear()
                 for run in list(self.runs.by_id.values()):
                     run.fail(Cancelled(closed))
                     run.finish()
@@ -142,11 +142,6 @@ class Engine:
             remote=place.remote,
             broker=self._broker,
         )
-
-
-def _capture_call(resources: Resources, call: Any) -> tuple[Encoded, object]:
-    resources.modules.keep_up()
-    return resources.shares.capture(call)
 
 
 def _on_this_machine(nodes: int | Sequence[str] | None) -> list[Place]:

@@ -10,12 +10,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Final
 
+from granules.node.affinity import is_thread_bound
 from granules.node.data.bindings import survey
 from granules.node.job import NodeJob
 from granules.node.links import Links
 from granules.node.services.broker import NodeBroker
 from granules.node.services.calls import Calls
 from granules.node.services.console import Console
+from granules.node.services.errands import Errands
 from granules.node.services.modules import HostModules
 from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
@@ -63,6 +65,7 @@ class Node:
         self.console, self.broker = Console(links), NodeBroker(links)
         self.modules, self.shared = HostModules(links), SharedArrays(links)
         self.calls = Calls(links, self.jobs, self.console)
+        self.errands = Errands(links, self.console, is_thread_bound)
         self.process, self.entering = Process(self.settings), threading.Lock()
         self.chores = 0
         self.forgotten: set[int] = set()  # jobs that a chore may still be loading
@@ -99,6 +102,7 @@ class Node:
         for token in list(self.shared.tokens):
             self.shared.drop(token)
         self.links.pool.close()
+        self.errands.blocks.clear()
 
     def _on_forget(self, frame: Frame, _: Sequence[Any]) -> None:
         if (job := self.jobs.pop(frame[1], None)) is not None:

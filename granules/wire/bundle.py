@@ -1,15 +1,13 @@
 """Pickling the code of a job or of a call, in the host, as it is at that moment."""
 
-import os
-import pickle
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from granules.model.task import Task
 from granules.wire.arrays import Region
-from granules.wire.code import Collector, Describer, Pickler, Witness, token_of
-from granules.wire.script import Definitions, Script, load_call
+from granules.wire.code import Collector, Describer, Pickler, token_of
+from granules.wire.script import Definitions, Script
 from granules.wire.state import class_body, is_stateless
 
 FEW: Final = 64
@@ -98,66 +96,3 @@ def load_task(data: bytes, job: Script, stage: int) -> tuple[Any, Script, list[s
     if body:
         vars(task).update(body)
     return task, script, list(body)
-
-
-class CallPickler(Pickler):
-    """Pickles a call of the executor, which has the script's classes as they are now."""
-
-    def __init__(
-        self,
-        known: Container[type],
-        shared: Mapping[bytes, Region],
-        on_buffer: Callable[[pickle.PickleBuffer], object],
-    ) -> None:
-        super().__init__(known, shared, on_buffer)
-        self.on_buffer = on_buffer
-
-    def dumps(self, value: Any) -> bytes:
-        data, buffers, met = self._dumps(Collector, value)
-        key, pickles = None, dict[bytes, bytes]()
-        if met.classes:
-            key, pickles = _stateless_definitions(frozenset(met.classes), self.shared or {})
-            if key is None:
-                data, buffers, met = self._dumps(Describer, value)
-                pickles = dict.fromkeys(map(token_of, met.classes), pickle.dumps(None))
-        self.used = [*met.used, *met.classes]
-        if not met.classes:
-            for buffer in buffers:
-                self.on_buffer(buffer)
-            return data
-        return super().dumps(_Call(data, buffers, pickles, key))
-
-    def _dumps(
-        self, kind: type[Collector | Describer], value: Any
-    ) -> tuple[bytes, list[pickle.PickleBuffer], Pickler]:
-        buffers: list[pickle.PickleBuffer] = []
-        pickler = kind((), self.shared, buffers.append)
-        pickler.is_code = True
-        return pickler.dumps(value), buffers, pickler
-
-
-class _Call:
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __reduce__(self) -> Any:
-        return load_call, self.arguments
-
-
-_stateless: dict[frozenset[type], tuple[Witness, bytes, dict[bytes, bytes]]] = {}
-
-
-def _stateless_definitions(
-    classes: frozenset[type], shared: Mapping[bytes, Region]
-) -> tuple[bytes | None, dict[bytes, bytes]]:
-    """A key and pickles for classes that calls can share, which saves 0.5 ms for each of those."""
-    if (kept := _stateless.get(classes)) is None or not kept[0].holds():
-        met = Describer(shared=shared)
-        data = met.dumps(list(classes))
-        if not is_stateless(met.classes, met.functions):
-            return None, {}
-        if len(_stateless) >= 64:
-            _stateless.clear()
-        pickles = dict.fromkeys(map(token_of, met.classes), data)
-        kept = _stateless[classes] = Witness(met), os.urandom(12), pickles
-    return kept[1:]

@@ -72,9 +72,12 @@ SUSPECT: Final = 25  # rank: the link to it broke
 # Calls from the host, each met by an ANSWER.
 CALL: Final = 26  # ticket, job, stage, index, method, encoded arguments
 WAKE: Final = 27  # job, stage, index or None; it has no answer
-RUN: Final = 28  # ticket, an encoded function with its arguments
+RUN: Final = 28  # ticket, a pickle of packed calls, their number or None for a lone one
 RECALL: Final = 29  # tickets, receipt: give back those that have not started, then the receipt
 RETURNED: Final = 30  # ticket, in place of its answer
+KEEP: Final = 50  # a block's number and size; one buffer. It has no answer
+DROP: Final = 51  # a block's number, and any ticket by which to say whether nothing maps it
+RESULTS: Final = 52  # to the host: ticket, values, calls given back, at the end (seconds, failure)
 
 # For a broker, whose values and credit travel as DATA and CREDIT, on (sender, name).
 NOTE: Final = 31  # sender, note

@@ -12,7 +12,7 @@ import inspect
 import pickle
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, Final, NamedTuple
 from weakref import WeakValueDictionary
@@ -136,20 +136,3 @@ class ClassIn(NamedTuple):
 
     def resolve(self) -> type | None:
         return (current() or self.script).find(self.token) or self.script.find(self.token)
-
-
-_calls: dict[bytes, Script] = {}
-
-
-def load_call(data: bytes, buffers: Sequence[Any], definitions: Any, key: bytes | None) -> Any:
-    """Loads a call of the executor. Those with one `key` share classes, which hold no state."""
-    if key is None or (lender := _calls.get(key)) is None:
-        lender = Script(Definitions(definitions))
-        if key is not None:
-            if len(_calls) >= 64:
-                _calls.clear()
-            _calls[key] = lender
-    script = lender if key is None else Script(lender.definitions, lender)
-    if running.worker is not None:
-        running.worker.item.script = script
-    return script.loads(data, buffers)

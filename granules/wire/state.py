@@ -15,12 +15,14 @@ from typing import Any, Final
 from granules.kernel.schedule import Schedule
 from granules.wire.arrays import is_array
 from granules.wire.attributes import attributes
+from granules.wire.generators import reduce_global
 
 _ATOMS: Final = frozenset({bool, bytes, complex, float, int, str, range, object, type(None)})
 _FIXED: Final = (
     type, FunctionType, BuiltinFunctionType, ModuleType, Enum, PurePath, re.Pattern, Schedule,
     type(object.__setattr__),
 )  # fmt: skip
+_BY_NAME: Final = {"logging.Logger", "numpy.ufunc", "numpy._ArrayFunctionDispatcher"}
 _NOT_STATE: Final = {"_abc_impl", "_field_defaults", "schedule", "transient", "observed"}
 _GENERATED: Final = {
     f"__{name}__"
@@ -48,6 +50,15 @@ def is_constant(value: Any) -> bool:
     if kind in (tuple, frozenset):
         return all(map(is_constant, value))
     return kind in _ATOMS or issubclass(kind, _FIXED)
+
+
+def holds_nothing(value: Any) -> bool:
+    """As `is_constant`, but a built-in method, such as `seen.append`, counts as its object."""
+    if type(value) is BuiltinFunctionType:
+        return is_constant(value.__self__) or reduce_global(value.__self__) is not None
+    if type(value) in (tuple, frozenset):
+        return all(map(holds_nothing, value))
+    return is_constant(value) or f"{type(value).__module__}.{type(value).__name__}" in _BY_NAME
 
 
 def class_data(cls: type) -> dict[str, Any]:
@@ -88,12 +99,13 @@ def is_stateless(classes: Iterable[type], functions: Iterable[FunctionType]) -> 
     classes = list(classes)
     holders = {"cls", "type", "__class__", *(cls.__name__ for cls in classes)}
     for function in (one for one in functions if not _is_generated(one)):
-        data = function_data(function)
-        if _assigns(function.__code__, frozenset(holders)):
+        data = [*function_data(function).items(), *global_data(function).items()]
+        named = {name for name, value in data if isinstance(value, type | FunctionType)}
+        if _assigns(function.__code__, frozenset(holders | named)):
             return False
-        if not all(map(is_constant, [*data.values(), *global_data(function).values()])):
+        if not all(holds_nothing(value) for _, value in data):
             return False
-    return all(is_constant(value) for cls in classes for value in class_data(cls).values())
+    return all(holds_nothing(value) for cls in classes for value in class_data(cls).values())
 
 
 def class_body(task: Any, leave: Iterable[type]) -> dict[str, Any]:

@@ -140,7 +140,7 @@ def ahead(transport, marks):
     """A call that holds the only thread, and twenty that have been sent ahead, behind it."""
     with Runtime(nodes=1, threads=1, transport=transport) as rt, rt.executor() as executor:
         for _ in range(100):
-            list(executor.map(abs, range(200)))
+            wait([executor.submit(abs, n) for n in range(200)])
             if executor._lanes[1].depth > 40:
                 break
         first = executor.submit(hold, marks)

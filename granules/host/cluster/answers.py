@@ -73,3 +73,12 @@ def settle(
         future.set_exception(cause)
     else:
         future.set_result(value)
+
+
+def original(error: TaskError) -> BaseException:
+    """The function's own exception, as other executors give it, with the node's traceback."""
+    if (cause := error.__cause__) is None:
+        return error
+    for note in error.__notes__:
+        cause.add_note(note)
+    return cause

@@ -21,7 +21,6 @@ from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.transport import Segment
 from granules.wire import arrays
 from granules.wire.arrays import Place, Region
-from granules.wire.bundle import CallPickler
 from granules.wire.code import Collector, Pickler
 from granules.wire.codec import Encoded, encode
 from granules.wire.frames import SHARE, UNSHARE
@@ -106,18 +105,12 @@ class Shares:
         value: T = _Builder(data, parts).load()
         return value
 
-    def capture(
-        self, value: Any, known: Container[type] | None = None
-    ) -> tuple[Encoded, list[Any]]:
-        """Encodes a call, and gives what must stay until it has been answered.
-
-        A job's has the classes that are `known` there. Any other brings its own.
-        """
+    def capture(self, value: Any, known: Container[type]) -> tuple[Encoded, list[Any]]:
+        """Encodes a call to a job that has the `known` classes, and gives the arrays it uses."""
         picklers: list[Pickler] = []
 
         def pickler(on_buffer: Any) -> Pickler:
-            kind = CallPickler if known is None else Pickler
-            picklers.append(kind(known or (), self.regions, on_buffer))
+            picklers.append(Pickler(known, self.regions, on_buffer))
             return picklers[-1]
 
         return encode(value, pickler), [array for one in picklers for array in one.used]

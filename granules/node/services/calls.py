@@ -1,4 +1,4 @@
-"""Calls from the host: of an instance's method between its rounds, or of a plain function."""
+"""Calls from the host: of an instance's method, between its rounds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,13 +7,12 @@ from granules.kernel.state import TERMINATE
 from granules.model.errors import GranulesError
 from granules.node.instance import Instance, Scope
 from granules.node.links import Links
-from granules.node.pool import Worker
 from granules.node.services.console import Console
 from granules.node.services.process import end_if_child
 from granules.wire import frames
 from granules.wire.codec import attach, decode, encode
 from granules.wire.failure import describe
-from granules.wire.frames import ANSWER, HOST, RETURNED, Frame
+from granules.wire.frames import ANSWER, HOST, Frame
 
 
 def answer(console: Console, ticket: int, call: Callable[[], Any], *place: Any) -> None:
@@ -62,28 +61,11 @@ def invoke(function: Callable[..., Any], arguments: Any) -> Any:
     return function(*arguments[0], **arguments[1])
 
 
-class Errand:
-    """A function that the executor sent. It queues as an instance does."""
-
-    __slots__ = ("call", "console", "script", "ticket", "worker")
-
-    stage, home = -1, None
-    worker: Worker
-
-    def __init__(self, console: Console, ticket: int, call: Any) -> None:
-        self.console, self.ticket, self.call = console, ticket, call
-
-    def work(self) -> None:
-        answer(self.console, self.ticket, lambda: invoke(*decode(self.call)), "the function")
-
-
 class Calls:
     def __init__(self, links: Links, jobs: Mapping[int, Scope], console: Console) -> None:
         self.links, self.jobs, self.console = links, jobs, console
         links.on(frames.CALL, self._on_call)
         links.on(frames.WAKE, self._on_wake)
-        links.on(frames.RUN, self._on_run)
-        links.on(frames.RECALL, self._on_recall)
 
     def _on_call(self, frame: Frame, buffers: Sequence[Any]) -> None:
         _, ticket, id, stage, index, method, arguments = frame
@@ -101,16 +83,3 @@ class Calls:
             for instance in instances.values() if index is None else [instances[index]]:
                 instance.life.wake()
                 instance.review()
-
-    def _on_run(self, frame: Frame, buffers: Sequence[Any]) -> None:
-        self.links.ready.append(Errand(self.console, frame[1], attach(frame[2], buffers)))
-
-    def _on_recall(self, frame: Frame, _: Sequence[Any]) -> None:
-        """Gives back those of the functions that have not started, and then any receipt."""
-        ready, wanted = self.links.ready, set(frame[1])
-        back = [item for item in ready if type(item) is Errand and item.ticket in wanted]
-        for errand in reversed(back):  # the host puts each at the head of its queue
-            ready.remove(errand)
-            self.links.post(HOST, (RETURNED, errand.ticket))
-        if frame[2] is not None:
-            self.links.post(HOST, (RETURNED, frame[2]))

@@ -1,0 +1,437 @@
+"""A `concurrent.futures.Executor` on the nodes.
+
+Calls wait in the host, so that a free node takes the next. A round trip costs far more than a quick
+call, so a node whose calls have been quick is sent several ahead. Those are still pending: they are
+called back if one is to be cancelled, or if one turns out slow and another node falls idle.
+The batches of a `map` wait in the same queue, and are called back in the same way.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, Future
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, Final, ParamSpec, TypeVar
+
+from granules.host.calls.blocks import Blocks, Lease, dumps
+from granules.host.calls.maps import BATCH_SECONDS, Batch, Map
+from granules.host.cluster.answers import Answer, original, own, settle
+from granules.host.cluster.members import Cluster
+from granules.host.cluster.modules import Modules
+from granules.host.cluster.shared import Shares
+from granules.model.errors import GranulesError
+from granules.wire.calls import Packer
+from granules.wire.codec import attach
+from granules.wire.frames import RECALL, RESULTS, RUN, Frame
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+QUICK: Final = 0.002
+QUICK_BATCH: Final = 4 * BATCH_SECONDS
+MOST_AHEAD: Final = 64
+PATIENCE: Final = 1.0
+"""Seconds that a cancel waits to hear whether a call has started. Then it counts as running."""
+
+
+class _Call(Answer[Any]):
+    def __init__(self, cluster: Cluster, call_back: Callable[[_Call], None]) -> None:
+        super().__init__(cluster)
+        self.call_back = call_back
+        self.load: Any = None  # its pickle, its blocks, and what keeps its classes and arrays alive
+        self.lane: _Lane | None = None  # while it is out
+        self.claimed = self.unwanted = self.queued = False
+
+    def cancel(self) -> bool:
+        while not self.claimed and not self.done():
+            self.call_back(self)
+            self.cancel_here()
+        return self.cancelled()
+
+    def cancel_here(self) -> None:
+        with self.lock:
+            if self.lane is not None:
+                return
+            self.unwanted = not self.claimed  # so it is not sent, though its state is yet to change
+        super().cancel()
+
+    def send(self, lane: _Lane) -> bool:
+        """Says whether it is still wanted."""
+        with self.lock:
+            if not self.unwanted:
+                self.lane = lane
+            return not self.unwanted
+
+    def claim(self) -> bool:
+        """Makes it too late to cancel, unless it has been."""
+        if self.claimed:
+            return not self.cancelled()
+        with self.lock:
+            self.claimed = True
+            return self.set_running_or_notify_cancel()
+
+
+class _Lane:
+    """What is out on one node. The first calls have its `slots`, and the others are ahead."""
+
+    def __init__(self, rank: int, slots: int) -> None:
+        self.rank = rank
+        self.slots = self.depth = slots
+        self.out: dict[int, _Call | Batch] = {}
+        self.ahead: dict[int, _Call | Batch] = {}
+        self.moved = monotonic()
+
+    def started(self, ticket: int) -> None:
+        if isinstance(call := self.ahead.pop(ticket), _Call):
+            call.claim()
+
+
+class Executors:
+    """Makes a runtime's executors, and knows those that have calls to finish."""
+
+    def __init__(self, cluster: Cluster, shares: Shares, modules: Modules) -> None:
+        self.cluster, self.shares, self.modules = cluster, shares, modules
+        self.blocks = Blocks(cluster)
+        self.busy: dict[NodeExecutor, int] = {}  # with its calls and batches that are not settled
+        self.batches: dict[int, tuple[NodeExecutor, Batch]] = {}  # those that are out, by ticket
+        cluster.handlers[RESULTS] = self._on_results
+
+    def make(self, initializer: Callable[..., object] | None, initargs: Sequence[Any]) -> Executor:
+        return NodeExecutor(self, initializer, initargs)
+
+    def _on_results(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
+        _, ticket, values, spare, end = frame
+        executor, batch = self.batches[ticket]
+        if buffers:
+            values[-1] = attach(values[-1], own(buffers))
+        batch.give(values, end and end[1])
+        if end is not None:
+            batch.map.took(batch.answered, end[0])
+            self.cluster.answer(ticket, end[0], None)
+        elif spare:
+            executor.take_back(batch, spare)
+
+    def wait(self) -> None:
+        """Returns when no call is left, nor a callback that could submit one."""
+        while True:
+            with self.cluster.lock:
+                self.cluster.lock.wait_for(lambda: not self.busy)
+            self.cluster.join_callbacks()
+            if not self.busy:
+                return
+
+    def warn_of_unfinished(self) -> None:
+        with self.cluster.lock:
+            count = sum(executor.unanswered() for executor in self.busy)
+        if count:
+            message = "the Runtime was closed before %d of its executors' calls had finished"
+            logging.getLogger("granules").warning(message, count)
+
+
+class NodeExecutor(Executor):
+    def __init__(
+        self,
+        executors: Executors,
+        initializer: Callable[..., object] | None,
+        initargs: Sequence[Any],
+    ) -> None:
+        self._executors, self._cluster, self._busy = executors, executors.cluster, executors.busy
+        self._queue: deque[_Call | Batch] = deque()
+        self._lanes: dict[int, _Lane] = {}
+        self._shut = self._cancelling = self._recalling = False
+        self._recalls = 0  # that a cancel waits for
+        self._modules: dict[int, str] | None = None if initializer is None else {}
+        self._setup: Lease | None = None
+        if initializer is not None:
+            packer = self._initial = self._packer()
+            packed = packer.pack((initializer, initargs))
+            self._setup = executors.blocks.keep_apart((packer.definitions, packed))
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        cluster = self._cluster
+        cluster.check()
+        self._check_open()
+        call = _Call(cluster, self._call_back)
+        packer = self._packer()
+        packer.stateless = False  # a lone call has no use for knowing
+        try:
+            packed = packer.pack((fn, [args, kwargs] if kwargs else args))
+        except GranulesError as error:
+            call.set_exception(error)
+            return call
+        call.load = *dumps((self._setup, packer.definitions, packed)), packer
+        self._enqueue(call)
+        return call
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        **options: Any,
+    ) -> Iterator[T]:
+        """Without a `chunksize`, calls travel in batches that take a few milliseconds."""
+        if chunksize is not None and chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        if options:  # Python 3.14's `buffersize`, which draws an argument for each result
+            return super().map(fn, *iterables, timeout=timeout, **options)
+        deadline = inf if timeout is None else monotonic() + timeout
+        self._cluster.check()
+        self._check_open()
+        calls = Map(self._packer(), self._setup, chunksize)
+        cancel = partial(self._cancel_map, calls)
+        try:
+            calls.feed(fn, iterables, self._enqueue)
+        except BaseException:  # nobody will have the results, so nobody else could cancel them
+            cancel()
+            raise
+        return calls.read(self._cluster, deadline, cancel)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        cluster = self._cluster
+        cluster.check()
+        with cluster.lock:
+            self._shut, self._setup = True, None
+        if cancel_futures:
+            cluster.shield.run(self._cancel_all)
+        if wait:
+            cluster.check_may_wait()
+            with cluster.lock:
+                cluster.lock.wait_for(lambda: self not in self._busy)
+            cluster.join_callbacks()
+
+    def unanswered(self) -> int:
+        out = (call for lane in self._lanes.values() for call in lane.out.values())
+        return sum(
+            not one.unwanted
+            if isinstance(one, _Call)
+            else (len(one.rows) - one.answered) * (not one.map.unwanted)
+            for one in (*self._queue, *out)
+        )
+
+    def take_back(self, batch: Batch, count: int) -> None:
+        """A node has given back the last calls of a batch, as one before them is slow."""
+        batch.map.size = 1
+        self._busy[self] += 1
+        self._queue.appendleft(batch.split_off(count))
+        self._dispatch()
+
+    def _packer(self) -> Packer:
+        executors = self._executors
+        executors.modules.keep_up()
+        return Packer(executors.shares.regions, executors.blocks.keep, self._modules)
+
+    def _enqueue(self, work: _Call | Batch) -> None:
+        with self._cluster.lock:
+            self._check_open()
+            if isinstance(work, Batch) and work.queued:
+                return
+            if not self._queue:  # else it waits behind those, for the room that an answer makes
+                self._cluster.soon(self._dispatch)
+            self._busy[self] = self._busy.get(self, 0) + 1  # no interrupt comes between these
+            work.queued = True
+            self._queue.append(work)
+
+    def _cancel_map(self, calls: Map) -> None:
+        """A finalizer may call it."""
+
+        def recall() -> None:
+            with self._cluster.lock:
+                calls.results.clear()
+                self._recall_batches()
+                self._dispatch()
+
+        calls.unwanted = True
+        self._cluster.later(recall)
+
+    def _recall_batches(self) -> None:
+        """Asks for those that are ahead and no longer wanted."""
+        for rank, lane in self._lanes.items():
+            ahead = ((n, one) for n, one in lane.ahead.items() if isinstance(one, Batch))
+            if tickets := [n for n, one in ahead if one.map.unwanted or self._cancelling]:
+                self._cluster.send(rank, (RECALL, tickets, None))
+
+    def _check_open(self) -> None:
+        if self._shut or self._cluster.closed:
+            raise RuntimeError("cannot submit to an executor that has been shut down")
+
+    def _cancel_all(self) -> None:
+        def begin() -> list[_Call]:
+            self._cancelling = True
+            ahead = [call for lane in self._lanes.values() for call in lane.ahead.values()]
+            self._recall_batches()
+            return [call for call in (*ahead, *self._queue) if isinstance(call, _Call)]
+
+        for call in self._cluster.do(begin):
+            call.cancel()
+        self._cluster.do(self._dispatch)
+
+    def _call_back(self, call: _Call) -> None:
+        """Brings a call that is ahead back to the host, or finds that it has started."""
+        cluster = self._cluster
+
+        def recall() -> None:
+            if (lane := call.lane) is None or call.claimed:
+                return
+            asked, heard = dict(lane.ahead), list[object]()
+
+            def answered(*_: object) -> None:
+                heard.append(True)
+                for ticket in asked.keys() & lane.ahead.keys():
+                    lane.started(ticket)
+                cluster.lock.notify_all()
+
+            # Its neighbours come too, as they are most often cancelled next.
+            cluster.expect(lane.rank, answered, receipt := next(cluster.tickets))
+            cluster.send(lane.rank, (RECALL, list(asked), receipt))
+            self._recalls += 1
+            if not cluster.is_current():
+                cluster.lock.wait_for(lambda: heard, PATIENCE)
+            cluster.answer(receipt, None, None)
+            self._recalls -= 1
+            call.unwanted = not call.claimed
+            self._dispatch()
+
+        if call.lane is not None or cluster.acts:
+            cluster.do(recall)
+
+    def _dispatch(self) -> None:
+        cluster, queue = self._cluster, self._queue
+        while queue:
+            head = queue[0]
+            if self._is_unwanted(head):
+                self._refuse(queue.popleft(), None)
+            elif cluster.closed or all(isinstance(node, GranulesError) for node in cluster.nodes):
+                error = GranulesError("the Runtime was closed, or has no node left")
+                self._refuse(queue.popleft(), error)
+            elif self._recalls or (lane := self._freest()) is None:
+                cluster.waiters.add(self._dispatch)  # a node may be replaced
+                return
+            elif isinstance(head, Batch):
+                self._send_batch(lane, head)
+            elif head.send(lane):
+                queue.popleft()
+                self._send(lane, next(cluster.tickets), head, *head.load[:2])
+        cluster.waiters.discard(self._dispatch)
+
+    def _is_unwanted(self, work: _Call | Batch) -> bool:
+        if isinstance(work, Batch):
+            return work.map.unwanted or self._cancelling
+        return work.unwanted or (self._cancelling and not work.claimed)
+
+    def _refuse(self, work: _Call | Batch, error: GranulesError | None) -> None:
+        """Ends what will not be sent. With no error, it is cancelled."""
+        if isinstance(work, Batch):
+            work.queued = False
+            work.split(len(work.rows)).give([], error or CancelledError())
+            self._count_off()
+        elif error is None:
+            self._cluster.later(partial(self._drop, work))
+        else:
+            self._cluster.later(partial(self._settle, work, None, error))
+
+    def _send_batch(self, lane: _Lane, head: Batch) -> None:
+        """Sends the first calls of the batch at the head of the queue."""
+        batch = head.split(head.map.next_size())
+        head.queued = False  # first, as `Map.feed` adds rows without the lock
+        if head.rows:
+            head.queued = True
+            self._busy[self] += 1
+        else:
+            self._queue.popleft()
+        if not batch.rows:  # they were taken before `Map.feed` could queue them
+            self._count_off()
+            return
+        ticket = next(self._cluster.tickets)
+        self._executors.batches[ticket] = self, batch
+        self._send(lane, ticket, batch, *batch.map.dumps(batch))
+
+    def _send(
+        self, lane: _Lane, ticket: int, work: _Call | Batch, data: bytes, blocks: list[Lease]
+    ) -> None:
+        cluster = self._cluster
+        if not lane.out:
+            lane.moved = monotonic()
+        cluster.expect(lane.rank, partial(self._answered, lane, ticket), ticket)
+        lane.out[ticket] = lane.ahead[ticket] = work
+        if len(lane.out) <= lane.slots:
+            lane.started(ticket)
+        self._executors.blocks.send(lane.rank, blocks)
+        size = len(work.rows) if isinstance(work, Batch) else None
+        cluster.send(lane.rank, (RUN, ticket, data, size))
+
+    def _freest(self) -> _Lane | None:
+        best, least = None, MOST_AHEAD + 2.0
+        for rank, peer in self._cluster.peers.items():
+            if peer.address and not peer.dying:
+                if (lane := self._lanes.get(rank)) is None:
+                    lane = self._lanes[rank] = _Lane(rank, peer.settings.threads)
+                if len(lane.out) < lane.depth and (load := len(lane.out) / lane.slots) < least:
+                    best, least = lane, load
+        return best
+
+    def _answered(self, lane: _Lane, ticket: int, result: Any, error: Any) -> None:
+        call, now = lane.out.pop(ticket), monotonic()
+        lane.ahead.pop(ticket, None)
+        self._executors.batches.pop(ticket, None)
+        if result is NotImplemented:  # called back
+            if isinstance(call, _Call):
+                call.lane = None
+            self._queue.appendleft(call)
+            lane.depth = lane.slots
+        else:
+            if isinstance(call, Batch):
+                self._end_batch(call, error)
+                quick = error is None and result < QUICK_BATCH
+                lane.depth = 2 * lane.slots if quick else lane.slots
+            else:
+                call.claim()
+                self._cluster.later(partial(self._settle, call, result, error))
+                quick = now - lane.moved < QUICK
+                lane.depth = min(lane.depth + 1, MOST_AHEAD + lane.slots) if quick else lane.slots
+            lane.moved = now
+            if lane.ahead and len(lane.out) - len(lane.ahead) < lane.slots:
+                lane.started(next(iter(lane.ahead)))
+        self._dispatch()
+        if len(lane.out) < lane.slots and not self._recalling and not self._cluster.closed:
+            self._recalling = True
+            self._cluster.at(now + QUICK, self._recall)
+
+    def _end_batch(self, batch: Batch, error: GranulesError | None) -> None:
+        """The calls after one that raised wait their turn again."""
+        if error is not None:
+            batch.give([], error)
+        elif left := len(batch.rows) - batch.answered:
+            self._queue.appendleft(batch.split_off(left))
+            return
+        self._count_off()
+
+    def _recall(self) -> None:
+        self._recalling = False
+        if all(len(lane.out) >= lane.slots for lane in self._lanes.values()):
+            return
+        for rank, lane in self._lanes.items():
+            if lane.ahead:
+                self._cluster.send(rank, (RECALL, list(lane.ahead), None))
+
+    def _drop(self, call: _Call) -> None:
+        call.cancel_here()
+        self._settle(call, None, GranulesError("the call was cancelled"))
+
+    def _settle(self, call: _Call, result: Any, error: Any) -> None:
+        if call.claim():
+            settle(call, result, error, original)
+        call.load = None
+        with self._cluster.lock:
+            self._count_off()
+
+    def _count_off(self) -> None:
+        self._busy[self] -= 1
+        if not self._busy[self]:
+            del self._busy[self]
+            self._cluster.lock.notify_all()
