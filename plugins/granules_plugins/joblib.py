@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections import Counter, deque
@@ -16,7 +17,7 @@ try:
     from joblib import ParallelBackendBase, register_parallel_backend
     from joblib.parallel import AutoBatchingMixin, FallbackToBackend, SequentialBackend
 except ImportError as error:
-    raise GranulesError('the joblib backend needs joblib: pip install "granules[joblib]"') from error
+    raise GranulesError('this backend needs joblib: pip install "granules[joblib]"') from error
 
 
 class _Runtimes:
@@ -46,7 +47,12 @@ class _Runtimes:
             self.users[size] -= 1
             unwanted = self.by_size.pop(size) if busy and not self.users[size] else None
         if unwanted is not None:
-            unwanted.close()
+            log = logging.getLogger("granules")
+            log.addFilter(quiet := lambda record: "closed before" not in str(record.msg))
+            try:  # with no warning of the calls that it ends
+                unwanted.close()
+            finally:
+                log.removeFilter(quiet)
 
 
 _own = _Runtimes()

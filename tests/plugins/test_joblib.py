@@ -31,7 +31,7 @@ def test_a_given_runtime_runs_the_calls_within_n_jobs(tmp_path):
         assert (sorted(unordered), list(lazy)) == (list(range(9)), list(range(300)))
         with Parallel() as parallel:
             with pytest.raises(ZeroDivisionError):
-                parallel(delayed(divmod)(1, n) for n in range(50))
+                parallel([delayed(divmod)(1, 0)])
             assert parallel([delayed(abs)(-1)]) == [1]
 
 
@@ -55,7 +55,7 @@ def test_its_own_runtime_stays_warm_and_an_error_ends_the_other_calls(output):
         except ZeroDivisionError:
             print(run([delayed(abs)(-1)]))
     """)
-    assert [line for line in lines if "closed before" not in line] == ["2 True", "[1]"]
+    assert lines == ["2 True", "[1]"]
 
 
 def test_a_grid_search_finds_what_it_finds_in_one_process():

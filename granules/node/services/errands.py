@@ -49,7 +49,9 @@ class Block:
 
 
 class Errands:
-    def __init__(self, links: Links, console: Console, is_thread_bound: Callable[[object, object], bool]) -> None:
+    def __init__(
+        self, links: Links, console: Console, is_thread_bound: Callable[[object, object], bool]
+    ) -> None:
         self.links, self.console, self.is_thread_bound = links, console, is_thread_bound
         self.blocks: dict[int, Block] = {}
         links.on(frames.RUN, self._on_run)
@@ -72,7 +74,9 @@ class Errands:
             outcome = block.outcome or getattr(block.by_thread, "outcome", None)
             if outcome is None:
                 outcome = self._initialize(block)
-                if isinstance(outcome, Initialized) and self.is_thread_bound(outcome.values(), None):
+                if isinstance(outcome, Initialized) and self.is_thread_bound(
+                    outcome.values(), None
+                ):
                     block.by_thread.outcome = outcome
                 else:
                     block.outcome = outcome
