@@ -1,18 +1,24 @@
 """The `csv` dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime
 from functools import partial
+from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Partition, Sink
+from granules.plugin import Partition, Reader, Sink
 from granules_plugins.datasets.csv.cells import unguard
-from granules_plugins.datasets.csv.layout import Options, find_layout
-from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows, row_starts
-from granules_plugins.datasets.lines.blocks import UNDECODED, Excerpt
+from granules_plugins.datasets.csv.cuts import likely_row_starts, row_start
+from granules_plugins.datasets.csv.layout import Layout, Options, find_layout
+from granules_plugins.datasets.csv.reader import RowReader, dialect_of
+from granules_plugins.datasets.lines.blocks import Excerpt, TextFile
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, split, targets
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
-from granules_plugins.datasets.text.base import LineDataset
+from granules_plugins.datasets.tables.dates import day_comes_first
+from granules_plugins.datasets.tables.shape import OPTIONS, Shape, check_alike
+from granules_plugins.datasets.text.tables import TableDataset
 
 _OPTIONS = [
     "columns",
@@ -23,11 +29,12 @@ _OPTIONS = [
     "on_malformed",
     "quoting",
     "skip",
+    *OPTIONS,
 ]
 
 
-class CsvDataset(LineDataset):
-    """Delimited files. A record is a dict of strings, keyed by its file's header."""
+class CsvDataset(TableDataset):
+    """Delimited files. A record is a dict, keyed by its file's header."""
 
     def __init__(
         self,
@@ -40,6 +47,11 @@ class CsvDataset(LineDataset):
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
+        batch: str = "list",
+        types: Mapping[str, type] | None = None,
+        source: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
         **unknown: object,
     ) -> None:
         refuse_unknown("csv", unknown, _OPTIONS)
@@ -56,28 +68,123 @@ class CsvDataset(LineDataset):
                 raise DatasetError(f"{name} must be True or False, not {value!r}")
         if header is False and columns is None:
             raise DatasetError("header=False needs columns=[...], to name the columns")
-        super().__init__("csv", paths, encoding, on_malformed, follow)
-        self._options = Options(delimiter, skip, _names(columns), header, quoting)
+        shape = Shape(
+            "csv",
+            batch=batch,
+            types=types,
+            source=source,
+            columns=columns,
+            decimal=decimal,
+            date_format=date_format,
+        )
+        super().__init__("csv", paths, encoding, on_malformed, follow, shape)
+        self._options = Options(delimiter, skip, shape.columns, header, quoting)
         self.telling_lines = 1 if columns else 2
+        self._row_starts: dict[Any, list[int]] = {}  # those found so far, by file and version
 
     def spans(self, instances: int) -> list[Partition]:
         partitions: list[Partition] = []
+        first = None
         for file, offsets in targets(self.paths.files(), instances):
-            text = self.text(file.path)
-            layout = find_layout(text, self._options)
-            whole = Span(text, layout.start, None, layout.plain())
-            partitions += split(whole, file, offsets, partial(row_starts, whole, layout.dialect))
+            whole = self.whole(file.path)
+            self._check_alike(whole, first := first or self.judge([whole]))
+            dialect = dialect_of(whole.layout, self._options.quoting)
+            cutter = partial(likely_row_starts, whole.file, dialect, whole.start)
+            whole.layout["top"] = whole.start
+            partitions += split(whole, file, offsets, cutter)
         return partitions
 
+    def whole(self, path: str) -> Span:
+        file = self.text(path)
+        return self._span(file, self._layout(file))
+
     def first_span(self, top: Excerpt) -> Span | None:
-        layout = find_layout(top, self._options)
+        layout = self._layout(top)
         below = top.data[layout.start :]
         if not layout.names or not (self._options.columns or below.strip(b",;| \t\r\n")):
             return None  # until a row is below it, a header may yet prove to be a title
-        return Span(top, layout.start, None, layout.plain())
+        return self._span(top, layout)
 
-    def reader(self, span: Span, cursor: int | None) -> SpanReader:
-        return RowReader(span, cursor, self._options.quoting)
+    def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
+        detail = partition.detail
+        if not self.follow and (top := detail["layout"].get("top")) is not None:
+            known = self._row_starts.setdefault((detail["path"], partition.version), [top])
+            known += [] if cursor is None else [cursor]
+            ends = {
+                side: self._settle(detail, known, line)
+                for side in ("start", "end")
+                if (line := detail[side]) and (cursor is None or side == "end")
+            }
+            partition = partition._replace(detail=detail | ends)
+        return super().open(partition, cursor, notify)
+
+    def _settle(self, detail: dict[str, Any], known: list[int], line: int) -> int:
+        """The row at which a partition starts or ends, of the line at which it was cut."""
+        if line not in known:
+            file, nearest = self.text(detail["path"]), max(at for at in known if at < line)
+            dialect = dialect_of(detail["layout"], self._options.quoting)
+            known.append(line := row_start(file, dialect, nearest, line))
+        return line
+
+    def judge(self, spans: Iterable[Span]) -> Any:
+        """The first file that has a header, and the names to give."""
+        found = ((span.file.path, span.layout["names"]) for span in spans)
+        return next(((path, self.shape.columns or names) for path, names in found if names), None)
+
+    def make_schema(self, columns: Any) -> Any:
+        return self.shape.schema(columns[1])
+
+    def dict_reader(self, span: Span, cursor: int | None) -> SpanReader:
+        return RowReader(span, cursor, self._options.quoting, self.shape)
+
+    def parser(self, span: Span, schema: Any) -> Callable[[bytes], tuple[Any, int] | None]:
+        from granules_plugins.datasets.csv.arrow import CsvParser
+
+        self._check_alike(span, self.columns)
+        span.file.delimiters = span.layout["delimiter"]
+        return CsvParser(span, self._options.quoting, self.shape, schema)
+
+    def _check_alike(self, span: Span, first: Any) -> None:
+        if self.shape.arrow and span.layout["names"] and not self.shape.columns:
+            check_alike(span.file.path, span.layout["names"], *first)
+
+    def _layout(self, file: TextFile) -> Layout:
+        """`columns` picks among those of a header that has them, and otherwise names them all."""
+        options, failure = self._options, None
+        if not options.columns or options.header is False:
+            return find_layout(file, options)
+        wanted, unnamed = set(options.columns), options._replace(columns=None)
+        try:
+            named = find_layout(file, options)
+        except DatasetError as error:  # what is above the header may have misled it
+            failure = error
+        else:
+            if named.rows and not options.header and wanted <= _cells(named.rows[0].cells):
+                return find_layout(file, unnamed._replace(header=True))
+            if options.header and all(len(row.cells) <= len(wanted) for row in named.rows):
+                return named
+        with suppress(DatasetError):
+            headed = find_layout(file, unnamed)
+            # With some of the names in a wider header, the others are mistyped.
+            if wanted <= set(headed.names) or (
+                wanted & set(headed.names) and len(headed.names) > len(wanted)
+            ):
+                return headed
+        if failure:
+            raise failure
+        return named
+
+    def _span(self, file: TextFile, layout: Layout) -> Span:
+        plain, types = layout.plain(), self.shape.types
+        if layout.names:
+            self.shape.pick(file.name, layout.names)
+        if types:
+            kinds = list(enumerate(map(types.get, layout.names)))
+            dated = [at for at, kind in kinds if kind in (date, datetime)]
+            dates = (cell for row in layout.rows for at in dated for cell in row.cells[at : at + 1])
+            plain["day_first"] = day_comes_first(dates)
+            plain["decimal"] = layout.decimal([at for at, kind in kinds if kind in (int, float)])
+        return Span(file, layout.start, None, plain)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.csv.sink import CsvSink
@@ -85,71 +192,5 @@ class CsvDataset(LineDataset):
         return CsvSink(self.output(index), writer, self._options)
 
 
-class RowReader(SpanReader):
-    def __init__(self, span: Span, cursor: int | None, quoting: bool | None) -> None:
-        super().__init__(span, cursor)
-        self._file = span.file
-        self._names: tuple[str, ...] = span.layout["names"]
-        dialect = Dialect(span.layout["delimiter"], span.layout["padded"], quoting=quoting)
-        self._rows = Rows(span.file, dialect, self.cursor, span.end)
-
-    def step(self, limit: int) -> list[dict[str, str]]:
-        rows, names, width, file = self._rows, self._names, len(self._names), self._file
-        reader = rows.reader
-        records: list[dict[str, str]] = []
-        lines = reader.line_num
-        stop = rows.unparsed = 0
-        try:
-            for row in reader:
-                if file.damaged and UNDECODED.search("".join(row)):
-                    self._refuse(lines, f"not {file.encoding} text")
-                elif (len(row) == width > 0 and row[0].strip()) or self._is_record(row, lines):
-                    if rows.guarded:
-                        row = list(map(unguard, row))
-                    records.append(dict(zip(names, row)))  # noqa: B905 (a keyword slows the call)
-                lines += 1
-                if lines != reader.line_num:
-                    rows.check_joined(row, lines - 1)
-                    lines = reader.line_num
-                stop = stop or rows.fed
-                if lines >= stop or len(records) == limit:
-                    self.more = not rows.ended
-                    break
-            else:
-                self.more = False
-        except ParseError as error:
-            if not rows.unfinished(error):
-                raise rows.explain(error, lines) from None
-            self.cursor, self.more = rows.place_after(lines), False
-            return records
-        self.cursor = rows.place
-        return records
-
-    def _is_record(self, row: list[str], lines: int) -> bool:
-        """Judges a row of the wrong width, or whose first cell is blank."""
-        width = len(self._names)
-        if not width or self._rows.is_empty(row):
-            return False
-        if len(row) >= width and not "".join(row[width:]).strip():
-            return True
-        self._refuse(
-            lines, f"the row has {len(row)} cell{'s' * (len(row) != 1)} instead of {width}"
-        )
-        return False
-
-    def _refuse(self, lines: int, cause: str) -> None:
-        file = self._file
-        self.malformed(lambda: file.error(self._rows.line_number(lines), cause), file.lenient)
-
-    def close(self) -> None:
-        self._rows.close()
-        super().close()
-
-
-def _names(columns: Sequence[str] | None) -> tuple[str, ...] | None:
-    if columns is None:
-        return None
-    names = tuple(columns) if isinstance(columns, list | tuple) else ()
-    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
-        raise DatasetError(f"columns must be a list of different names, not {columns!r}")
-    return names
+def _cells(row: Sequence[str]) -> set[str]:
+    return set(map(unguard, row))

@@ -107,12 +107,15 @@ def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None
         if rows and options.header is not False:
             headed = options.header or tuple(map(unguard, rows[0].cells)) == options.columns
             start = rows[0].end if headed else start
-        return Layout(options.columns or (), dialect, start)
+        return Layout(
+            options.columns or (), dialect, start, rows=[r for r in rows if r.end > start]
+        )
     if not (options.delimiter or options.header) and all(row.width == 1 for row in rows):
         _check_lone_column(file, start, lines)
     header = rows[0] if options.header else headers.sure_header(file, rows)
     headers.check_names(file, header)
-    return Layout(tuple(map(unguard, header.cells)), dialect, header.end, header)
+    data = [row for row in rows if row.line > header.line]
+    return Layout(tuple(map(unguard, header.cells)), dialect, header.end, header, rows=data)
 
 
 def _table_of_numbers(file: TextFile, start: int, options: Options, numbers: Numbers) -> Layout:

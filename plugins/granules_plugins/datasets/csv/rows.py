@@ -2,8 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec, module_from_spec
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 from granules import DatasetError
 from granules_plugins.datasets.csv.cells import MAYBE_GUARDED
 from granules_plugins.datasets.lines.blocks import MOST_DELIMITERS, Block, TextFile
-from granules_plugins.datasets.lines.partitions import Span, line_starts
 
 LONGEST_CELL = 64 << 20
 _PLAIN_QUOTES = "; if quotes are plain text in this file, pass quoting=False"
@@ -46,6 +44,27 @@ class Dialect(NamedTuple):
     quoting: bool | None = None
     """Whether quotes enclose cells. None: they do, unless that would join rows that look whole."""
 
+    @property
+    def may_join_rows(self) -> bool:
+        """Files with tabs or pipes often have no quoting, and then two stray quotes join rows."""
+        return not self.quoting and self.delimiter in "\t|"
+
+
+def parse(lines: Iterable[str], dialect: Dialect) -> Any:
+    """A `csv.reader`, which raises `ParseError`."""
+    return _parser.reader(
+        lines,
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.padded,
+        quoting=_parser.QUOTE_NONE if dialect.quoting is False else _parser.QUOTE_MINIMAL,
+        strict=True,
+    )
+
+
+def within_limits(size: int) -> bool:
+    """Whether text of that length is sure to have no cell or row that is too long."""
+    return size <= min(_parser.field_size_limit(), MOST_DELIMITERS)
+
 
 class Rows:
     """Parses from a place onward. Iterate over `reader`, which raises `ParseError`.
@@ -53,7 +72,15 @@ class Rows:
     Set `unparsed` to 0 after a row, at least once in each block: that keeps a row within its limit.
     """
 
-    def __init__(self, file: TextFile, dialect: Dialect, start: int, end: int | None) -> None:
+    def __init__(
+        self,
+        file: TextFile,
+        dialect: Dialect,
+        start: int,
+        end: int | None,
+        blocks: Iterator[Block] | None = None,
+    ) -> None:
+        """`blocks` are those from `start` on, if the caller has begun to read them."""
         self.file, file.delimiters = file, file.delimiters or dialect.delimiter
         self.fed = 0
         """The lines up to the end of the block that is being parsed."""
@@ -69,13 +96,8 @@ class Rows:
         self._blocks = file.blocks(start, end)
         self._block: Block | None = None
         self._lines: list[str] = []
-        self.reader = _parser.reader(
-            chain.from_iterable(map(self._feed, self._blocks)),
-            delimiter=dialect.delimiter,
-            skipinitialspace=dialect.padded,
-            quoting=_parser.QUOTE_NONE if dialect.quoting is False else _parser.QUOTE_MINIMAL,
-            strict=True,
-        )
+        lines = chain.from_iterable(map(self._feed, blocks or self._blocks))
+        self.reader = parse(lines, dialect)
 
     def _feed(self, block: Block) -> list[str]:
         self._delimiters *= self.unparsed > 0
@@ -106,10 +128,6 @@ class Rows:
         return self._block.offset_after(len(self._lines) - left) if left else self._block.end
 
     @property
-    def block_end(self) -> int:
-        return self._block.end if self._block else self._start
-
-    @property
     def ended(self) -> bool:
         return self._block is not None and self._block.last and self.fed == self.reader.line_num
 
@@ -120,12 +138,9 @@ class Rows:
         return '"' not in self._lines[self.reader.line_num - self.fed - 1]
 
     def check_joined(self, row: list[str], lines: int) -> None:
-        """Checks a row of several lines, which follows the first `lines`.
-
-        Files with tabs or pipes often have no quoting, and then two stray quotes join whole rows.
-        """
+        """Checks a row of several lines, which follows the first `lines`."""
         delimiter = self._dialect.delimiter
-        if self._dialect.quoting or delimiter not in "\t|" or len(row) < 2:
+        if not self._dialect.may_join_rows or len(row) < 2:
             return
         parts = re.split("[\r\n]+", delimiter.join(row))
         if any(part.count(delimiter) != len(row) - 1 for part in parts):
@@ -172,39 +187,3 @@ class Rows:
 
     def close(self) -> None:
         self._blocks.close()
-
-
-def row_starts(whole: Span, dialect: Dialect, offsets: Sequence[int]) -> Iterator[int]:
-    """A `Cutter` that finds where rows start.
-
-    Only parsing from the top tells whether a line end lies inside quotes: counting quotes is
-    misled by one in a bare cell, as in `5" disk`. Rows with no quotes at all need no parsing.
-    """
-    with closing(whole.file.chunks(whole.start)) as chunks:
-        quoted = dialect.quoting is not False and any(b'"' in chunk for chunk in chunks)
-    if not quoted:
-        yield from line_starts(whole.file, offsets)
-        return
-    with closing(Rows(whole.file, dialect, whole.start, None)) as rows:
-        reader, place = rows.reader, whole.start
-        try:
-            for offset in offsets:
-                if offset <= place:
-                    continue
-                while rows.block_end < offset or (place := rows.place) < offset:
-                    if next(reader, None) is None:
-                        return
-                    rows.unparsed = 0
-                    if rows.block_end < offset:
-                        _finish_block(reader, rows.fed)
-                        rows.unparsed = 0
-                yield place
-        except ParseError:
-            return  # the reader of the last partition meets it too, and names its row
-
-
-def _finish_block(reader: Any, lines: int) -> None:
-    if reader.line_num < lines:
-        for _ in reader:
-            if reader.line_num >= lines:
-                return

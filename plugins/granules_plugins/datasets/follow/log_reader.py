@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +28,8 @@ class Format(Protocol):
     def first_span(self, top: Excerpt) -> Span | None: ...
 
     def reader(self, span: Span, cursor: int | None) -> SpanReader: ...
+
+    def join(self, batches: Sequence[Any]) -> Any: ...
 
 
 class _Piece(NamedTuple):
@@ -68,21 +70,22 @@ class LogReader(Reader):
     def read(self, limit: int | None) -> Batch:
         if self._failure:
             raise self._failure.with_traceback(None)
-        records: list[Any] = []
+        batches, count = [], 0
         try:
             scanned = not self._todo
             if scanned and (wait := self._pace.run(self._scan)) < inf:
                 self._watch.again(wait)
-                return Batch([], self._tracker.cursor(), False)
-            while self._todo and len(records) < (1 if limit is None else limit):
+                return Batch(self._dataset.join([]), self._tracker.cursor(), False)
+            while self._todo and count < (1 if limit is None else limit):
                 if self._piece or self._fetch():
-                    records += self._parse(None if limit is None else limit - len(records))
+                    batches.append(self._parse(None if limit is None else limit - count))
+                    count += len(batches[-1])
         except DatasetError as error:
             self._failure = error
             raise
         # News that came while an earlier scan's files were being read calls for another scan.
         more = bool(self._todo) or (self._news and not scanned) or self._tracker.again == 0
-        return Batch(records, self._tracker.cursor(), more)
+        return Batch(self._dataset.join(batches), self._tracker.cursor(), more)
 
     def close(self) -> None:
         self._watch.close()
@@ -180,7 +183,7 @@ class LogReader(Reader):
         log.layout = self._layout
         return Span(lines, lines.start + span.start, None, log.layout)
 
-    def _parse(self, limit: int | None) -> list[Any]:
+    def _parse(self, limit: int | None) -> Any:
         assert self._piece
         log, reader, top, data, start, last = self._piece
         records, offset, more = reader.read(limit)
@@ -195,7 +198,7 @@ class LogReader(Reader):
             log.unended = last and end < len(data)
             self._piece = None
             self._pass_on(log, last, stuck)
-        return list(records)
+        return records
 
     def _pass_on(self, log: Log, last: bool, stuck: bool) -> None:
         """Goes to the next file, the next excerpt or, if no record fitted, a longer excerpt."""

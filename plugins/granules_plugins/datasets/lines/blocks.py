@@ -16,6 +16,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import TypeAlias
 
 from granules import DatasetError
 from granules_plugins.datasets.paths import compressed, opened
@@ -46,7 +47,9 @@ _WIDE_TEXT = {  # how text starts in the encodings that are full of NULs
     "utf-16-le": rb"([^\0]\0){4}",
     "utf-16-be": rb"(\0[^\0]){4}",
 }
-_LINE_END = re.compile(rb"\r\n?|\n")
+LINE_END = re.compile(rb"\r\n?|\n")
+
+RawBlocks: TypeAlias = Generator[tuple[int, bytes, bool], None, None]
 
 
 class Block:
@@ -57,7 +60,7 @@ class Block:
         self.end = start + len(data)
         self.text = text
         self.last = last
-        self._data = data
+        self.data = data
 
     def lines(self) -> list[str]:
         """The lines without their ends."""
@@ -77,7 +80,7 @@ class Block:
     @cached_property
     def _offsets(self) -> list[int]:
         # Unlike str.splitlines, bytes.splitlines knows CR, LF and CRLF only.
-        return list(accumulate(map(len, self._data.splitlines(True)), initial=self.start))
+        return list(accumulate(map(len, self.data.splitlines(True)), initial=self.start))
 
 
 class TextFile:
@@ -107,12 +110,31 @@ class TextFile:
         return not self._recoded and not compressed(self.path)
 
     @property
+    def codec(self) -> str:
+        """The encoding of the bytes that `chunks` gives."""
+        return "utf-8" if self._recoded else self.encoding
+
+    @property
     def _recoded(self) -> bool:
         return not bytewise(self.encoding)
 
     def blocks(self, start: int = 0, end: int | None = None) -> Generator[Block, None, None]:
         """The text between two places, or with no `end` up to the end of the file."""
-        with closing(self.chunks(start, end)) as chunks:
+        with closing(self.raw_blocks(start, end)) as raw:
+            for at, data, last in raw:
+                try:
+                    text = self._decode(data, at)
+                except UnicodeDecodeError as error:
+                    # The lines above go out first: one of them may be the file's first fault.
+                    bad = len(data) - len(error.object) + error.start
+                    if good := data[: _after_last_line_end(data[:bad], b"")]:
+                        yield Block(at, good, self._decode(good, at), last=False)
+                    raise self._undecodable(self.line_number(at + bad), error) from None
+                yield Block(at, data, text, last)
+
+    def raw_blocks(self, start: int, end: int | None, size: int = 0) -> RawBlocks:
+        """Whole lines of about `size` bytes, with their place and whether they are the last."""
+        with closing(self.chunks(start, end, size)) as chunks:
             pieces: list[bytes] = []
             held = cells = 0
             ahead = next(chunks, b"")
@@ -120,7 +142,7 @@ class TextFile:
                 ahead = next(chunks, b"")
                 cut = _after_last_line_end(chunk, ahead) if ahead else len(chunk)
                 if held + len(chunk) > LONGEST_LINE:
-                    found = _LINE_END.search(chunk)
+                    found = LINE_END.search(chunk)
                     if held + (found.start() if found else len(chunk)) > LONGEST_LINE:
                         raise self._too_long(start)
                 if not cut:
@@ -130,9 +152,9 @@ class TextFile:
                     if cells > MOST_DELIMITERS:
                         raise self.too_wide(self.line_number(start))
                     continue
-                data = b"".join([*pieces, chunk[:cut]])
+                data = b"".join([*pieces, memoryview(chunk)[:cut]]) if held else chunk[:cut]
                 pieces, held, cells = [chunk[cut:]], len(chunk) - cut, 0
-                yield Block(start, data, self._decode(data, start), last=not ahead)
+                yield start, data, not ahead
                 start += len(data)
 
     def next_line(self, offset: int) -> int | None:
@@ -141,7 +163,7 @@ class TextFile:
         with closing(self.chunks(at)) as chunks:
             for chunk in chunks:
                 # `in` is many times faster than the pattern over a long line.
-                if (b"\n" in chunk or b"\r" in chunk) and (found := _LINE_END.search(chunk)):
+                if (b"\n" in chunk or b"\r" in chunk) and (found := LINE_END.search(chunk)):
                     torn = found.end() == len(chunk) and found[0] == b"\r"
                     return at + found.end() + (torn and next(chunks, b"").startswith(b"\n"))
                 at += len(chunk)
@@ -149,14 +171,21 @@ class TextFile:
                     raise self._too_long(offset)
         return None
 
-    def chunks(self, start: int = 0, end: int | None = None) -> Generator[bytes, None, None]:
-        """The bytes between two offsets, in pieces that are never empty."""
+    def chunks(
+        self, start: int = 0, end: int | None = None, most: int = 0
+    ) -> Generator[bytes, None, None]:
+        """The bytes between two offsets, in pieces of about `most` that are never empty."""
+        most = most or BLOCK
         with opened(self.path) as stream:
-            source: Iterator[bytes] = iter(partial(stream.read, BLOCK), b"")
+            source: Iterator[bytes]
             if self._recoded:
-                source, at = self._recode(source), 0
+                source, at = self._recode(iter(partial(stream.read, most), b"")), 0
             else:
                 at = stream.seek(max(start - 1, 0))  # a byte early, to notice a file cut short
+                at += len(stream.read(min(start, 1)))
+                source = iter(
+                    lambda: stream.read(most if end is None else min(most, end - at)), b""
+                )
             self.length = size = os.fstat(stream.fileno()).st_size
             converted = not self.splittable
             for chunk in source:
@@ -204,10 +233,10 @@ class TextFile:
             if data.startswith(b"\0\0\0\0"):  # the hole left in a log that was cut while open
                 start, data = len(data) - len(rest := data.lstrip(b"\0")), rest
         try:
-            text = data.decode("utf-8" if self._recoded else self.encoding)
-        except UnicodeDecodeError as error:
+            text = data.decode(self.codec)
+        except UnicodeDecodeError:
             if not self.lenient or self._recoded:
-                raise self._undecodable(self.line_number(start + error.start), error) from None
+                raise
             text, self.damaged = data.decode(self.encoding, "surrogateescape"), True
         return text if start else text.removeprefix("\ufeff")
 
@@ -262,9 +291,9 @@ class Excerpt(TextFile):
         super().__init__(file.path, file.encoding, file.lenient)
         self.start, self.end, self.data = start, start + len(data), data
 
-    def blocks(self, start: int = 0, end: int | None = None) -> Generator[Block, None, None]:
+    def raw_blocks(self, start: int, end: int | None, size: int = 0) -> RawBlocks:
         if data := self.data[start - self.start :]:
-            yield Block(start, data, self._decode(data, start), last=True)
+            yield start, data, True
 
     def line_number(self, offset: int) -> int:
         try:

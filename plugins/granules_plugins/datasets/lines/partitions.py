@@ -3,7 +3,7 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from granules import DatasetError
@@ -77,8 +77,11 @@ class SpanReader(Reader):
         self._failure: DatasetError | None = None
 
     @abstractmethod
-    def step(self, limit: int) -> list[Any]:
+    def step(self, limit: int) -> Any:
         """Up to `limit` records, from about one block. It moves `cursor`, and may clear `more`."""
+
+    def join(self, steps: list[Any]) -> Any:
+        return steps[0] if len(steps) == 1 else list(chain.from_iterable(steps))
 
     def malformed(self, error: Callable[[], DatasetError], lenient: bool) -> None:
         """Counts a bad record, or raises. Only the first is explained, as that counts lines."""
@@ -95,21 +98,19 @@ class SpanReader(Reader):
     def read(self, limit: int | None) -> Batch:
         if self._failure:  # or a task that goes on after an error would see a clean end
             raise self._failure.with_traceback(None)
-        records: list[Any] = []
+        steps, count = [], 0
         try:
-            if limit is None:
-                while self.more and not records:
-                    records = self.step(sys.maxsize)
-            else:
-                while self.more and len(records) < limit:
-                    records += self.step(limit - len(records))
+            while self.more and count < (1 if limit is None else limit):
+                if len(records := self.step(sys.maxsize if limit is None else limit - count)):
+                    steps.append(records)
+                    count += len(records)
         except DatasetError as error:
             self._failure = error
             raise
         file, start, end, _ = self._span
         if (whole := (end or file.length) - start) > 0:
             self.progress = min(max((self.cursor - start) / whole, self.progress), 1.0)
-        return Batch(records, self.cursor, self.more)
+        return Batch(self.join(steps), self.cursor, self.more)
 
 
 def warn_of_skipped(count: int, first: str) -> None:

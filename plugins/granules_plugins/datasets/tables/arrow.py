@@ -33,6 +33,15 @@ def joined(tables: Sequence[Any], schema: Any) -> Any:
     return pyarrow().Table.from_batches([], schema)  # `empty_table` would import pandas
 
 
+def reading(data: bytes) -> Any:
+    """A file for pyarrow's parsers. It holds a copy, since their threads may be the last to let go
+    of it, and one that frees a Python object while the interpreter exits aborts the process.
+    """
+    buffer = pyarrow().allocate_buffer(len(data))
+    memoryview(buffer).cast("B")[:] = data
+    return pyarrow().BufferReader(buffer)
+
+
 def table_of(records: Sequence[dict[str, Any]], schema: Any) -> Any:
     """A table of dicts whose values are known to fit the schema."""
     return pyarrow().Table.from_pylist(records, schema) if records else joined([], schema)

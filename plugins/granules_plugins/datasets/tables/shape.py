@@ -14,8 +14,6 @@ from granules_plugins.datasets.tables.values import TYPES, Spelling, convert, co
 OPTIONS = ["batch", "date_format", "decimal", "source", "types"]
 """What every dataset of tables passes on to `Shape`."""
 
-_ISO = r"^[1-9]\d{3}-\d\d-\d\d([T ]\d\d:\d\d(:[0-5]\d(\.\d{1,6})?)?(Z|[-+]\d\d:\d\d)?)?$"
-
 
 class Shape:
     """It checks its arguments, and imports pyarrow only when a table is made."""
@@ -76,9 +74,12 @@ class Shape:
         kind, arrow, compute = self.types[name], pyarrow(), pyarrow("compute")
         wanted = arrow_type(kind)
         if kind in (date, datetime) and not spelling.date_format:
-            iso = compute.all(compute.match_substring_regex(texts, _ISO)).as_py()
+            least = compute.min(texts).as_py() or ""
+            if least == "" and len(texts):
+                texts = compute.if_else(compute.equal(texts, ""), None, texts)
+                least = compute.min(texts).as_py() or ""
             zoned = [arrow.timestamp("us", "UTC")] * (kind is datetime)
-            for form in [wanted, *zoned] if iso else ():
+            for form in [wanted, *zoned] if least >= "0002" else ():  # Python has no year 0
                 with suppress(arrow.ArrowInvalid):
                     return texts.cast(form).cast(wanted)
         distinct = compute.unique(texts).drop_null()

@@ -14,7 +14,7 @@ from granules_plugins.datasets.tables.dates import Ambiguous, moment, naive
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "nat", "\\n"])
 """In lower case, the cells that stand for no value in a column that is not text."""
 WIDEST = 1 << 63
-_EXACT = 1 << 53  # floats hold every integer up to here
+EXACT = 1 << 53  # floats hold every integer up to here
 _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0"], False),
@@ -63,10 +63,12 @@ def convert(name: str, kind: type, value: Any, spelling: Spelling) -> Any:
 
 def convert_texts(name: str, kind: type, cells: list[str], spelling: Spelling) -> list[Any]:
     """As `convert` for each cell, but with no Python for each if all are plain numbers."""
-    plain = kind is int or (kind is float and points_are_decimal(spelling))
-    if plain and cells and "_" not in "".join(cells):
+    if kind is str:
+        return cells
+    if kind in (int, float) and cells and _is_plain("".join(cells), spelling):
         with suppress(ValueError):
-            values = list(map(kind, cells))
+            comma = kind is float and spelling.decimal == ","
+            values = list(map(kind, [c.replace(",", ".") for c in cells] if comma else cells))
             if kind is float or -WIDEST <= min(values) <= max(values) < WIDEST:
                 return values
     known = {cell: convert(name, kind, cell, spelling) for cell in set(cells)}
@@ -77,10 +79,15 @@ def points_are_decimal(spelling: Spelling) -> bool:
     return spelling.decimal == "." or not (spelling.decimal or spelling.grouping_points)
 
 
+def _is_plain(text: str, spelling: Spelling) -> bool:
+    """Whether Python's own `int` and `float` read it rightly, if they read it at all."""
+    return "_" not in text and ("." not in text or points_are_decimal(spelling))
+
+
 def _number(text: str, spelling: Spelling) -> float:
-    if "_" not in text and ("." not in text or points_are_decimal(spelling)):
+    if _is_plain(text, spelling):
         with suppress(ValueError):
-            return float(text)
+            return float(text.replace(",", ".") if spelling.decimal == "," else text)
     found = {number(text, mark) for mark in spelling.decimal or ".,"}
     if len(values := [value for value in found if value is not None]) > 1:
         raise Ambiguous("may have a decimal mark or a thousands mark; pass decimal='.' or ','")
@@ -103,7 +110,7 @@ def _int(value: Any, spelling: Spelling) -> int:
             value = int(value)
     if type(value) is not int:
         value = _float(value, spelling)
-        if not value.is_integer() or abs(value) >= _EXACT:
+        if not value.is_integer() or abs(value) >= EXACT:
             raise ValueError
     if not -WIDEST <= value < WIDEST:
         raise ValueError
