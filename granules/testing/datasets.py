@@ -23,7 +23,8 @@ LONGEST_CURSOR: Final = 4096  # bytes, pickled
 class Sample:
     """A dataset to test, and what it holds. Some tens of records, in several partitions, do best.
 
-    `build` makes the dataset, as each node does for itself. `records` are in the order of the data.
+    `build` makes the dataset, as each node does for itself. `records` are in the order of the data;
+    where a batch is an Arrow table, they are its rows as dicts.
     For a followed dataset, `append` adds to the data and returns the records that it added. For one
     that can be written, `blank` makes a dataset on a place that holds nothing at first: the same
     place at every call. For one whose data can change between runs, `rewrite` changes a record.
@@ -127,6 +128,23 @@ class DatasetSuite:
             batches = [batch.records for batch in self._load(sample.build, 3, limit)]
             self._compare(dataset.join(batches), sample.records, "after join")
 
+    def test_all_tables_have_one_schema_even_if_they_are_empty(self, sample: Sample) -> None:
+        empty = sample.build().join([])
+        batches = [
+            batch.records
+            for instances, limit in ((1, None), (7, 2))
+            for batch in self._load(sample.build, instances, limit)
+        ]
+        if not any(map(_is_table, [empty, *batches])):
+            skip("the dataset's batches are not tables")
+        require(_is_table(empty), f"the join of no batches is a {type(empty).__name__}")
+        for batch in batches:
+            require(_is_table(batch), f"a batch of {len(batch)} is a {type(batch).__name__}")
+            require(
+                batch.schema == empty.schema,
+                f"a batch has the columns {_columns(batch)}, but an empty one {_columns(empty)}",
+            )
+
     def test_close_frees_threads_and_descriptors(self, sample: Sample) -> None:
         self._load(sample.build, 1, None)  # whatever is made once for a process
         dataset = sample.build()
@@ -195,13 +213,13 @@ class DatasetSuite:
         with ExitStack() as stack:
             sinks = [stack.enter_context(closing(dataset.sink(index, 2))) for index in range(2)]
             for sink, share in zip(sinks, (records[:1], records[1:-1]), strict=True):
-                batch = dataset.join([deepcopy(share)])
+                batch = _batch(dataset, deepcopy(share))
                 sink.write(batch)
                 _spoil(batch)
                 sink.flush()
             flushed = _flat(self._load(blank, 1, None))
             self._compare(flushed, records[:-1], "after flush", ordered=False)
-            sinks[0].write(dataset.join([records[-1:]]))
+            sinks[0].write(_batch(dataset, records[-1:]))
         closed = _flat(self._load(blank, 1, None))
         self._compare(closed, records, "after close", ordered=False)
 
@@ -211,15 +229,15 @@ class DatasetSuite:
             dataset = blank()
             with closing(dataset.sink(0, 1, writer)) as sink:
                 require(sink.done == done, f"{writer!r} flushed {done}, but `done` is {sink.done}")
-                sink.write(dataset.join([records[record : record + 1]]))
+                sink.write(_batch(dataset, records[record : record + 1]))
                 sink.flush()
 
     def test_a_rehearsal_takes_good_records_and_stores_none(self, sample: Sample) -> None:
         blank = _blank(sample)
-        _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+        _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
         if (rehearsal := blank().rehearsal(0, 1)) is None:
             skip("the dataset has no `rehearsal`")
-        _write(rehearsal, blank().join([sample.records[1:]]))
+        _write(rehearsal, _batch(blank(), sample.records[1:]))
         self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after a rehearsal")
 
     def test_it_exists_once_it_has_been_written(self, sample: Sample) -> None:
@@ -228,14 +246,14 @@ class DatasetSuite:
         require(sample.build().exists(2), "a dataset with records does not exist")
         blank = _blank(sample)
         require(not blank().exists(2), "a dataset exists before it is written")
-        _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+        _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
         require(blank().exists(2), "a dataset that was written does not exist")
 
     def test_a_replacement_shows_only_at_its_commit(self, sample: Sample) -> None:
         blank, records = _replaceable(sample), sample.records
         for index, share in enumerate((records[1:2], records[2:])):
             blank().replacement("job", 2).start()  # as each machine does
-            _write(blank().replacement("job", 2).sink(index), blank().join([share]))
+            _write(blank().replacement("job", 2).sink(index), _batch(blank(), share))
         self._compare(_flat(self._load(blank, 1, None)), records[:1], "before commit")
         for when in "after commit", "after a second commit":
             blank().replacement("job", 2).commit()
@@ -245,7 +263,7 @@ class DatasetSuite:
         blank = _replaceable(sample)
         replacement = blank().replacement("job", 1)
         replacement.start()
-        _write(replacement.sink(0), blank().join([sample.records[1:]]))
+        _write(replacement.sink(0), _batch(blank(), sample.records[1:]))
         for call in replacement.discard, replacement.discard, replacement.commit:
             call()
         self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after discard")
@@ -276,7 +294,7 @@ class DatasetSuite:
             yield batch
 
     def _compare(self, got: Any, wanted: Any, when: str, ordered: bool = True) -> None:
-        found, expected = list(map(self.plain, got)), list(map(self.plain, wanted))
+        found, expected = list(map(self.plain, _rows(got))), list(map(self.plain, wanted))
         require(len(found) == len(expected), f"{when}: {len(found)} records, not {len(expected)}")
         if not ordered:
             for record in expected:
@@ -312,7 +330,7 @@ def _replaceable(sample: Sample) -> Callable[[], Dataset]:
     blank = _blank(sample)
     if type(blank()).replacement is Dataset.replacement:
         skip("the dataset has no `replacement`, so replacing is not checked")
-    _write(blank().sink(0, 1), blank().join([sample.records[:1]]))
+    _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
     return blank
 
 
@@ -337,7 +355,26 @@ def _travelled(value: Any, what: str) -> Any:
 
 
 def _flat(batches: Sequence[Batch]) -> list[Any]:
-    return [record for batch in batches for record in batch.records]
+    return [record for batch in batches for record in _rows(batch.records)]
+
+
+def _is_table(batch: Any) -> bool:
+    return hasattr(batch, "to_pylist") and hasattr(batch, "schema")
+
+
+def _columns(table: Any) -> str:
+    return ", ".join(f"{field.name}: {field.type}" for field in table.schema)
+
+
+def _rows(batch: Any) -> Any:
+    return batch.to_pylist() if _is_table(batch) else batch
+
+
+def _batch(dataset: Dataset, records: Sequence[Any]) -> Any:
+    """Records in the form of the dataset's batches."""
+    if _is_table(empty := dataset.join([])):
+        return type(empty).from_pylist(list(records))
+    return dataset.join([records])
 
 
 def _spoil(batch: Any) -> None:

@@ -1,18 +1,13 @@
 """What a cell holds: a number however it is spelled, a word, a formula, or nothing."""
 
 import re
-from math import isfinite
+
+from granules_plugins.datasets.tables.numbers import in_ascii
+from granules_plugins.datasets.tables.numbers import number as number
 
 _MISSING = re.compile(
     r"|[-+]?(nan|inf|infinity)|na|n/a|<na>|null|none|[-?.]|#(n/a|div/0!|[a-z]+[!?])", re.IGNORECASE
 )
-# The minus sign, and the full-width forms of East Asian keyboards.
-_ASCII_TWINS = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-_DIGITS = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}\s'\u2019]\d{{3}})+([{mark}]\d+)?")
-    for mark, other in (".,", ",.")
-}
 _DATUM = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,:/ T+-]*(?:[eE][-+]?\d+|[%Z])?")
 _FORMULA = re.compile(
     r"'*(?![-+][\d.,]*\d\.?([eE][-+]?\d+)?%?\Z|[-+]\Z)(\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r])"
@@ -22,22 +17,6 @@ MAYBE_GUARDED = re.compile(r"'(\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]|\s+\Z)
 _AMOUNT = re.compile(r"[-+(]?[$€£¥]?\s?([-+]?[\d.,]+(?:\s[\d.,]+)*)\s?[$€£¥%]?[-)]?")
 
 
-def number(cell: str, decimal: str) -> float | None:
-    """The finite number that a cell spells with that decimal mark, if any."""
-    text = _plain(cell)
-    if _GROUPED[decimal].fullmatch(text):
-        text = re.sub(rf"[^-\d{decimal}]", "", text)
-    if decimal == ",":
-        if "." in text:
-            return None
-        text = text.replace(",", ".")
-    return value if _DIGITS.fullmatch(text) and isfinite(value := float(text)) else None
-
-
-def _plain(cell: str) -> str:
-    return cell.strip() if cell.isascii() else cell.strip().translate(_ASCII_TWINS)
-
-
 def readings(cell: str) -> set[float]:
     """What a cell may mean, with either decimal mark."""
     return {value for mark in ".," if (value := number(cell, mark)) is not None}
@@ -45,7 +24,7 @@ def readings(cell: str) -> set[float]:
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell is meant as a number, even as one that is refused, such as `$5` or `5%`."""
-    if amount := _AMOUNT.fullmatch(_plain(cell)):
+    if amount := _AMOUNT.fullmatch(in_ascii(cell)):
         return bool(readings(amount[1]))
     return ("e" in cell or "E" in cell or "'" in cell) and bool(readings(cell))
 

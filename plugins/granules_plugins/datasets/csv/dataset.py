@@ -8,7 +8,6 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Partition, Reader, Sink
-from granules_plugins.datasets.csv.cells import unguard
 from granules_plugins.datasets.csv.cuts import likely_row_starts, row_start
 from granules_plugins.datasets.csv.layout import Layout, Options, find_layout
 from granules_plugins.datasets.csv.reader import RowReader, dialect_of
@@ -159,15 +158,14 @@ class CsvDataset(TableDataset):
         except DatasetError as error:  # what is above the header may have misled it
             failure = error
         else:
-            if named.rows and not options.header and wanted <= _cells(named.rows[0].cells):
+            if named.rows and not options.header and wanted <= set(named.rows[0].cells):
                 return find_layout(file, unnamed._replace(header=True))
-            if options.header and all(len(row.cells) <= len(wanted) for row in named.rows):
-                return named
         with suppress(DatasetError):
             headed = find_layout(file, unnamed)
-            # With some of the names in a wider header, the others are mistyped.
-            if wanted <= set(headed.names) or (
-                wanted & set(headed.names) and len(headed.names) > len(wanted)
+            names = set(headed.names)
+            # If a wider header has only some of the names, the others are mistyped.
+            if (wanted & names and len(names) > len(wanted)) or (
+                wanted == names and not options.header
             ):
                 return headed
         if failure:
@@ -190,7 +188,3 @@ class CsvDataset(TableDataset):
         from granules_plugins.datasets.csv.sink import CsvSink
 
         return CsvSink(self.output(index), writer, self._options)
-
-
-def _cells(row: Sequence[str]) -> set[str]:
-    return set(map(unguard, row))

@@ -4,9 +4,8 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cache
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote as escape
@@ -187,10 +186,6 @@ class Relation:
             sql = sql.replace("\0", f":{name}", 1)
         return sql, {**self._parameters, **named}
 
-    def dicts(self, rows: Iterable[Any]) -> list[dict[str, Any]]:
-        """Records of the rows, without any extra columns at their end."""
-        return _dict_maker(len(self.names))(rows, *self.names)
-
     def _describe_query(self, database: Database) -> list[str]:
         try:
             names = database.names(*self.bind(f"SELECT * FROM {self.sql}"))
@@ -249,18 +244,6 @@ class Relation:
                 f"it has {quoted(self.names)}"
             )
         return None if name == self.alias else name
-
-
-@cache
-def _dict_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
-    """A dict display is twice as fast as `dict(zip(...))`, a large part of a read.
-
-    Only numbers go into the source: the names are arguments.
-    """
-    names = ", ".join(f"name{n}" for n in range(width))
-    items = ", ".join(f"name{n}: row[{n}]" for n in range(width))
-    maker: Callable[..., Any] = eval(f"lambda rows, {names}: [{{{items}}} for row in rows]", {})
-    return maker
 
 
 def quote(name: str) -> str:

@@ -14,10 +14,12 @@ from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, 
 from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable
 from granules_plugins.datasets.sqlite.partitions import divide
 from granules_plugins.datasets.sqlite.read import RangeReader, RowsReader, SnapshotReader
+from granules_plugins.datasets.sqlite.records import Records
 from granules_plugins.datasets.sqlite.replace import TableReplacement
 from granules_plugins.datasets.sqlite.sink import TableRehearsal, open_table
+from granules_plugins.datasets.tables.shape import OPTIONS, Shape
 
-_OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout"]
+_OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout", *OPTIONS]
 
 
 class SqliteDataset(Dataset):
@@ -32,6 +34,11 @@ class SqliteDataset(Dataset):
         cursor: str | None = None,
         follow: bool = False,
         timeout: float = 600,
+        batch: str = "list",
+        types: Mapping[str, type] | None = None,
+        source: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
         **unknown: object,
     ) -> None:
         refuse_unknown("sqlite", unknown, _OPTIONS)
@@ -49,8 +56,27 @@ class SqliteDataset(Dataset):
         query = query and query.rstrip("; \t\r\n")
         path = self._paths.patterns()[0][0]
         self._request = Request(path, table, query, parameters, cursor, seconds("timeout", timeout))
+        self._shape = Shape(
+            "sqlite",
+            batch=batch,
+            types=types,
+            source=source,
+            decimal=decimal,
+            date_format=date_format,
+        )
+        self._records = Records(self._request, self._shape)
 
     def partitions(self, instances: int) -> list[Partition]:
+        partitions = self._divide(instances)
+        if not self._shape.arrow:
+            return partitions
+        kinds = self._records.judge()
+        return [each._replace(detail=each.detail | {"kinds": kinds}) for each in partitions]
+
+    def join(self, batches: Sequence[Any]) -> Any:
+        return self._records.join(batches)
+
+    def _divide(self, instances: int) -> list[Partition]:
         request = self._request
         if self._paths.numbered():
             raise DatasetError(
@@ -65,13 +91,15 @@ class SqliteDataset(Dataset):
         return one_each(instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
+        request, records, detail = self._request, self._records, partition.detail
+        records.kinds = detail.get("kinds", records.kinds)
         if self.follow:
-            return TableFollower(self._request, partition.detail, cursor, notify)
-        if partition.detail["by"] == "rowid":
-            return RangeReader(self._request, partition.detail, cursor, partition.weight)
-        if partition.detail["by"] == "rows":
-            return RowsReader(partition.detail, cursor)
-        return SnapshotReader(self._request, partition.detail, cursor)
+            return TableFollower(request, records, detail, cursor, notify)
+        if detail["by"] == "rowid":
+            return RangeReader(request, records, detail, cursor, partition.weight)
+        if detail["by"] == "rows":
+            return RowsReader(records, detail, cursor)
+        return SnapshotReader(request, records, detail, cursor)
 
     def digest(self, partitions: Sequence[Partition]) -> str | None:
         version = partitions[0].version if partitions else ()  # each has that of the whole

@@ -25,6 +25,7 @@ from granules_plugins.datasets.sqlite.base import (
     digest,
     quote,
 )
+from granules_plugins.datasets.sqlite.records import Records
 
 MOST_TIES = 10_000
 RECENT = 128  # values
@@ -48,9 +49,14 @@ class TableFollower(Reader):
     """Every partition passes over all rows, so that each is guarded, and keeps its own."""
 
     def __init__(
-        self, request: Request, share: dict[str, int], cursor: Any, notify: Callable[[], None]
+        self,
+        request: Request,
+        records: Records,
+        share: dict[str, int],
+        cursor: Any,
+        notify: Callable[[], None],
     ) -> None:
-        self._request, self._share = request, share
+        self._request, self._records, self._share = request, records, share
         self._cursor: dict[str, Any] = cursor or {"last": None, "ties": b"", "below": 0, "width": 0}
         self._cursor = {"floor": self._cursor["last"], "recent": [], "top": None, **self._cursor}
         self._database = Database(request.path)
@@ -78,14 +84,14 @@ class TableFollower(Reader):
                     cursor = self._audit(cursor)
         except Locked:
             self._watch.again()
-            return Batch([], self._cursor, False)
-        self._cursor = cursor
+            return Batch(self._records.join([]), self._cursor, False)
         index, size = self._share["index"], self._share["of"]
         if size > 1 and self._relation.cursor:
             rows = [row for row in rows if int.from_bytes(digest(row[-1:])) % size == index]
         elif size > 1:
             rows = [row for row in rows if row[-1] % size == index]
-        return Batch(self._relation.dicts(rows), cursor, more)
+        records, self._cursor = self._records.batch(self._relation.names, rows), cursor
+        return Batch(records, cursor, more)
 
     def close(self) -> None:
         self._watch.close()

@@ -11,21 +11,23 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Batch, Reader
-from granules_plugins.datasets.sqlite.base import HANDY, Database, Locked, Relation, Request, digest
+from granules_plugins.datasets.sqlite.base import Database, Locked, Relation, Request, digest
+from granules_plugins.datasets.sqlite.records import Records
 
 
 class RowsReader(Reader):
     """Reads a partition that holds its own rows. Its cursor is the number given."""
 
-    def __init__(self, detail: dict[str, Any], cursor: int | None) -> None:
+    def __init__(self, records: Records, detail: dict[str, Any], cursor: int | None) -> None:
+        self._records = records
         self._names, self._cursor = detail["names"], cursor or 0
         self._rows = pickle.loads(detail["rows"])
 
     def read(self, limit: int | None) -> Batch:
-        rows = self._rows[self._cursor : self._cursor + (limit or HANDY)]
+        rows = self._rows[self._cursor : self._cursor + (limit or self._records.handy)]
+        records = self._records.batch(self._names, rows)
         self._cursor += len(rows)
         self.progress = self._cursor / max(len(self._rows), 1)
-        records = [dict(zip(self._names, row, strict=True)) for row in rows]
         return Batch(records, self._cursor, self._cursor < len(self._rows))
 
     def close(self) -> None:
@@ -33,8 +35,10 @@ class RowsReader(Reader):
 
 
 class _Pager(Reader):
-    def __init__(self, request: Request, detail: dict[str, Any], cursor: Any) -> None:
-        self.request, self.detail, self.cursor = request, detail, cursor
+    def __init__(
+        self, request: Request, records: Records, detail: dict[str, Any], cursor: Any
+    ) -> None:
+        self.request, self.records, self.detail, self.cursor = request, records, detail, cursor
         self.database = Database(request.path)
         self._locked_since: float | None = None
 
@@ -43,12 +47,12 @@ class _Pager(Reader):
 
     def read(self, limit: int | None) -> Batch:
         try:
-            batch = self.page(HANDY if limit is None else min(limit, 1 << 62))
+            batch = self.page(self.records.handy if limit is None else min(limit, 1 << 62))
         except Locked:
             self._locked_since = self._locked_since or time.monotonic()
             if time.monotonic() - self._locked_since > self.request.timeout:
                 raise self.database.still_locked(self.request.timeout) from None
-            return Batch([], self.cursor, True)
+            return Batch(self.records.join([]), self.cursor, True)
         self.cursor, self._locked_since = batch.cursor, None
         return batch
 
@@ -62,8 +66,10 @@ class RangeReader(_Pager):
     _relation: Relation | None = None
     _schema: int | None = None
 
-    def __init__(self, request: Request, detail: dict[str, Any], cursor: Any, rows: float) -> None:
-        super().__init__(request, detail, cursor)
+    def __init__(
+        self, request: Request, records: Records, detail: dict[str, Any], cursor: Any, rows: float
+    ) -> None:
+        super().__init__(request, records, detail, cursor)
         self.rows = max(rows, 1)
 
     def page(self, limit: int) -> Batch:
@@ -82,7 +88,7 @@ class RangeReader(_Pager):
             end = last if end is None else end
             with self.database.naming():
                 rows = self.database.connection.execute(f"SELECT * {rest}", [start, end])
-                records = self._relation.dicts(rows)
+                records = self.records.batch(self._relation.names, rows)
         if self.cursor is not None and not self.progress:  # it was opened part of the way through
             self.progress = (self.cursor - first + 1) / (last - first + 1)
         # Rowids may have wide gaps, so rows are counted.
@@ -122,7 +128,7 @@ class SnapshotReader(_Pager):
         done += len(rows)
         self.progress = done / max(self._count, 1)
         cursor = (done, digest(rows[-1])) if rows else self.cursor
-        return Batch(self._relation.dicts(rows), cursor, done < self._count)
+        return Batch(self.records.batch(self._relation.names, rows), cursor, done < self._count)
 
     def _copy(self) -> Relation:
         database, relation = self.database, Relation(self.database, self.request)

@@ -42,6 +42,8 @@ class Shape:
         self.spelling = Spelling(decimal, None, date_format)
         if self.columns and (others := [name for name in self.types if name not in self.columns]):
             raise DatasetError(f"types= names {quoted(others)}, which columns= leaves out")
+        if source in (self.columns or self.types):
+            raise DatasetError(self.taken)
         if self.arrow:
             need_pyarrow(f"dataset({kind!r}, batch='arrow')")
 

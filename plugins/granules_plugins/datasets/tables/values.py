@@ -8,8 +8,8 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from granules_plugins.datasets.csv.cells import number
 from granules_plugins.datasets.tables.dates import Ambiguous, moment, naive
+from granules_plugins.datasets.tables.numbers import number
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "nat", "\\n"])
 """In lower case, the cells that stand for no value in a column that is not text."""

@@ -78,7 +78,8 @@ class JsonlDataset(TableDataset):
 
     def judge(self, spans: Iterable[Span]) -> Any:
         """The kind of each key in the first records."""
-        return kinds_of(islice(chain.from_iterable(map(_objects, spans)), SAMPLE)) or None
+        records = islice(chain.from_iterable(map(_objects, spans)), SAMPLE)
+        return None if (first := next(records, None)) is None else kinds_of(chain([first], records))
 
     def make_schema(self, columns: Any) -> Any:
         kinds = {key: kind for key, kind in columns.items() if key != self.shape.source}

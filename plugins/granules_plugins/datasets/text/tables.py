@@ -61,7 +61,7 @@ class TableDataset(LineDataset):
         return [p._replace(detail=p.detail | {"columns": self.columns}) for p in partitions]
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
-        if (columns := partition.detail.get("columns")) and columns != self.columns:
+        if (columns := partition.detail.get("columns")) not in (None, self.columns):
             self.columns, self._schema = columns, None
         return super().open(partition, cursor, notify)
 
