@@ -213,13 +213,13 @@ class DatasetSuite:
         with ExitStack() as stack:
             sinks = [stack.enter_context(closing(dataset.sink(index, 2))) for index in range(2)]
             for sink, share in zip(sinks, (records[:1], records[1:-1]), strict=True):
-                batch = _batch(dataset, deepcopy(share))
+                batch = _batch(sample, deepcopy(share))
                 sink.write(batch)
                 _spoil(batch)
                 sink.flush()
             flushed = _flat(self._load(blank, 1, None))
             self._compare(flushed, records[:-1], "after flush", ordered=False)
-            sinks[0].write(_batch(dataset, records[-1:]))
+            sinks[0].write(_batch(sample, records[-1:]))
         closed = _flat(self._load(blank, 1, None))
         self._compare(closed, records, "after close", ordered=False)
 
@@ -229,15 +229,15 @@ class DatasetSuite:
             dataset = blank()
             with closing(dataset.sink(0, 1, writer)) as sink:
                 require(sink.done == done, f"{writer!r} flushed {done}, but `done` is {sink.done}")
-                sink.write(_batch(dataset, records[record : record + 1]))
+                sink.write(_batch(sample, records[record : record + 1]))
                 sink.flush()
 
     def test_a_rehearsal_takes_good_records_and_stores_none(self, sample: Sample) -> None:
         blank = _blank(sample)
-        _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
+        _write(blank().sink(0, 1), _batch(sample, sample.records[:1]))
         if (rehearsal := blank().rehearsal(0, 1)) is None:
             skip("the dataset has no `rehearsal`")
-        _write(rehearsal, _batch(blank(), sample.records[1:]))
+        _write(rehearsal, _batch(sample, sample.records[1:]))
         self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after a rehearsal")
 
     def test_it_exists_once_it_has_been_written(self, sample: Sample) -> None:
@@ -246,14 +246,14 @@ class DatasetSuite:
         require(sample.build().exists(2), "a dataset with records does not exist")
         blank = _blank(sample)
         require(not blank().exists(2), "a dataset exists before it is written")
-        _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
+        _write(blank().sink(0, 1), _batch(sample, sample.records[:1]))
         require(blank().exists(2), "a dataset that was written does not exist")
 
     def test_a_replacement_shows_only_at_its_commit(self, sample: Sample) -> None:
         blank, records = _replaceable(sample), sample.records
         for index, share in enumerate((records[1:2], records[2:])):
             blank().replacement("job", 2).start()  # as each machine does
-            _write(blank().replacement("job", 2).sink(index), _batch(blank(), share))
+            _write(blank().replacement("job", 2).sink(index), _batch(sample, share))
         self._compare(_flat(self._load(blank, 1, None)), records[:1], "before commit")
         for when in "after commit", "after a second commit":
             blank().replacement("job", 2).commit()
@@ -263,7 +263,7 @@ class DatasetSuite:
         blank = _replaceable(sample)
         replacement = blank().replacement("job", 1)
         replacement.start()
-        _write(replacement.sink(0), _batch(blank(), sample.records[1:]))
+        _write(replacement.sink(0), _batch(sample, sample.records[1:]))
         for call in replacement.discard, replacement.discard, replacement.commit:
             call()
         self._compare(_flat(self._load(blank, 1, None)), sample.records[:1], "after discard")
@@ -330,7 +330,7 @@ def _replaceable(sample: Sample) -> Callable[[], Dataset]:
     blank = _blank(sample)
     if type(blank()).replacement is Dataset.replacement:
         skip("the dataset has no `replacement`, so replacing is not checked")
-    _write(blank().sink(0, 1), _batch(blank(), sample.records[:1]))
+    _write(blank().sink(0, 1), _batch(sample, sample.records[:1]))
     return blank
 
 
@@ -370,10 +370,10 @@ def _rows(batch: Any) -> Any:
     return batch.to_pylist() if _is_table(batch) else batch
 
 
-def _batch(dataset: Dataset, records: Sequence[Any]) -> Any:
+def _batch(sample: Sample, records: Sequence[Any]) -> Any:
     """Records in the form of the dataset's batches."""
-    if _is_table(empty := dataset.join([])):
-        return type(empty).from_pylist(list(records))
+    if _is_table(empty := (dataset := sample.build()).join([])):
+        return type(empty).from_pylist(list(records), empty.schema)
     return dataset.join([records])
 
 

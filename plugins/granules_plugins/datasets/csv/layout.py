@@ -106,10 +106,8 @@ def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None
     if options.columns or not rows:
         if rows and options.header is not False:
             headed = options.header or tuple(map(unguard, rows[0].cells)) == options.columns
-            start = rows[0].end if headed else start
-        return Layout(
-            options.columns or (), dialect, start, rows=[r for r in rows if r.end > start]
-        )
+            start, rows = (rows[0].end, rows[1:]) if headed else (start, rows)
+        return Layout(options.columns or (), dialect, start, rows=rows)
     if not (options.delimiter or options.header) and all(row.width == 1 for row in rows):
         _check_lone_column(file, start, lines)
     header = rows[0] if options.header else headers.sure_header(file, rows)

@@ -19,8 +19,6 @@ from granules_plugins.datasets.lines import blocks
 from granules_plugins.datasets.tables import reader
 from granules_plugins.datasets.text.jsonl import JsonlDataset, ValueReader
 
-pytest.importorskip("pyarrow")
-
 CELLS = {
     str: ["x", "", " ", "é", '"a,b"', '"a\nb"', '"\r\n,"', '""', '"a""b"', '5" disk', "'=1", "NA",
           "\u2003", '"a"b', '"', "\ufeffx", "\0", "\udcff", " y"],
