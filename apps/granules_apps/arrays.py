@@ -1,8 +1,8 @@
-"""Opens the .npy files that the apps are given."""
+"""The arrays that the apps are given, in .npy files or by pyarrow."""
 
 import os
 from tokenize import TokenError
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from granules import DatasetError
 from granules_plugins.datasets.paths import compressed, opened
 
+Array: TypeAlias = NDArray[Any]
 
-def open_npy(path: str) -> NDArray[Any]:
+
+def open_npy(path: str) -> Array:
     """The file's array: mapped read-only or, if it is compressed, in memory."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise DatasetError(f"{path}: not a regular file")
@@ -32,3 +34,12 @@ def open_npy(path: str) -> NDArray[Any]:
         except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
             cause = str(error).partition("\n")[0]
             raise DatasetError(f"{path}: not a whole .npy file of numbers ({cause})") from None
+
+
+def chunks_of(column: Any, dtype: type[np.generic]) -> list[Array]:
+    """Views of an Arrow column of numbers with no nulls. Its own `to_numpy` imports pandas."""
+    return [
+        np.frombuffer(chunk.buffers()[1], dtype, chunk.offset + len(chunk))[chunk.offset :]
+        for chunk in column.chunks
+        if len(chunk)
+    ]

@@ -2,6 +2,7 @@ import gzip
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,12 +52,19 @@ def test_the_graphalytics_examples_are_reproduced(rt, data):
             np.testing.assert_allclose(np.c_[result.vertices, result.values], expected, rtol=1e-12)
 
 
-def test_a_random_graph_with_sparse_ids_agrees_with_plain_loops(rt, monkeypatch):
-    monkeypatch.setattr("granules_apps.graph.algorithms.BLOCK", 50)
-    monkeypatch.setattr("granules_apps.graph.algorithms.BAND", 16)
+@pytest.mark.parametrize(
+    ("kind", "room"), [("sparse", 1000), ("gaps", 300), ("gaps", 100), ("names", 1000)]
+)
+def test_a_random_graph_agrees_with_plain_loops_however_many_hold_it(rt, monkeypatch, kind, room):
+    monkeypatch.setattr("granules_apps.graph.layout.MOST_EDGES", room)
     rng = np.random.default_rng(0)
-    ids = rng.integers(0, 2**64, 300, np.uint64).tolist()
-    edges = [(ids[a], ids[b], rng.random()) for a, b in rng.integers(0, 290, (450, 2))]
+    ids = {
+        "sparse": rng.integers(0, 2**64, 300, np.uint64).tolist(),
+        "gaps": (rng.permutation(500)[:300] - 50).tolist(),
+        "names": [f"é{number}" for number in range(300)],
+    }[kind]
+    edges = [(ids[a], ids[b], rng.integers(9) / 7) for a, b in rng.integers(0, 290, (450, 2))]
+    edges += [(a, b, rng.random()) for a, b, _ in edges[:50]]
     path, source = save("".join(f"{a}\t{b}\t{w}\n" for a, b, w in edges)), edges[0][0]
     vertices = save("\n".join(map(str, ids)), "vertices.txt")
 
@@ -81,13 +89,62 @@ def test_a_random_graph_with_sparse_ids_agrees_with_plain_loops(rt, monkeypatch)
     assert ours("sssp", source=source) == distances
     assert ours("wcc") == labels
 
+    both = save("".join(f"{a} {b} {w}\n{b} {a} {w}\n" for a, b, w in edges), "both.txt")
+    for name in "bfs", "sssp":
+        twice = analyse(name, both, rt, vertices=vertices, source=source)
+        assert ours(name, source=source, undirected=True) == as_dict(twice)
 
-def test_a_long_chain_is_one_component_after_few_rounds(rt):
+
+def test_a_long_chain_takes_one_round(rt):
     chain = np.random.default_rng(0).permutation(5000)
     np.savetxt("edges.txt", np.c_[chain[:-1], chain[1:]], "%d")
     result = analyse("wcc", "edges.txt", rt)
     assert result.values.tolist() == [0] * 5000
-    assert result.iterations < 20
+    hops = analyse("bfs", "edges.txt", rt, source=chain[0])
+    assert np.array_equal(hops.values[chain], np.arange(5000))
+    assert result.iterations == hops.iterations == 1
+
+
+def test_vertices_may_have_names_however_the_file_is_saved(rt):
+    clean = "ann bob 0.5\nbob C# 1.25\nann C# 2\n007 C# 1\n"
+    commas = clean.replace(" ", ",")
+    for text in [
+        clean,
+        clean.replace(" ", "\t").replace("\n", "\r\n"),
+        clean.replace(" ", "   ").replace("\n", " # note\n\n# a remark\n "),
+        clean.replace(".", ","),
+        clean.replace(" ", ";").replace(".", ","),
+        "\ufeffSource,Target,Weight\n" + clean.replace(" ", ", ") + ",,\n",
+        "Friends\n\nperson,friend,km\n" + commas,
+        "Roads of 2024\nfrom to km\n" + clean,
+        re.sub(r"([^,\n]+)", r'"\1"', commas),
+        re.sub(r"(\S+) (\S+) (\S+)", r"\3|\2|\1", "from to weight\n" + clean),
+        "# to from km\n" + re.sub(r"(\S+) (\S+) ", r"\2 \1 ", clean),
+    ]:
+        result = analyse("sssp", save(text), rt, source="ann")
+        assert as_dict(result) == {"007": np.inf, "C#": 1.75, "ann": 0, "bob": 0.5}, text
+
+
+def test_what_names_leave_in_doubt_is_refused_until_an_option_settles_it(rt):
+    for text, cause, options, vertices in [
+        ("who,whom\na,b\n", "line 1: 'who' and 'whom' could be", {"header": True}, "a b"),
+        ("x y\na b\n", "pass header=True or header=False", {"header": False}, "a b x y"),
+        ("a b\nb c\n#d a\n", "line 3: '#d a' could be a comment", {"names": True}, "#d a b c"),
+        ("1 2\n" * 99 + "2 x\n", "line 100: .* pass names=True", {"names": True}, "1 2 x"),
+    ]:
+        with pytest.raises(DatasetError, match=cause):
+            analyse("wcc", save(text), rt)
+        assert analyse("wcc", "edges.txt", rt, **options).vertices.tolist() == vertices.split()
+    with pytest.raises(DatasetError, match="line 3: an edge needs a source and a target"):
+        analyse("wcc", save("a,b\nb,c\nc,\n"), rt)
+    with pytest.raises(DatasetError, match="the source 'x' is no vertex"):
+        analyse("bfs", save(CLEAN), rt, source="x")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    with pytest.raises(DatasetError, match=r'pip install "granules\[graph\]"'):
+        analyse("wcc", save(CLEAN))
 
 
 def test_edge_lists_as_people_save_them_give_the_clean_result(rt):
@@ -159,6 +216,8 @@ def test_the_command_prints_vertex_value_lines_or_one_line_of_error():
     error = "Error: edges.txt: the source 9 is no vertex of the graph\n"
     assert run("bfs", path, "--source", "9") == (1, "", error)
     assert run("bfs", path)[0] == 2
+    lines = "New York\t0\ninfo\t1\n"
+    assert run("bfs", save("New York,info\n"), "--source", "New York") == (0, lines, "")
 
 
 def test_a_finished_checkpoint_gives_its_answer_again_but_not_for_changed_edges(rt):
@@ -170,10 +229,10 @@ def test_a_finished_checkpoint_gives_its_answer_again_but_not_for_changed_edges(
         analyse("pagerank", save(CLEAN + "3 1\n"), rt, checkpoint=saving)
 
 
-def test_killing_a_node_and_then_the_host_changes_no_distance(eventually, monkeypatch):
-    length = 4000
+def test_killing_a_node_and_then_the_host_changes_no_rank(eventually):
+    length, iterations = 100, 4000
     save("".join(f"{v} {v + 1}\n" for v in range(length)))
-    command = [*GRAPH, "bfs", "edges.txt", "--source", "0", "--config", "two.toml"]
+    command = [*GRAPH, "pagerank", "edges.txt", "--iterations", str(iterations), "--config", "two.toml"]
     command += ["--checkpoint", "saved", "--checkpoint-every", "0"]
     save("nodes = 2\nthreads = 1\n", "two.toml")
 
@@ -192,10 +251,9 @@ def test_killing_a_node_and_then_the_host_changes_no_distance(eventually, monkey
         finally:
             host.kill()
         assert host.stdout.read() == b""
-    monkeypatch.delattr("granules_apps.graph.algorithms.Distances.first")  # it cannot start afresh
     with Runtime(nodes=2, threads=1, transport="inproc") as rt:
-        result = analyse("bfs", "edges.txt", rt, source=0, checkpoint=Checkpoint("saved"))
-    assert result.values.tolist() == list(range(length + 1))
+        run = partial(analyse, "pagerank", "edges.txt", rt, iterations=iterations)
+        assert as_dict(run(checkpoint=Checkpoint("saved"))) == as_dict(run())
 
 
 def test_a_matrix_market_file_gives_all_its_vertices_and_both_ways_if_symmetric(rt):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from math import inf
 from typing import TYPE_CHECKING
 
 import click
 
-from granules_apps.commands.options import checkpoint_options, encoding_option, runtime_options
+from granules_apps.commands.options import Start, checkpoint_options, encoding_option, runtime_options, smaller_than
 from granules_apps.commands.terminal import note, output, progress
 
 if TYPE_CHECKING:
-    from granules import Checkpoint, Runtime
+    from granules import Checkpoint
     from granules_apps.graph import Analysis
 
 LINES_AT_ONCE = 1 << 16
+SMALL = 64 << 20
+"""The bytes of edges that this process is done with before nodes would be up."""
 
 
 @click.command("graph")
@@ -22,13 +25,15 @@ LINES_AT_ONCE = 1 << 16
 @click.argument("edges")
 @click.option("--vertices", metavar="FILE", help="All vertices, one a line, if some have no edge.")
 @click.option("--undirected", is_flag=True, help="Each edge leads both ways.")
-@click.option("--source", type=int, metavar="V", help="Where bfs and sssp start.")
+@click.option("--source", metavar="V", help="The number or name where bfs and sssp start.")
 @click.option(
     "--iterations",
     type=click.IntRange(min=1),
     metavar="N",
     help="For pagerank.  [default: until the ranks settle]",
 )
+@click.option("--names/--no-names", default=None, help="Whether vertices are names, not numbers.")
+@click.option("--header/--no-header", default=None, help="Whether the first row names the columns.")
 @encoding_option
 @checkpoint_options
 @runtime_options
@@ -37,11 +42,13 @@ def command(
     edges: str,
     vertices: str | None,
     undirected: bool,
-    source: int | None,
+    source: str | None,
     iterations: int | None,
+    names: bool | None,
+    header: bool | None,
     encoding: str,
     checkpoint: Checkpoint | None,
-    start: Callable[[], Runtime],
+    start: Start,
 ) -> None:
     """Print each vertex's rank, hops, distance or component.
 
@@ -51,7 +58,7 @@ def command(
         raise click.UsageError(f"{algorithm} {'needs' if source is None else 'takes no'} --source")
     if iterations is not None and algorithm != "pagerank":
         raise click.UsageError(f"{algorithm} takes no --iterations: it runs until it is done")
-    with start() as runtime, progress(algorithm, "iterations") as show:
+    with start(smaller_than(SMALL, [edges])) as runtime, progress(algorithm, "iterations") as show:
         from granules_apps.graph import analyse  # numpy is slow to import
 
         result = analyse(
@@ -62,6 +69,8 @@ def command(
             undirected=undirected,
             source=source,
             iterations=iterations,
+            names=names,
+            header=header,
             encoding=encoding,
             checkpoint=checkpoint,
             note=note,
@@ -71,8 +80,12 @@ def command(
 
 
 def _as_text(result: Analysis) -> Iterator[str]:
-    line = "{} {:.15e}" if result.values.dtype.kind == "f" else "{} {}"
+    spaced = result.vertices.dtype == object and any(" " in name for name in result.vertices)
+    between = "\t" if spaced else " "
     for at in range(0, len(result.vertices), LINES_AT_ONCE):
         rows = slice(at, at + LINES_AT_ONCE)
-        lines = map(line.format, result.vertices[rows].tolist(), result.values[rows].tolist())
-        yield "\n".join(lines).replace("inf", "Infinity")
+        values = result.values[rows].tolist()
+        if result.values.dtype.kind == "f":
+            values = [f"{value:.15e}" if value < inf else "Infinity" for value in values]
+        pairs = zip(result.vertices[rows].tolist(), values, strict=True)
+        yield "\n".join([f"{vertex}{between}{value}" for vertex, value in pairs])

@@ -5,16 +5,17 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import granules
 from granules import DatasetError, TaskError, dataset
-from granules_apps.graph.algorithms import UNREACHED
-from granules_apps.graph.edges import Array, find_listing
-from granules_apps.graph.tasks import Iterate, Part, Question
+from granules_apps.arrays import Array
+from granules_apps.graph.edges import find_listing
+from granules_apps.graph.tasks import UNREACHED, Iterate, Part, Question
 from granules_apps.jobs import attending
 from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.options import text_encoding
@@ -40,8 +41,10 @@ def analyse(
     *,
     vertices: str | os.PathLike[str] | None = None,
     undirected: bool = False,
-    source: int | None = None,
+    source: int | str | None = None,
     iterations: int | None = None,
+    names: bool | None = None,
+    header: bool | None = None,
     encoding: str = "utf-8",
     checkpoint: Checkpoint | None = None,
     note: Callable[[str], object] = lambda text: None,
@@ -50,6 +53,8 @@ def analyse(
     """Runs "pagerank", "bfs", "sssp" or "wcc" on the edge list in a file.
 
     "bfs" and "sssp" need a `source`. "pagerank" runs for `iterations`, or until the ranks settle.
+    `names` says whether vertices are names, and `header` whether the first row names the columns,
+    where the file leaves a doubt.
     `note` is told of a header that was skipped, and `progress` of the iterations so far. Without a
     `runtime` it starts one of its own. Bad input raises `DatasetError`.
     """
@@ -60,15 +65,20 @@ def analyse(
     if iterations is not None and (algorithm != "pagerank" or operator.index(iterations) < 1):
         raise ValueError("iterations is for pagerank alone, and must be at least 1")
     paths = {"edges": _file(edges)} | ({} if vertices is None else {"vertices": _file(vertices)})
-    source = None if source is None else operator.index(source)
+    if not (find_spec("pyarrow") and find_spec("scipy")):
+        raise DatasetError('graph needs pyarrow and scipy: pip install "granules[graph]"')
     files = {name: TextFile(path, text_encoding(encoding)) for name, path in paths.items()}
-    listings = {"edges": find_listing(files["edges"], 2, algorithm == "sssp", note)}
+    listings = {"edges": find_listing(files["edges"], 2, algorithm == "sssp", note, names, header)}
+    named = listings["edges"].named
     if vertices is not None:
-        listings["vertices"] = find_listing(files["vertices"], 1, False, note)
+        listings["vertices"] = find_listing(files["vertices"], 1, False, note, named)
+    source = None if source is None else _as_vertex(source, named)
     undirected = undirected or listings["edges"].symmetric
     question = algorithm, paths["edges"], paths.get("vertices"), undirected, source, iterations
-    task = Iterate(Question(*question), listings)
-    datasets = {name: dataset("text", path, encoding=encoding) for name, path in paths.items()}
+    # A checkpoint resumes only with the datasets that it was made with, which give lines.
+    options = {"encoding": encoding} | ({"blocks": True} if checkpoint is None else {})
+    task = Iterate(Question(*question), listings, blocks=checkpoint is None)
+    datasets = {name: dataset("text", path, **options) for name, path in paths.items()}
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
         try:
             job = rt.submit(
@@ -85,6 +95,15 @@ def analyse(
         np.concatenate([part.values for part in parts]),
         parts[0].iterations,
     )
+
+
+def _as_vertex(source: int | str, named: bool) -> int | str:
+    """The source as a name or a number, whichever the file has, if it can be that."""
+    if not isinstance(source, str):
+        return str(operator.index(source)) if named else operator.index(source)
+    with suppress(ValueError):
+        return source if named else int(source)
+    return source
 
 
 def _file(path: str | os.PathLike[str]) -> str:

@@ -5,142 +5,140 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from scipy.sparse import csgraph, csr_array
 
-from granules_apps.graph.edges import Array
-from granules_apps.graph.layout import Edges, by_target, distinct, offsets
+from granules_apps.arrays import Array
+from granules_apps.graph.layout import Edges, by_target, matrix, pooled
 
 if TYPE_CHECKING:
     from granules import Context
 
 DAMPING = 0.85
 TOLERANCE = 1e-10
-UNREACHED = 2**63 - 1
-BAND = 1 << 16  # targets
-BLOCK = 1 << 15  # edges, whose values stay in the cache between being fetched and being added
 
 
 class Algorithm(Protocol):
     own: slice
     """The vertices whose values this member reports."""
 
-    def first(self) -> Any:
-        """The state before any step."""
-
     def step(self, ctx: Context, state: Any) -> tuple[Any, bool]:
-        """The next state, and whether it is the last, which all members agree on."""
+        """The next state, and whether it is the last, which all members agree on.
 
-    def values(self, state: Any) -> Array: ...
+        The state starts as None, and ends as the values of the member's `own` vertices.
+        """
 
 
 class PageRank:
-    """The state is the ranks of the member's own vertices."""
+    """Each member holds the edges into a run of vertices. The state is their ranks."""
 
     def __init__(self, ctx: Context, edges: Edges, count: int, iterations: int | None) -> None:
         self.count, self.iterations = count, iterations
         degrees = ctx.allreduce(np.bincount(edges.sources, minlength=count))
         self.own, edges = by_target(ctx, edges, count)
-        degrees = degrees[self.own]
         self.dangling = np.flatnonzero(degrees == 0)
-        self.portions = DAMPING / np.maximum(degrees, 1)
-        self.offered = np.empty(len(degrees))
-        self.all_offered = np.empty(count)
-        self.blocks = _in_cache_order(edges, count)
+        height = self.own.stop - self.own.start
+        self.links = matrix(edges.targets, edges.sources, None, (height, count))
+        self.links.data *= (DAMPING / np.maximum(degrees, 1)).take(self.links.indices)
+        self.all_ranks = np.full(count, 1 / count)
 
-    def first(self) -> Array:
-        return np.full(len(self.portions), 1 / self.count)
-
-    def step(self, ctx: Context, state: Array) -> tuple[Array, bool]:
-        np.multiply(state, self.portions, out=self.offered)
-        np.concatenate(ctx.allgather(self.offered), out=self.all_offered)
-        dangling = ctx.allreduce(float(state[self.dangling].sum()))
-        ranks = np.full(len(state), (1 - DAMPING + DAMPING * dangling) / self.count)
-        for sources, targets in self.blocks:
-            np.add.at(ranks, targets, self.all_offered.take(sources, mode="clip"))
+    def step(self, ctx: Context, state: Array | None) -> tuple[Array, bool]:
+        if state is not None:
+            np.concatenate(ctx.allgather(state), out=self.all_ranks)
+        ranks = self.links @ self.all_ranks
+        ranks += (1 - DAMPING + DAMPING * self.all_ranks.take(self.dangling).sum()) / self.count
         if self.iterations is not None:
             return ranks, ctx.round + 1 >= self.iterations
-        return ranks, ctx.allreduce(float(np.abs(ranks - state).sum())) < TOLERANCE
-
-    def values(self, state: Array) -> Array:
-        return state
-
-
-def _in_cache_order(edges: Edges, count: int) -> list[tuple[Array, Array]]:
-    """Blocks of sources and targets, sorted by band of targets and then by source.
-
-    So the sources are read in order, while a band's sums stay in the cache. On a million vertices
-    `np.add.at` then takes 0.8 of the time of scipy's CSR product; sorted by target, numpy took 4x.
-    """
-    bands, places = np.divmod(edges.targets.astype(np.int64), BAND)
-    keys = (bands * count + edges.sources) * BAND + places
-    keys.sort()
-    blocks = []
-    for at in range(0, len(keys), BLOCK):
-        rest, places = np.divmod(keys[at : at + BLOCK], BAND)
-        bands, sources = np.divmod(rest, count)
-        blocks.append((sources, bands * BAND + places))
-    return blocks
+        change = np.abs(ranks - self.all_ranks[self.own]).sum()
+        return ranks, ctx.allreduce(float(change)) < TOLERANCE
 
 
 class Distances:
-    """BFS, or with weights Bellman-Ford. Only edges from vertices that came nearer are followed.
+    """BFS, or with weights Dijkstra's algorithm. The state is every vertex's distance so far.
 
-    The state is the distances of the member's own vertices, and those of them that just changed.
+    A search does not gain from being split, so as few members hold the edges as can. If that is
+    one, it needs one step. Several each search their own edges from the vertices that the others
+    have brought nearer, until there are none.
     """
 
-    def __init__(self, ctx: Context, edges: Edges, count: int, source: int, weighted: bool) -> None:
-        self.source, self.weighted = source, weighted
-        self.own, edges = by_target(ctx, edges, count)
-        self.starts = offsets(edges.sources, count)
-        _, self.targets, self.weights = edges.where(np.argsort(edges.sources))
+    def __init__(
+        self, ctx: Context, edges: Edges, count: int, source: int, weighted: bool, directed: bool
+    ) -> None:
+        self.count, self.source, self.weighted, self.directed = count, source, weighted, directed
+        self.own = slice(0, 0 if ctx.index else count)
+        self.holders, held = pooled(ctx, edges)
+        self.graph: csr_array | None = None
+        if held is not None:
+            weights = held.weights if weighted else None
+            self.graph = matrix(held.sources, held.targets, weights, (count, count))
+        self.searched: Array | float = np.inf
+        """The distances from which this member's edges lead to nothing nearer."""
 
-    def first(self) -> tuple[Array, Array]:
-        distances = np.full(self.own.stop - self.own.start, np.inf if self.weighted else UNREACHED)
-        changed = np.flatnonzero(np.arange(self.own.start, self.own.stop) == self.source)
-        distances[changed] = 0
-        return distances, changed
+    def step(self, ctx: Context, state: Array | None) -> tuple[Array, bool]:
+        if self.holders == 1:
+            return np.empty(0) if self.graph is None else self._from_source(self.graph), True
+        if not isinstance(state, np.ndarray):
+            state = np.full(self.count, np.inf)
+            state[self.source] = 0
+        found = state
+        if self.graph is not None and len(starts := np.flatnonzero(state < self.searched)):
+            found = self.searched = np.minimum(self._from_many(self.graph, starts, state), state)
+        nearer = np.flatnonzero(found < state)
+        news, state = ctx.allgather((nearer, found[nearer])), state.copy()
+        for vertices, distances in news:
+            state[vertices] = np.minimum(state[vertices], distances)
+        last = not any(len(vertices) for vertices, _ in news)
+        return state[self.own] if last else state, last
 
-    def step(self, ctx: Context, state: tuple[Array, Array]) -> tuple[tuple[Array, Array], bool]:
-        distances, changed = state
-        parts = ctx.allgather((changed + self.own.start, distances[changed]))
-        frontier, reached = map(np.concatenate, zip(*parts, strict=True))
-        first = self.starts[frontier]
-        degrees = self.starts[frontier + 1] - first
-        edges = np.repeat(first - np.cumsum(degrees) + degrees, degrees) + np.arange(degrees.sum())
-        offers = np.repeat(reached, degrees) + (self.weights[edges] if self.weighted else 1)
-        targets = self.targets[edges]
-        better = offers < distances[targets]
-        np.minimum.at(distances, targets[better], offers[better])
-        return (distances, distinct(targets[better])), not len(frontier)
+    def _from_source(self, graph: csr_array) -> Array:
+        if self.weighted:
+            distances: Array = csgraph.dijkstra(graph, self.directed, self.source)
+            return distances
+        order, parents = csgraph.breadth_first_order(graph, self.source, self.directed)
+        places = np.empty(self.count, np.intp)
+        places[order] = np.arange(len(order))
+        parents[self.source] = self.source
+        # Each pass doubles how far up the tree of the search `above` looks.
+        above, hops = places.take(parents.take(order)), np.ones(len(order), np.int32)
+        hops[0] = 0
+        while above[-1]:
+            hops += hops.take(above)
+            above = above.take(above)
+        distances = np.full(self.count, np.inf)
+        distances[order] = hops
+        return distances
 
-    def values(self, state: tuple[Array, Array]) -> Array:
-        return state[0]
+    def _from_many(self, graph: csr_array, starts: Array, known: Array) -> Array:
+        """It searches from one more vertex, whose edge to each start is as long as that is far."""
+        kind = graph.indices.dtype
+        data = np.concatenate([graph.data, known[starts]])
+        indices = np.concatenate([graph.indices, starts.astype(kind)])
+        rows = np.append(graph.indptr, kind.type(len(data)))
+        wider = csr_array((data, indices, rows), (self.count + 1,) * 2)
+        distances: Array = csgraph.dijkstra(wider, self.directed, self.count)
+        return distances[:-1]
 
 
 class Components:
-    """Each component found so far joins its smallest neighbour, so a long chain takes few steps.
+    """Each member finds the components of the edges that it has read, and one step merges them."""
 
-    The state is, for every vertex, the smallest one that it is known to be connected to.
-    """
+    def __init__(self, ctx: Context, edges: Edges, count: int) -> None:
+        self.own = slice(0, 0 if ctx.index else count)
+        self.smallest = _smallest(edges.sources, edges.targets, count)
 
-    def __init__(self, ctx: Context, edges: Edges, ids: Array) -> None:
-        self.edges, self.ids = edges, ids
-        self.own = slice(len(ids) * ctx.index // ctx.size, len(ids) * (ctx.index + 1) // ctx.size)
+    def step(self, ctx: Context, state: object) -> tuple[Array, bool]:
+        merged = ctx.reduce(self.smallest, _merge)
+        return self.smallest[:0] if merged is None else merged, True
 
-    def first(self) -> Array:
-        return np.arange(len(self.ids), dtype=self.edges.sources.dtype)
 
-    def step(self, ctx: Context, state: Array) -> tuple[Array, bool]:
-        a, b = state[self.edges.sources], state[self.edges.targets]
-        apart = a != b
-        if not ctx.allreduce(bool(apart.any()), "any"):
-            return state, True
-        self.edges, a, b = self.edges.where(apart), a[apart], b[apart]
-        np.minimum.at(state, np.maximum(a, b), np.minimum(a, b))
-        state = ctx.allreduce(state, "min")
-        while not np.array_equal(above := state[state], state):
-            state = above
-        return state, False
+def _smallest(sources: Array, targets: Array, count: int) -> Array:
+    """For each vertex, the smallest one that these edges connect it to."""
+    graph = matrix(sources, targets, None, (count, count))
+    components, labels = csgraph.connected_components(graph, directed=False)
+    smallest = np.full(components, count, sources.dtype)
+    np.minimum.at(smallest, labels, np.arange(count, dtype=sources.dtype))
+    return smallest.take(labels)
 
-    def values(self, state: Array) -> Array:
-        labels: Array = self.ids[state[self.own]]
-        return labels
+
+def _merge(a: Array, b: Array) -> Array:
+    apart = np.flatnonzero(a != b)
+    return _smallest(a.take(apart), b.take(apart), len(a)).take(a)

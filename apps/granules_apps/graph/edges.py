@@ -1,31 +1,30 @@
-"""From lines of an edge list, or of a list of vertices, to arrays.
-
-numpy parses a whole batch at once. Only a batch that it refuses is gone through line by line, to
-pass over what is harmless or to name what is wrong.
-"""
+"""Finds how an edge list, or a list of vertices, is laid out, from the top of its file."""
 
 from __future__ import annotations
 
 import csv
 import re
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from granules_plugins.datasets.csv.cells import number, readings
-from granules_plugins.datasets.csv.header import counts_up
+from granules_plugins.datasets.csv.cells import is_numeric, is_word
+from granules_plugins.datasets.csv.header import Row, counts_up
 from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
+from granules_plugins.datasets.csv.rows import Dialect
 from granules_plugins.datasets.lines.blocks import TextFile
 
-Array: TypeAlias = NDArray[Any]
+SAMPLE_ROWS = 60
 
-_ID = re.compile(r"[+-]?[0-9]{1,30}")
-_PLAIN = re.compile(r"[-+.0-9eE]+")
-_COMMENT = re.compile(r'^```|^[\s,;|"]*%|^[\s,;|"\x1a]*(#|$)|#')
+COMMENT = re.compile(r'^```|^[\s,;|"]*%|^[\s,;|"\x1a]*(#|$)|#')
+COMMENT_AMONG_NAMES = re.compile(r'```|\s*[#%]([\s#%]|$)|[\s,;|"\x1a]*$')
+"""A name may start with `#` or `%`."""
+
+_REMARK = re.compile(r"\s+#(\s.*)?$")
+_NO_DELIMITERS = re.compile(r'"[^"]*"|\s(\d+,\d+|\{.*\}|#\s.*)\s*$')
+_WORDS = re.compile(r"[^\W\d]+( [^\W\d]+)*")
+_VERTEX = re.compile(r"(node|vertex)?[ _]?(id|name|label)?|nodes|vertices", re.IGNORECASE)
 _SUFFIX = r"[ _]?(node|vertex)?[ _]?(id)?"
 _ROLES = (
     re.compile(rf"(source|src|from){_SUFFIX}", re.IGNORECASE),
@@ -34,9 +33,6 @@ _ROLES = (
 )
 _ROW_LABEL = re.compile(r"|#|unnamed: 0|index|row|(edge|link)[ _]?(id|no)?", re.IGNORECASE)
 _BANNER = re.compile(r"%%matrixmarket matrix coordinate (real|integer|pattern) (general|symmetric)")
-
-if np.lib.NumpyVersion(np.__version__) < "2.3.0":  # which would read the id 1.5 as 1
-    warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float")
 
 
 class Listing(NamedTuple):
@@ -53,37 +49,176 @@ class Listing(NamedTuple):
     sizes: tuple[int, int] | None = None
     """The numbers of vertices and of edges, where the file states them."""
     symmetric: bool = False
+    named: bool = False
+    """Whether vertices are names, and not numbers."""
+    hashtags: bool = False
+    """Whether a line such as `#a b` is known to start with a name."""
+    doubtful: tuple[str, ...] = ()
+    """The ends of the first edge, if its line may be a header instead."""
 
 
 def find_listing(
-    file: TextFile, width: int, weighted: bool, note: Callable[[str], object]
+    file: TextFile,
+    width: int,
+    weighted: bool,
+    note: Callable[[str], object],
+    names: bool | None = None,
+    header: bool | None = None,
 ) -> Listing:
-    """For a file whose lines have `width` ids."""
-    layout = find_layout(file, Options(), Numbers(_COMMENT, width))
-    places = tuple(range(width + weighted))
-    with closing(file.blocks()) as blocks:
-        banner = next((block.text[:200] for block in blocks), "").lower()
-    if banner.startswith("%%matrixmarket"):
-        return _matrix_market(file, banner, layout, Listing(places, weighted))
+    """For a file whose lines have `width` vertices. `names` and `header` are the user's word."""
+    top = _Top(file, width)
+    if names is None and not top.banner.startswith("%%matrixmarket"):
+        if top.has_names():
+            return _of_names(file, top, weighted, note, header)
+    elif names:
+        return _of_names(file, top, weighted, note, header)._replace(hashtags=True)
+    layout = find_layout(file, Options(header=header), Numbers(COMMENT, width))
+    if top.banner.startswith("%%matrixmarket"):
+        return _matrix_market(
+            file, top.banner, layout, Listing(tuple(range(width + weighted)), weighted)
+        )
     above = [*layout.titles, *filter(None, [layout.header])]
-    for row in above:
-        note(f"{file.name}, line {row.line}: skipped as a header")
-    names = list(layout.names or (above[-1].cells if above else ()))
+    headings = list(layout.names or (above[-1].cells if above else ()))
     short = layout.header and layout.rows[4:] and layout.header.width == layout.width - 1
     if short and counts_up(layout.rows):
-        names.insert(0, "")  # R gives the row names no heading
+        headings.insert(0, "")  # R gives the row names no heading
+    places = _choose(file, above, headings, width, weighted, note)
+    delimiter = layout.dialect.delimiter.strip(None if is_leading(places) else " ") or None
+    first = layout.rows[0].line if layout.rows else file.line_number(layout.start)
+    return Listing(places, weighted, delimiter, layout.decimal(places[width:]), first - 1)
+
+
+def is_leading(places: tuple[int, ...]) -> bool:
+    return places == tuple(range(len(places)))
+
+
+def split_names(line: str, delimiter: str | None) -> list[str]:
+    """The cells of a line whose vertices are names."""
+    line = _REMARK.sub("", line) if "#" in line and '"' not in line else line
+    if '"' in line:
+        text = line if delimiter else line.replace("\t", " ").strip()
+        cells = next(csv.reader([text[:100_000]], delimiter=delimiter or " ", skipinitialspace=True))
+    else:
+        cells = line.split(delimiter) if delimiter else re.findall(r"[^ \t]+", line)
+    return [cell.strip() for cell in cells]
+
+
+class _Top:
+    """A file's first rows, read as if its vertices were names."""
+
+    def __init__(self, file: TextFile, width: int) -> None:
+        self.width, self.banner, self.remark = width, "", ""
+        found: list[tuple[int, str]] = []
+        with closing(file.blocks()) as blocks:
+            for number, line in enumerate((x for block in blocks for x in block.lines()), 1):
+                self.banner = self.banner if number > 1 else line[:200].lower()
+                if not COMMENT_AMONG_NAMES.match(line):
+                    found.append((number, line[:10_000]))
+                elif not found:
+                    self.remark = line
+                if len(found) == SAMPLE_ROWS:
+                    break
+        bare = [_NO_DELIMITERS.sub("", line).strip(" ") for _, line in found[-20:]]
+        usual = (c for c in "\t;|," if 2 * sum(c in line for line in bare) > len(bare))
+        # A list of vertices has one name on each line, spaces and all.
+        self.delimiter = next(usual, None if width > 1 else "\t")
+        self.rows = []
+        for number, line in found:
+            cells = split_names(line, self.delimiter)
+            self.rows.append(Row(cells, len(cells), number, 0, False))
+
+    def heading(self) -> int | None:
+        """Which row plainly names the columns."""
+        for at, row in enumerate(islice(self.rows, 20 if self.width > 1 else 1)):
+            cells = [cell.lstrip("#%") for cell in row.cells]
+            below = [other.cells for other in self.rows[at + 1 :]]
+            if self.width == 1:
+                return 0 if all(map(_VERTEX.fullmatch, cells[:1])) else None
+            if _has_ends(cells) and not any(map(is_numeric, cells)):
+                return at
+            if not below or len(cells) != len(below[-1]) or any(map(is_numeric, cells)):
+                continue
+            if any(is_word(cells[c]) and is_numeric(below[-1][c]) for c in range(2, len(cells))):
+                return at if all(any(map(is_numeric, b[2:])) for b in below[:1]) else None
+            stem = cells[0][:2]
+            if not at and _is_pair(cells) and len(cells[0]) > 2:  # node1 node2, above other names
+                return None if any(c.startswith(stem) for b in below for c in b[:2]) else at
+        return None
+
+    def has_names(self) -> bool:
+        """Whether words stand for vertices, and not only for a title or on a stray line."""
+        at, rows, places = self.heading(), self.rows, tuple(range(self.width))
+        if at is not None:
+            with suppress(ValueError):
+                places = _places(rows[at].cells, self.width, False)
+            rows = rows[at + 1 :]
+        rows = [row for row in rows if row.width > max(places)]
+        ends = [tuple(row.cells[place].partition("#")[0] for place in places) for row in rows]
+        hashed = [row.cells[0].startswith(("#", "%")) for row in rows]
+        wordy = [any(_is_name(cell) for cell in pair) for pair in ends]
+        first = next((at for at in range(len(rows)) if not (wordy[at] or hashed[at])), None)
+        if first is None:
+            return bool(rows)
+        named = [at for at in range(len(rows)) if wordy[at] and not hashed[at]]
+        titles = {ends[at] for at in named if at < first and rows[at].width == rows[first].width}
+        numbered = sum(not word for word in wordy)
+        return len({ends[at] for at in named if at > first}) > 1 or len(titles) > numbered
+
+
+def _is_name(cell: str) -> bool:
+    """Numbers with other delimiters between them are no name: the file was joined from several."""
+    return not cell.isdecimal() and any(map(is_word, re.split(r"[\s,;|]+", cell)))
+
+
+def _has_ends(headings: list[str]) -> bool:
+    return all(any(map(role.fullmatch, headings)) for role in _ROLES[:2])
+
+
+def _of_names(
+    file: TextFile, top: _Top, weighted: bool, note: Callable[[str], object], header: bool | None
+) -> Listing:
+    rows, at = top.rows, None if header is False else top.heading()
+    titles = next((n for n, row in enumerate(rows) if sum(map(bool, row.cells)) >= top.width), 0)
+    at = titles if header and at is None else at
+    first = titles if at is None else at + 1
+    above, rows = rows[:first], rows[first:]
+    headings = [cell.lstrip("#%") for cell in above[-1].cells] if at is not None and above else []
+    remark = split_names(top.remark.lstrip("#% "), top.delimiter)
+    if not above and rows and len(remark) == rows[0].width and _has_ends(remark):
+        headings = remark
+    places = _choose(file, above, headings, top.width, weighted, note)
+    decimal = Layout((), Dialect(","), 0, rows=rows).decimal(places[top.width :])
+    skip = rows[0].line - 1 if rows else above[-1].line if above else 0
+    listing = Listing(places, weighted, top.delimiter, decimal, skip, named=True)
+    if header is None and not headings and top.width > 1 and len(rows) > 1:
+        cells = rows[0].cells
+        words = all(map(_WORDS.fullmatch, cells[:2])) and not any(map(is_numeric, cells))
+        if words or rows[0].width > max(row.width for row in rows[1:]):
+            return listing._replace(doubtful=tuple(cells[:2]))
+    return listing
+
+
+def _choose(
+    file: TextFile,
+    above: list[Row],
+    headings: list[str],
+    width: int,
+    weighted: bool,
+    note: Callable[[str], object],
+) -> tuple[int, ...]:
+    """The columns to read. It tells of them, and of the rows `above` the data."""
+    for row in above:
+        note(f"{file.name}, line {row.line}: skipped as a header")
     try:
-        chosen = _places(names, width, weighted)
+        places = _places(headings, width, weighted)
     except ValueError as error:
         if above:
             raise file.error(above[-1].line, str(error)) from None
-        chosen = places  # they came from a comment, which need not be a header
-    delimiter = layout.dialect.delimiter.strip(" " if chosen != places else None) or None
-    if chosen != places:
-        listed = ", ".join(str(place + 1) for place in chosen)
+        return tuple(range(width + weighted))  # they came from a comment, which may be no header
+    if not is_leading(places):
+        listed = ", ".join(str(place + 1) for place in places)
         note(f"{file.name}: read the columns {listed}, as their names say")
-    decimal = layout.decimal(chosen[width:])
-    return Listing(chosen, weighted, delimiter, decimal, file.line_number(layout.start) - 1)
+    return places
 
 
 def _places(names: list[str], width: int, weighted: bool) -> tuple[int, ...]:
@@ -138,159 +273,3 @@ def _matrix_market(file: TextFile, banner: str, layout: Layout, listing: Listing
     return listing._replace(
         skip=layout.rows[0].line, sizes=stated, symmetric=kind[2] == "symmetric"
     )
-
-
-class Summary(NamedTuple):
-    """What the other members must know of one's share."""
-
-    problem: tuple[int, str] | None
-    negative: bool
-    huge: bool
-
-
-class Share:
-    """One member's run of lines.
-
-    Ids are kept as signed numbers with the same bits. `huge` says that some were 2**63 or more.
-    """
-
-    def __init__(self, listing: Listing, batches: Iterable[list[str]]) -> None:
-        self.places, self.weighted, self.delimiter, self.decimal, self.skip, *_ = listing
-        self.width = len(self.places) - self.weighted
-        self.lines = 0
-        self.problem: tuple[int, str] | None = None
-        self.negative = self.huge = False
-        self._ids: list[Array] = [np.empty((0, self.width), np.int64)]
-        self._weights: list[Array] = [np.empty(0)]
-        self._top: list[str] = []  # lines that may prove to lie above the data
-        for lines in batches:
-            held = lines[: self.skip - len(self._top)]
-            self._top += held
-            self._parse(lines[len(held) :] if held else lines, self.lines + len(held))
-            self.lines += len(lines)
-            if self.problem:
-                break
-
-    def finish(self, before: int) -> Summary:
-        """Parses the first lines too, now that it is known how many come `before` the share."""
-        skip = max(self.skip - before, 0)
-        later, self._ids, self._weights = (self._ids, self._weights), [], []
-        self._parse(self._top[skip:], skip)
-        self._ids += later[0]
-        self._weights += later[1]
-        problem = self.problem and (before + self.problem[0], self.problem[1])
-        return Summary(problem, self.negative, self.huge)
-
-    def take(self) -> tuple[Array, Array]:
-        """The ids, with a row for each line, and the weights."""
-        ids, weights, self._ids, self._weights = self._ids, self._weights, [], []
-        return np.concatenate(ids), np.concatenate(weights)
-
-    def _parse(self, lines: list[str], before: int) -> None:
-        if lines and not self._at_once(lines):
-            self._one_by_one(lines, before)
-
-    def _at_once(self, lines: list[str]) -> bool:
-        # numpy would take a delimiter inside quotes, or a point that groups digits, at face value.
-        doubtful = self.decimal == ","
-        doubtful |= max(self.places) >= len(self.places) and '"' in "".join(lines)
-        if doubtful or _COMMENT.match(lines[0]):
-            return False
-        for kind in np.int64, np.uint64:
-            fields = [("ids", kind, (self.width,)), *[("weight", np.float64)] * self.weighted]
-            with suppress(ValueError, DeprecationWarning):
-                table = np.loadtxt(
-                    lines,
-                    np.dtype(fields),
-                    comments=None,
-                    delimiter=self.delimiter,
-                    quotechar=None,
-                    usecols=self.places,
-                    ndmin=1,
-                )
-                break
-        else:
-            return False
-        if self.weighted:
-            if not (table["weight"].min() >= 0 and table["weight"].max() < np.inf):
-                return False
-            self._weights.append(table["weight"])
-        self.negative |= bool(table["ids"].min() < 0)
-        self.huge |= kind is np.uint64
-        self._ids.append(table["ids"].view(np.int64))
-        return True
-
-    def _one_by_one(self, lines: list[str], before: int) -> None:
-        ids: list[int] = []
-        weights = []
-        for at, line in enumerate(lines, before + 1):
-            if _COMMENT.match(line):
-                continue
-            try:
-                found, delimiter = _cells(line, self.delimiter, self.places[0])
-                cells = [found[place] if place < len(found) else None for place in self.places]
-                if None in cells[: self.width]:
-                    raise ValueError(f"an edge needs a source and a target, not {line[:40]!r}")
-                ids += (self._id(cell or "") for cell in cells[: self.width])
-                if self.weighted:
-                    weights.append(self._weight(cells[2], delimiter))
-            except ValueError as error:
-                self.problem = at, str(error)
-                return
-        self._ids.append(np.array(ids, np.uint64).view(np.int64).reshape(-1, self.width))
-        self._weights.append(np.array(weights))
-
-    def _id(self, cell: str) -> int:
-        value = int(cell) if _ID.fullmatch(cell) else _whole(cell)
-        if not -(2**63) <= value < 2**64:
-            raise ValueError(f"the vertex {value} does not fit in 64 bits")
-        self.negative |= value < 0
-        self.huge |= value >= 2**63
-        return value % 2**64
-
-    def _weight(self, cell: str | None, delimiter: str | None) -> float:
-        if not cell:
-            column = self.places[2] + 1
-            raise ValueError(f"the edge has no weight in column {column}; without weights, use bfs")
-        values = readings(cell)
-        if len(values) > 1:
-            mark = self.decimal or ("." if "." in cell else "," if delimiter == ";" else None)
-            if mark is None:
-                low, high = sorted(values)
-                raise ValueError(f"the weight {cell!r} could be {low:g} or {high:g}; write one")
-            values = {value for value in values if value == number(cell, mark)}
-        if not values:
-            raise ValueError(f"a weight must be a finite number such as 0.5, not {cell[:40]!r}")
-        if min(values) < 0:
-            raise ValueError(f"the weight {cell} is negative")
-        return min(values)
-
-
-def _cells(line: str, usual: str | None, first: int) -> tuple[list[str], str | None]:
-    """A line's cells, and its delimiter, which in files that were joined may not be the usual."""
-    for delimiter in usual, ",", ";", "|", None, usual:
-        if '"' in line:
-            text = line if delimiter else " ".join(line.split())
-            cells = next(
-                csv.reader([text[:100_000]], delimiter=delimiter or " ", skipinitialspace=True)
-            )
-        else:
-            cells = (line if first else line.partition("#")[0]).split(delimiter)
-        cells = [cell.partition("#")[0].strip() for cell in cells]
-        if len(cells) > max(first, 1) and _PLAIN.fullmatch(cells[first]):
-            break
-    return cells, delimiter
-
-
-def _whole(cell: str) -> int:
-    """An id that was saved as a float, such as 12.0, unless that may have lost digits."""
-    if len(cell) <= 30 and _PLAIN.fullmatch(cell) and (value := number(cell, ".")) is not None:
-        digits, _, exponent = cell.lower().partition("e")
-        exact = abs(value) < 2**53 and 0 <= int(exponent or 0) <= len(digits.partition(".")[2])
-        if exact and value.is_integer():
-            return int(value)
-    if len(cell) <= 30 and not _PLAIN.fullmatch(cell):  # its digits may be grouped, as in 2,004
-        whole = [value for value in readings(cell) if value.is_integer() and abs(value) < 2**53]
-        if len(whole) == 1:
-            return int(whole[0])
-    raise ValueError(f"a vertex must be a whole number, not {cell[:40]!r}")

@@ -1,19 +1,23 @@
-"""How a gang numbers a graph's vertices, and shares out its edges.
-
-Vertices are numbered from 0 in the order of their ids. Each member owns a run of them, and holds
-the edges that lead into that run.
-"""
+"""How a gang shares out a graph's edges, and how a member holds its own."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import psutil
+from scipy.sparse import csr_array
 
-from granules_apps.graph.edges import Array
+from granules_apps.arrays import Array
 
 if TYPE_CHECKING:
     from granules import Context
+
+BYTES_PER_EDGE = 80
+"""The most memory that an edge takes while it is pooled and searched."""
+
+MOST_EDGES = 2**30
+"""scipy's searches count the edges in 32 bits."""
 
 
 class Edges(NamedTuple):
@@ -35,27 +39,6 @@ def join(parts: list[Edges]) -> Edges:
     return Edges(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def distinct(values: Array) -> Array:
-    """As `np.unique`, whose hash table is several times slower than a sort on millions of ids."""
-    values = np.sort(values, axis=None)
-    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
-
-
-def numbers(ids: Array, wanted: Array) -> Array:
-    """The place of each of `wanted` among the sorted `ids`, which hold them all."""
-    kind = np.int32 if len(ids) < 2**31 else np.int64
-    span = int(ids[-1]) - int(ids[0]) + 1
-    if span <= 8 * len(ids):
-        table = np.empty(span, kind)
-        table[ids - ids[0]] = np.arange(len(ids))
-        places: Array = table[wanted - ids[0]]
-        return places
-    order = np.argsort(wanted)  # searching in order stays in the cache
-    places = np.empty(len(wanted), kind)
-    places[order] = np.searchsorted(ids, wanted[order])
-    return places
-
-
 def by_target(ctx: Context, edges: Edges, count: int) -> tuple[slice, Edges]:
     """This member's run of vertices and the edges into it, whose targets count from its start."""
     work = np.cumsum(ctx.allreduce(np.bincount(edges.targets, minlength=count)) + 2)
@@ -69,6 +52,30 @@ def by_target(ctx: Context, edges: Edges, count: int) -> tuple[slice, Edges]:
     return own, mine._replace(targets=mine.targets - own.start)
 
 
-def offsets(keys: Array, count: int) -> Array:
-    """Where each key's run starts once they are sorted, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(np.bincount(keys, minlength=count))])
+def pooled(ctx: Context, edges: Edges) -> tuple[int, Edges | None]:
+    """Brings the edges to as few members as can hold them: their number, and this one's edges."""
+    sizes, memories = zip(
+        *ctx.allgather((len(edges.sources), psutil.virtual_memory().total)), strict=True
+    )
+    room = min(min(memories) // BYTES_PER_EDGE, MOST_EDGES)
+    holders = min(max(-(-sum(sizes) // room), 1), ctx.size)
+    pools = [index * holders // ctx.size for index in range(ctx.size)]
+    holder = pools.index(pools[ctx.index])
+    if holder != ctx.index:
+        ctx.send(holder, tuple(edges))
+    parts = [Edges(*part) for part in ctx.sync()]
+    if holder != ctx.index:
+        return holders, None
+    return holders, join([edges, *parts]) if parts else edges
+
+
+def matrix(rows: Array, columns: Array, values: Array | None, shape: tuple[int, int]) -> csr_array:
+    """A sparse matrix whose repeated entries stay apart, in the order given. Values default to 1.
+
+    scipy would sort each row and add those up, which is slow, and wrong for lengths. Transposing a
+    matrix that has a row for each entry is a counting sort with neither fault.
+    """
+    starts = np.arange(len(rows) + 1, dtype=rows.dtype if len(rows) < 2**31 else np.int64)
+    entries = csr_array((columns, rows, starts), (len(rows), shape[0])).tocsc()
+    values = np.ones(len(rows)) if values is None else values.take(entries.indices)
+    return csr_array((values, entries.data, entries.indptr), shape)

@@ -1,4 +1,7 @@
-"""The gang: it reads in `setup`, lays the graph out in its first round, and steps in each."""
+"""The gang: it reads in `setup`, lays the graph out in its first round, and steps in each.
+
+Only the members import scipy and pyarrow, which a host has no need to wait for.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from granules import DatasetError, Schedule, Task
-from granules_apps.graph.algorithms import Algorithm, Components, Distances, PageRank
-from granules_apps.graph.edges import Array, Listing, Share
-from granules_apps.graph.layout import Edges, distinct, numbers
+from granules_apps.arrays import Array
+from granules_apps.graph.edges import Listing
 
 if TYPE_CHECKING:
     from granules import Context
+    from granules_apps.graph.algorithms import Algorithm
+
+UNREACHED = 2**63 - 1
 
 
 class Question(NamedTuple):
@@ -23,7 +28,7 @@ class Question(NamedTuple):
     edges: str
     vertices: str | None
     undirected: bool
-    source: int | None
+    source: int | str | None
     iterations: int | None
 
 
@@ -39,83 +44,67 @@ class Part(NamedTuple):
 
 
 class Iterate(Task):
-    """A checkpoint holds `state`. After a recovery the graph is read and laid out again."""
+    """A checkpoint holds `state`. After a recovery the graph is read and laid out again.
+
+    With `blocks`, its datasets give blocks of text and not lines.
+    """
 
     schedule = Schedule(count=sys.maxsize)
-    transient = ("shares", "algorithm", "ids", "listings")
+    transient = ("shares", "algorithm", "ids", "listings", "blocks")
 
-    def __init__(self, question: Question, listings: dict[str, Listing]) -> None:
+    def __init__(
+        self, question: Question, listings: dict[str, Listing], blocks: bool = False
+    ) -> None:
         self.question = question
         self.listings = listings
+        self.blocks = blocks
         self.state: Any = None
 
     def setup(self, ctx: Context) -> None:
+        from granules_apps.graph.share import Share
+
         self.algorithm: Algorithm | None = None
-        self.shares = {
-            name: Share(listing, iter(partial(ctx.read, name), []))
-            for name, listing in self.listings.items()
-        }
+        self.shares, end = {}, "" if self.blocks else "\n"
+        for name, listing in self.listings.items():
+            batches = iter(partial(ctx.read, name), [])
+            self.shares[name] = Share(listing, (end.join(batch) + end for batch in batches))
 
     def run(self, ctx: Context) -> None:
         if self.algorithm is None:
             self.algorithm = self.lay_out(ctx)
-        if self.state is None:
-            self.state = self.algorithm.first()
         self.state, last = self.algorithm.step(ctx, self.state)
         if last:
-            vertices, values = self.ids[self.algorithm.own], self.algorithm.values(self.state)
-            ctx.report(Part(ctx.index, vertices, values, ctx.round + 1))
+            own = self.algorithm.own
+            ctx.report(Part(ctx.index, self.ids[own], self.values(), ctx.round + 1))
+            self.state = None
             ctx.finish()
 
     def lay_out(self, ctx: Context) -> Algorithm:
-        question, edges = self.question, self.number(ctx)
-        if question.algorithm == "wcc":
-            return Components(ctx, edges, self.ids)
-        if question.undirected:
-            edges = edges.both_ways()
-        if question.algorithm == "pagerank":
-            return PageRank(ctx, edges, len(self.ids), question.iterations)
-        assert question.source is not None
-        ids, source = self.ids, question.source
-        if int(ids[0]) <= source <= int(ids[-1]):
-            place = int(np.searchsorted(ids, ids.dtype.type(source)))
-            if int(ids[place]) == source:
-                return Distances(ctx, edges, len(ids), place, question.algorithm == "sssp")
-        path = question.vertices or question.edges
-        raise DatasetError(f"{path}: the source {source} is no vertex of the graph")
+        from granules_apps.graph.algorithms import Components, Distances, PageRank
+        from granules_apps.graph.loading import load, place_of
 
-    def number(self, ctx: Context) -> Edges:
-        """Agrees on `ids` with the other members, and returns the edges that this one has read."""
-        question = self.question
-        summaries = []
-        for name, share in self.shares.items():
-            summaries += ctx.allgather(share.finish(sum(ctx.allgather(share.lines)[: ctx.index])))
-            if problem := next((s.problem for s in summaries if s.problem), None):
-                raise DatasetError(f"{getattr(question, name)}, line {problem[0]}: {problem[1]}")
-        huge = any(share.huge for share in summaries)
-        if huge and any(share.negative for share in summaries):
-            raise DatasetError(f"{question.edges}: ids are both negative and above 2**63 - 1")
-        kind = np.uint64 if huge else np.int64
-        pairs, weights = self.shares["edges"].take()
-        pairs = pairs.view(kind)
-        self.ids = distinct(np.concatenate(ctx.allgather(distinct(pairs))))
-        if sizes := self.listings["edges"].sizes:
-            count, stated = sizes
-            if (found := ctx.allreduce(len(pairs))) != stated:
-                raise DatasetError(f"{question.edges}: has {found} entries, but states {stated}")
-            if len(outside := self.ids[(self.ids < 1) | (self.ids > count)]):
-                raise DatasetError(
-                    f"{question.edges}: the vertex {outside[0]} is not in 1 to {count}"
-                )
-            self.ids = np.arange(1, count + 1)
-        if question.vertices is not None:
-            listed, _ = self.shares["vertices"].take()
-            listed = distinct(np.concatenate(ctx.allgather(listed.view(kind))))
-            if len(unknown := np.setdiff1d(self.ids, listed, assume_unique=True)):
-                raise DatasetError(
-                    f"{question.edges}: the vertex {unknown[0]} is not in {question.vertices}"
-                )
-            self.ids = listed
-        if not len(self.ids):
-            raise DatasetError(f"{question.edges}: the file has no edges")
-        return Edges(numbers(self.ids, pairs[:, 0]), numbers(self.ids, pairs[:, 1]), weights)
+        name, path, vertices, undirected, source, iterations = self.question
+        paths = {"edges": path, "vertices": vertices or path}
+        self.ids, edges = load(ctx, self.shares, paths, source)
+        count = len(self.ids)
+        if name == "wcc":
+            return Components(ctx, edges, count)
+        if name == "pagerank":
+            return PageRank(ctx, edges.both_ways() if undirected else edges, count, iterations)
+        named = self.listings["edges"].named
+        if source is None or named != isinstance(source, str):
+            place = None
+        else:
+            place = place_of(self.ids, source)
+        if place is None:
+            raise DatasetError(f"{vertices or path}: the source {source!r} is no vertex of the graph")
+        return Distances(ctx, edges, count, place, name == "sssp", not undirected)
+
+    def values(self) -> Array:
+        values: Array = self.state
+        if self.question.algorithm == "wcc":
+            return self.ids.take(values)
+        if self.question.algorithm == "bfs":
+            reached = np.isfinite(values)
+            return np.where(reached, np.where(reached, values, 0).astype(np.int64), UNREACHED)
+        return values
