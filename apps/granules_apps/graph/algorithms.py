@@ -136,7 +136,8 @@ def _smallest(sources: Array, targets: Array, count: int) -> Array:
     components, labels = csgraph.connected_components(graph, directed=False)
     smallest = np.full(components, count, sources.dtype)
     np.minimum.at(smallest, labels, np.arange(count, dtype=sources.dtype))
-    return smallest.take(labels)
+    found: Array = smallest.take(labels)
+    return found
 
 
 def _merge(a: Array, b: Array) -> Array:

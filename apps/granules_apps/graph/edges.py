@@ -11,9 +11,15 @@ from typing import NamedTuple
 
 from granules_plugins.datasets.csv.cells import is_numeric, is_word
 from granules_plugins.datasets.csv.header import Row, counts_up
-from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
+from granules_plugins.datasets.csv.layout import (
+    MOST_COMMENTS,
+    Layout,
+    Numbers,
+    Options,
+    find_layout,
+)
 from granules_plugins.datasets.csv.rows import Dialect
-from granules_plugins.datasets.lines.blocks import TextFile
+from granules_plugins.datasets.lines.blocks import Excerpt, TextFile
 
 SAMPLE_ROWS = 60
 
@@ -72,7 +78,7 @@ def find_listing(
             return _of_names(file, top, weighted, note, header)
     elif names:
         return _of_names(file, top, weighted, note, header)._replace(hashtags=True)
-    layout = find_layout(file, Options(header=header), Numbers(COMMENT, width))
+    layout = find_layout(top.file, Options(header=header), Numbers(COMMENT, width))
     if top.banner.startswith("%%matrixmarket"):
         return _matrix_market(
             file, top.banner, layout, Listing(tuple(range(width + weighted)), weighted)
@@ -97,7 +103,9 @@ def split_names(line: str, delimiter: str | None) -> list[str]:
     line = _REMARK.sub("", line) if "#" in line and '"' not in line else line
     if '"' in line:
         text = line if delimiter else line.replace("\t", " ").strip()
-        cells = next(csv.reader([text[:100_000]], delimiter=delimiter or " ", skipinitialspace=True))
+        cells = next(
+            csv.reader([text[:100_000]], delimiter=delimiter or " ", skipinitialspace=True)
+        )
     else:
         cells = line.split(delimiter) if delimiter else re.findall(r"[^ \t]+", line)
     return [cell.strip() for cell in cells]
@@ -109,15 +117,24 @@ class _Top:
     def __init__(self, file: TextFile, width: int) -> None:
         self.width, self.banner, self.remark = width, "", ""
         found: list[tuple[int, str]] = []
+        unmarked = end = 0
         with closing(file.blocks()) as blocks:
-            for number, line in enumerate((x for block in blocks for x in block.lines()), 1):
+            lines = ((block, *pair) for block in blocks for pair in enumerate(block.lines(), 1))
+            for number, (block, count, line) in enumerate(islice(lines, MOST_COMMENTS), 1):
                 self.banner = self.banner if number > 1 else line[:200].lower()
-                if not COMMENT_AMONG_NAMES.match(line):
+                if COMMENT_AMONG_NAMES.match(line):
+                    self.remark = self.remark if found else line
+                elif not (marked := line.startswith(("#", "%"))) or len(found) < SAMPLE_ROWS:
                     found.append((number, line[:10_000]))
-                elif not found:
-                    self.remark = line
-                if len(found) == SAMPLE_ROWS:
+                    unmarked += not marked
+                if unmarked == SAMPLE_ROWS:
+                    end = block.offset_after(count)
                     break
+        self.file = file
+        """The file up to the last of those rows, in which `find_layout` has far less to try."""
+        if end:
+            self.file = Excerpt(file, 0, b"".join(file.chunks(0, end)))
+            self.file.growing = False
         bare = [_NO_DELIMITERS.sub("", line).strip(" ") for _, line in found[-20:]]
         usual = (c for c in "\t;|," if 2 * sum(c in line for line in bare) > len(bare))
         # A list of vertices has one name on each line, spaces and all.

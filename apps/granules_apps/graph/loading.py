@@ -42,7 +42,7 @@ def load(
     if listing.named:
         ids, columns = number_names(ctx, columns)
     else:
-        ids, columns = number_ids(ctx, [c.view(np.uint64) if huge else c for c in columns])
+        ids, columns = number_ids(ctx, columns, np.uint64 if huge else np.int64)
     if listing.sizes and len(unknown := _others(ctx, ids, columns[2])):
         raise DatasetError(f"{path}: the vertex {unknown[0]} is not in 1 to {listing.sizes[0]}")
     if "vertices" in shares and len(unknown := _others(ctx, ids, columns[-1])):

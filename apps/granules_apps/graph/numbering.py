@@ -16,29 +16,34 @@ SPARSEST = 8
 """Ids are looked up in a table, unless it would have more entries than this for each one read."""
 
 
-def number_ids(ctx: Context, columns: list[Array]) -> tuple[Array, list[Array]]:
+def number_ids(ctx: Context, columns: list[Array], kind: type[np.integer[Any]]) -> tuple[Array, list[Array]]:
     """All members' ids in rising order, and this one's columns as places among them."""
-    kind = columns[0].dtype
+    if kind is np.uint64:
+        columns = [column.astype(kind) for column in columns]
     ranges = [(int(c.min()), int(c.max()), len(c)) for c in columns if len(c)]
     ranges = [found for member in ctx.allgather(ranges) for found in member]
     if not ranges:
         return np.empty(0, kind), columns
     lows, highs, counts = zip(*ranges, strict=True)
-    low, span = kind.type(min(lows)), max(highs) - min(lows) + 1
+    low, span = kind(min(lows)), max(highs) - min(lows) + 1
     if span > SPARSEST * sum(counts) // ctx.size:
+        columns = [column.astype(kind, copy=False) for column in columns]
         ids = _distinct(ctx.allgather(_distinct(columns)))
         return ids, [_search(ids, column) for column in columns]
-    columns = [(column - low if low else column).view(np.int64) for column in columns]
+    if low:
+        given, columns = columns, [np.empty(len(c), _number_type(span)) for c in columns]
+        for column, out in zip(given, columns, strict=True):
+            np.subtract(column, low, out=out, dtype=kind, casting="unsafe")
     present = np.zeros(span, bool)
     for column in columns:
         present[column] = True
     used = np.flatnonzero(ctx.allreduce(present, "any"))
     ids, numbers = used.astype(kind) + low, _number_type(len(used))
     if len(used) == span:
-        return ids, [column.astype(numbers) for column in columns]
+        return ids, [column.astype(numbers, copy=False) for column in columns]
     table = np.empty(span, numbers)
     table[used] = np.arange(len(used))
-    return ids, [table.take(column) for column in columns]
+    return ids, [table[column] for column in columns]
 
 
 def number_names(ctx: Context, columns: list[Any]) -> tuple[Array, list[Array]]:

@@ -89,7 +89,7 @@ class Share:
         weights = np.concatenate([np.empty(0), *(columns.pop() if self.weighted else ())])
         if self.listing.named:
             return [pa.chunked_array(parts, pa.large_string()) for parts in columns], weights
-        return [np.concatenate([np.empty(0, np.int64), *parts]) for parts in columns], weights
+        return [np.concatenate([np.empty(0, np.int32), *parts]) for parts in columns], weights
 
     def _parse(self, blocks: list[bytes], before: int) -> int:
         """Returns the number of lines up to the end of the blocks."""
@@ -109,9 +109,9 @@ class Share:
     def _at_once(self, data: bytes, lines: int) -> bool:
         named = self.listing.named
         marked = b"#" in data or b"%" in data
-        if marked and (named or not is_leading(self.places)):  # a comment could pass for an edge
-            if _MAYBE_COMMENT.search(b"\n" + data):
-                return False
+        loose = named or not is_leading(self.places)  # a comment could pass for an edge
+        if marked and loose and _MAYBE_COMMENT.search(b"\n" + data):
+            return False
         if not named and any(x in data and b"0" + x in data for x in (b"x", b"X")):
             return False  # pyarrow would read it as hexadecimal
         if self.delimiter is None:
@@ -139,6 +139,8 @@ class Share:
         else:
             ends = [chunks_of(column, np.int64) for column in ends]
             signed = any(part.min() < 0 for parts in ends for part in parts)
+            if not signed:
+                ends = [list(map(_narrowed, parts)) for parts in ends]
             self.huge |= signed and kind == pa.uint64()
             self.negative |= signed and kind == pa.int64()
         for column, parts in zip(self._columns, ends + weights, strict=True):
@@ -154,7 +156,7 @@ class Share:
                 arrow_csv.ReadOptions(
                     use_threads=False, block_size=len(data) + 1, autogenerate_column_names=True
                 ),
-                arrow_csv.ParseOptions(self.delimiter or " "),
+                arrow_csv.ParseOptions(delimiter=self.delimiter or " "),
                 arrow_csv.ConvertOptions(
                     column_types=types,
                     include_columns=names,
@@ -192,7 +194,8 @@ class Share:
             elif named:
                 column.append(pa.array(ends[at :: self.width], pa.large_string()))
             else:
-                column.append(np.array(ends[at :: self.width], np.uint64).view(np.int64))
+                ids = np.array(ends[at :: self.width], np.uint64).view(np.int64)
+                column.append(ids if self.negative or self.huge else _narrowed(ids))
 
     def _names(self, line: str) -> list[str]:
         if line.lstrip().startswith(("#", "%")) and not self.listing.hashtags:
@@ -257,6 +260,11 @@ def _whole(cell: str) -> int:
             return int(whole[0])
     cure = "; if vertices have names, pass names=True" if is_word(cell) else ""
     raise ValueError(f"a vertex must be a whole number, not {cell[:40]!r}{cure}")
+
+
+def _narrowed(ids: Array) -> Array:
+    """Ids that are not negative, in half the memory if they fit."""
+    return ids.astype(np.int32) if ids.max(initial=0) < 2**31 else ids
 
 
 def _single_spaced(data: bytes) -> bytes:

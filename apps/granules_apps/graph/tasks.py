@@ -97,7 +97,9 @@ class Iterate(Task):
         else:
             place = place_of(self.ids, source)
         if place is None:
-            raise DatasetError(f"{vertices or path}: the source {source!r} is no vertex of the graph")
+            raise DatasetError(
+                f"{vertices or path}: the source {source!r} is no vertex of the graph"
+            )
         return Distances(ctx, edges, count, place, name == "sssp", not undirected)
 
     def values(self) -> Array:
