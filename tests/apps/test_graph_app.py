@@ -11,6 +11,7 @@ import pytest
 
 from granules import Checkpoint, CheckpointError, DatasetError, Runtime
 from granules_apps.graph import UNREACHED, analyse
+from granules_apps.graph.algorithms import PageRank
 
 GRAPH = [sys.executable, "-m", "granules_apps", "graph"]
 CLEAN = "1 2 0.5\n2 3 1.25\n1 3 2\n7 3 1\n"
@@ -229,10 +230,18 @@ def test_a_finished_checkpoint_gives_its_answer_again_but_not_for_changed_edges(
         analyse("pagerank", save(CLEAN + "3 1\n"), rt, checkpoint=saving)
 
 
-def test_killing_a_node_and_then_the_host_changes_no_rank(eventually):
+def test_killing_a_node_and_then_the_host_changes_no_rank(eventually, monkeypatch):
     length, iterations = 100, 4000
     save("".join(f"{v} {v + 1}\n" for v in range(length)))
-    command = [*GRAPH, "pagerank", "edges.txt", "--iterations", str(iterations), "--config", "two.toml"]
+    command = [
+        *GRAPH,
+        "pagerank",
+        "edges.txt",
+        "--iterations",
+        str(iterations),
+        "--config",
+        "two.toml",
+    ]
     command += ["--checkpoint", "saved", "--checkpoint-every", "0"]
     save("nodes = 2\nthreads = 1\n", "two.toml")
 
@@ -253,7 +262,10 @@ def test_killing_a_node_and_then_the_host_changes_no_rank(eventually):
         assert host.stdout.read() == b""
     with Runtime(nodes=2, threads=1, transport="inproc") as rt:
         run = partial(analyse, "pagerank", "edges.txt", rt, iterations=iterations)
-        assert as_dict(run(checkpoint=Checkpoint("saved"))) == as_dict(run())
+        expected, step, steps = as_dict(run()), PageRank.step, []
+        monkeypatch.setattr(PageRank, "step", lambda *given: steps.append(1) or step(*given))
+        assert as_dict(run(checkpoint=Checkpoint("saved"))) == expected
+    assert 0 < len(steps) < 2 * iterations
 
 
 def test_a_matrix_market_file_gives_all_its_vertices_and_both_ways_if_symmetric(rt):

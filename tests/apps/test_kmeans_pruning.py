@@ -15,13 +15,15 @@ def cloud(seed, kind):
         "offset": rows + 1e9,
         "single": rows.astype(np.float32),
         "tiny": rows * 1e-30,
+        "close": np.round(rows) + rows * 1e-7,  # ties, but for what single precision drops
+        "columns": np.asfortranarray(rows * 1e100),
     }[kind]
 
 
-@settings(max_examples=25)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(0, 1000),
-    st.sampled_from(["plain", "ties", "offset", "single", "tiny"]),
+    st.sampled_from(["plain", "ties", "offset", "single", "tiny", "close", "columns"]),
     st.sampled_from([1, 2, 7, 255, 256]),
 )
 def test_pruning_gives_the_labels_and_totals_of_measuring_every_point(seed, kind, k):
@@ -51,9 +53,18 @@ def test_late_iterations_measure_few_points(monkeypatch):
     for _ in range(40):
         centroids = means(points.totals(centroids), origin, centroids)
     measured, measure = [], points._measure
-    monkeypatch.setattr(points, "_measure", lambda w, *a: (measured.extend(w), measure(w, *a)))
+    monkeypatch.setattr(points, "_measure", lambda w, *a: measured.extend(w) or measure(w, *a))
     points.totals(centroids + 1e-4)
     assert 0 < len(measured) < len(rows) / 10
+
+
+def test_centroids_may_jump_from_beyond_the_range_of_single_precision():
+    rows, origin = cloud(0, "plain"), np.zeros(3)
+    weights = np.arange(len(rows)) % 7 + 1.0
+    pruned, plain = resident(rows, origin, weights), Points(rows, origin, weights)
+    for far in 1e100, 1e25, 1, 1e25, 0.5:
+        centroids = rows[:4] * [[1], [1], [far], [-far]]
+        assert np.allclose(pruned.totals(centroids), plain.totals(centroids), rtol=1e-9)
 
 
 def test_a_far_outlier_leaves_the_points_unpruned():

@@ -11,8 +11,11 @@ from granules_plugins.datasets.packing import PACKINGS, pack
 POINTS = [[1.5, -2.0], [3.25, 4.0], [1234.5, 6.0]]
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=["row by row", "by pyarrow"])
+def read(request, tmp_path, monkeypatch):
+    if request.param == "by pyarrow":
+        monkeypatch.setattr("granules_apps.kmeans.columns.FEWEST_BYTES", 0)
+
     def read(content, **form):
         path = tmp_path / "points.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -20,6 +23,16 @@ def read(tmp_path):
         return read_table(str(path), TableFormat(**form), read.notes.append).rows.tolist()
 
     return read
+
+
+def test_a_large_regular_table_is_not_read_row_by_row(tmp_path, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(40_000, 2))
+    lines = (f'{n};"a;b";{x};{y}\r\n'.replace(".", ",") for n, (x, y) in enumerate(rows.tolist()))
+    (tmp_path / "large.csv").write_text("Survey\n\n;site;x;y\n" + "".join(lines))
+    monkeypatch.delattr("granules_apps.kmeans.columns.Column.add")
+    table = read_table(str(tmp_path / "large.csv"))
+    assert table.names == ("x", "y")
+    assert np.array_equal(table.rows, rows)
 
 
 SPELLINGS = {

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from granules.plugin import replacing
-from granules_apps.commands.options import checkpoint_options, encoding_option, runtime_options
+from granules_apps.commands.options import Start, checkpoint_options, encoding_option, runtime_options, smaller_than
 from granules_apps.commands.terminal import note, output, progress
 
 if TYPE_CHECKING:
-    from granules import Checkpoint, Runtime
+    from granules import Checkpoint
     from granules_apps.kmeans import Clustering
 
 POSITIVE = click.IntRange(min=1)
+SMALL = 128 << 20
+"""The bytes of points, times k, that this process is done with before nodes would be up."""
 
 
 @click.command("kmeans")
@@ -62,7 +64,7 @@ def command(
     as_json: bool,
     columns: str | None,
     checkpoint: Checkpoint | None,
-    start: Callable[[], Runtime],
+    start: Start,
     **table: Any,
 ) -> None:
     """Group the points in FILE into K clusters.
@@ -79,7 +81,8 @@ def command(
     with ExitStack() as stack:
         # Opened first, so that a path that cannot be written fails before the work is done.
         labels_file = None if labels is None else stack.enter_context(replacing(labels))
-        with start() as runtime, progress("Clustering", "iterations") as show:
+        small = 64 * random * k < SMALL if random else smaller_than(SMALL // k, [str(file)])
+        with start(small) as runtime, progress("Clustering", "iterations") as show:
             from granules_apps.kmeans import RandomPoints, TableFormat, kmeans  # numpy is slow
 
             names = () if columns is None else [name.strip() for name in columns.split(",")]

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import click
 
-from granules_apps.commands.options import runtime_options
+from granules_apps.commands.options import Start, runtime_options
 from granules_apps.commands.terminal import note, output, progress
 
-if TYPE_CHECKING:
-    from granules import Runtime
 
 
 @click.command("matmul")
@@ -43,18 +39,16 @@ def command(
     mode: str,
     maps: int | None,
     forecast: bool,
-    start: Callable[[], Runtime],
+    start: Start,
 ) -> None:
     """Multiply the matrices in the .npy files A and B."""
     if out is None and not forecast:
         raise click.UsageError("give -o C.npy, or --predict to only predict the time")
     if maps is not None and mode != "stream":
         raise click.UsageError("--maps goes with --mode stream")
-    with start() as runtime:
-        if not forecast:  # the nodes import numpy while the host does
-            runtime.submit(lambda ctx: __import__("numpy"), instances=runtime.nodes, name="imports")
-        from granules_apps.matmul import matmul, predict
+    from granules_apps.matmul import gains_from_nodes, matmul, predict  # numpy is slow to import
 
+    with start(not (forecast or gains_from_nodes(a, b, mode))) as runtime:
         cold = 0.0
         if forecast:
             with progress("Calibrating", ""):

@@ -41,14 +41,21 @@ class Points:
             totals += block @ members.T  # measured at 0.7 times the cost of its transpose
         return np.ascontiguousarray(totals.T)
 
-    def nearest(self, centroids: Floats) -> tuple[Rows, Floats]:
-        """Each point's nearest centroid (of equals, the first) and its squared distance from it."""
+    def labels(self, centroids: Floats) -> Rows:
+        """Each point's nearest centroid. Of equals, the first."""
         labels = np.empty(len(self.rows), np.min_scalar_type(len(centroids)))
-        distances = np.empty(len(self.rows))
         numbers = np.arange(len(centroids), dtype=np.float64)
         for span, _, members in self._members(centroids):
             labels[span] = numbers @ members
-            distances[span] = squared_lengths(self.rows[span] - centroids.take(labels[span], 0))
+        return labels
+
+    def nearest(self, centroids: Floats) -> tuple[Rows, Floats]:
+        """Each point's label, and its squared distance from that centroid."""
+        labels, distances = self.labels(centroids), np.empty(len(self.rows))
+        for span in spans(*self.rows.shape):
+            gaps = centroids.take(labels[span], 0).astype(np.float64, copy=False)
+            gaps -= self.rows[span]
+            distances[span] = squared_lengths(gaps)
         return labels, distances
 
     def _members(self, centroids: Floats) -> Iterator[tuple[slice, Floats, Floats]]:
@@ -79,6 +86,7 @@ class Points:
         """Cuts the rows into blocks with a point in each column, and a last row of ones."""
         count, width = self.rows.shape
         step = max(256, BLOCK_BYTES // (8 * (k + width + 1)) // 64 * 64)
+        step = min(step, max(count, 1))
         # One allocation for all blocks is large enough for numpy to ask for huge pages.
         memory = np.empty(count * (width + 1))
         self._k, self._blocks = k, []
@@ -94,7 +102,13 @@ class Points:
             self._blocks.append((slice(start, stop), block, radius))
 
 
-def mark_within(scores: Floats, limits: Floats, near: NDArray[np.bool_]) -> None:
+def spans(count: int, width: int) -> Iterator[slice]:
+    """Runs of rows that stay in the cache together with a few arrays of their size."""
+    step = max(1, BLOCK_BYTES // (32 * width))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def mark_within(scores: Rows, limits: Rows, near: NDArray[np.bool_]) -> None:
     """Compares every row with `limits`, which numpy would copy for each if its buffer had room.
 
     By where the buffer happens to lie, that copy can cost as much as the rest of an iteration.

@@ -130,9 +130,9 @@ def _picked(name: str, array: Rows, form: TableFormat) -> Rows:
 def _checked(name: str, rows: Rows) -> Rows:
     step = max(1, 65536 // rows.shape[1])
     for start in range(0, len(rows) if rows.dtype.kind == "f" else 0, step):
-        sizes = np.abs(rows[start : start + step])
-        if not float(sizes.max()) < LARGEST:
-            row, column = np.argwhere(~(sizes.astype(np.float64) < LARGEST))[0]
+        block = rows[start : start + step]
+        if not -LARGEST < float(block.min()) <= float(block.max()) < LARGEST:
+            row, column = np.argwhere(~(np.abs(block.astype(np.float64)) < LARGEST))[0]
             value = rows[start + row, column]
             cause = "too large to square" if np.isfinite(value) else "not a finite number"
             raise DatasetError(

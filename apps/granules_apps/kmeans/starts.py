@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from granules_apps.kmeans.kernel import Floats, Points, Rows, means, squared_lengths
+from granules_apps.kmeans.kernel import Floats, Points, Rows, means, spans, squared_lengths
+from granules_apps.kmeans.pruning import resident
 
 SAMPLE = 8192
 """About how many points stand for a larger input."""
+
+WEIGHT_STEPS = 64
+"""The weight of a point of the sample that stands only for itself."""
 
 MOST_STARTS = 50
 """Two starts in five find the best clustering of Iris, so 50 miss it once in 10¹¹ runs."""
@@ -17,6 +21,9 @@ WORK = 3e7
 """The budget that sets the number of starts: the multiply-adds of one iteration of them all."""
 
 TRIAL_ITERATIONS = 30
+
+CANCELLED = 1e-4
+"""A squared distance below this share of a point's squared length is mostly rounding."""
 
 
 def middle(rows: Rows) -> Floats:
@@ -33,40 +40,57 @@ def choose_start(
     if starts is None:
         cost = len(sample) * k * (sample.shape[1] + 1)
         starts = int(np.clip(WORK / cost, FEWEST_STARTS, MOST_STARTS))
-    points = Points(sample, origin, weights)
-    trials = (_try(points, plus_plus(sample, weights, k, origin, rng)) for _ in range(starts))
+    points = resident(sample, origin, weights)
+    trials = (_try(points, seeds) for seeds in plus_plus(sample, weights, k, origin, rng, starts))
     _, seeds, settled = min(trials, key=lambda trial: trial[0])
     # A small input starts from the seeds, so that its iterations are all counted and capped.
     return seeds if len(sample) == len(rows) else settled
 
 
 def plus_plus(
-    rows: Floats, weights: Floats, k: int, origin: Floats, rng: np.random.Generator
+    rows: Floats, weights: Floats, k: int, origin: Floats, rng: np.random.Generator, starts: int
 ) -> Floats:
-    """Greedy k-means++: each seed is the best of a few, drawn by distance from those so far."""
+    """Greedy k-means++: each seed is the best of a few, drawn by distance from those so far.
+
+    It makes that many `starts` side by side, so that one product serves a step of them all. That
+    is in single precision, and the distances that cancel in it are measured again.
+    """
     centred = rows - origin
+    unit = float(np.abs(centred).max()) or 1.0
+    centred /= unit
     lengths = squared_lengths(centred)
+    columns = np.ones((rows.shape[1] + 2, len(rows)), np.float32)
+    columns[:-2], columns[-2] = centred.T, lengths
+    blurred = (lengths * CANCELLED + 1e-30).astype(np.float32)
+    each = np.arange(starts)
 
     def draw(odds: Floats, count: int) -> Rows:
-        ladder = np.cumsum(odds)
-        picks: Rows = ladder[:-1].searchsorted(rng.random(count) * ladder[-1], side="right")
-        return picks
+        ladders = np.cumsum(odds, axis=1)
+        marks = rng.random((starts, count)) * ladders[:, -1:]
+        pairs = zip(ladders, marks, strict=True)
+        return np.array([ladder[:-1].searchsorted(mark, side="right") for ladder, mark in pairs])
 
     def distances_from(picks: Rows) -> Floats:
-        distances: Floats = -2 * centred[picks] @ centred.T + lengths + lengths[picks, None]
-        pick, row = np.nonzero(distances <= 1e-9 * lengths)  # these have cancelled
-        distances[pick, row] = squared_lengths(rows[row] - rows[picks[pick]])
+        factors = np.column_stack([-2 * centred[picks], np.ones(len(picks)), lengths[picks]])
+        rough = factors.astype(np.float32) @ columns
+        pick, row = np.divmod(np.flatnonzero(rough <= blurred), len(rows))
+        distances: Floats = rough.astype(np.float64)
+        for span in spans(len(row), rows.shape[1]):
+            gaps = rows.take(row[span], 0) - rows.take(picks[pick[span]], 0)
+            distances[pick[span], row[span]] = squared_lengths(gaps / unit)
         return distances
 
-    seeds = list(draw(weights, 1))
-    nearest = distances_from(np.array(seeds))[0]
+    seeds = [draw(np.tile(weights, (starts, 1)), 1)[:, 0]]
+    nearest = distances_from(seeds[0])
     while len(seeds) < k:
         picks = draw(weights * nearest, 2 + int(np.log(k)))
-        outcomes = np.minimum(distances_from(picks), nearest)
-        best = (outcomes @ weights).argmin()
-        seeds.append(picks[best])
-        nearest = outcomes[best]
-    return rows[seeds]
+        outcomes = distances_from(picks.ravel()).reshape(starts, -1, len(rows))
+        np.minimum(outcomes, nearest[:, None], out=outcomes)
+        best = (outcomes @ weights).argmin(axis=1)
+        seeds.append(picks[each, best])
+        nearest = outcomes[each, best]
+    chosen: Floats = rows[np.transpose(seeds)]
+    return chosen
 
 
 def _try(points: Points, seeds: Floats) -> tuple[float, Floats, Floats]:
@@ -83,19 +107,19 @@ def _try(points: Points, seeds: Floats) -> tuple[float, Floats, Floats]:
 def _sample(
     rows: Rows, size: int, origin: Floats, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
-    """About `size` points, and how many each stands for.
+    """About `size` points, and whole weights in proportion to how many each stands for.
 
     Half are drawn evenly and half by squared distance from the origin, since an even sample
     would miss a small cluster far from the rest.
     """
     if len(rows) <= size:
         return rows.astype(np.float64), np.ones(len(rows))
-    step = max(1, 65536 // rows.shape[1])
     chance = np.empty(len(rows))
-    for start in range(0, len(rows), step):
-        chance[start : start + step] = squared_lengths(rows[start : start + step] - origin)
+    for span in spans(*rows.shape):
+        chance[span] = squared_lengths(rows[span] - origin)
     chance /= chance.sum() or 1
     chance += 1 / len(rows)
     chance *= size / 2
     chosen = np.flatnonzero(rng.random(len(rows), np.float32) < chance)
-    return rows[chosen].astype(np.float64), 1 / np.minimum(chance[chosen], 1)
+    weights = np.round(WEIGHT_STEPS / np.minimum(chance[chosen], 1))
+    return rows[chosen].astype(np.float64, copy=False), weights

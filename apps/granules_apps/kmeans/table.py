@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from granules import DatasetError
+from granules_apps.kmeans.columns import COMMENT, TOTAL, Column, read_at_once
 from granules_plugins.datasets.csv.cells import is_missing, is_numeric, is_word, number, readings
 from granules_plugins.datasets.csv.header import Row, counts_up
 from granules_plugins.datasets.csv.layout import Layout, Numbers, Options, find_layout
@@ -30,10 +31,7 @@ _SKIP = "if the table starts further down, pass skip= with the lines above it"
 INDEX_NAMES = ("", "#", "Unnamed: 0")
 YEARS = range(1900, 2101)
 
-# Not a spreadsheet's `#N/A`, a colour, or the `#` that heads a column of row numbers.
-_COMMENT = re.compile(r'^(```|\s*"?#(?![,;|\t"]\S|N/A|DIV/0!|[A-Z]+[!?]|[0-9a-fA-F]{6}\b))')
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z](Id|ID)")
-_TOTAL = re.compile(r"(grand )?(total[es]?|sum|summe|gesamt|mean|average)\b", re.IGNORECASE)
 
 
 def _separator(given: str | None) -> str | None:
@@ -89,47 +87,6 @@ class Table(NamedTuple):
     """The names of the columns that were used. Empty without a header."""
 
 
-class Column:
-    """One column's numbers so far or, from its first other cell on, what kinds of cell it has."""
-
-    def __init__(self, place: int, name: str, decimal: str) -> None:
-        self.place, self.name, self.decimal = place, name, decimal
-        self.label = f"column {place + 1}" + (f" ({name})" if name else "")
-        self.parts: list[NDArray[np.float64]] = []
-        self.numbers = self.words = 0
-        self.fault: tuple[int, str] | None = None
-        """The line and the text of the first cell that is no number."""
-
-    def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
-        if self.fault is None:
-            values = self._convert(cells)
-            if np.isfinite(values).all():
-                self.parts.append(values)
-                self.numbers += len(values)
-                return
-            first = int(np.isfinite(values).argmin())
-            self.fault = lines[first], cells[first].strip()
-        for cell, count in Counter(cells).items():
-            if is_numeric(cell):
-                self.numbers += count
-            elif not is_missing(cell):
-                self.words += count
-
-    def _convert(self, cells: Sequence[str]) -> NDArray[np.float64]:
-        """NaN stands for a cell that is no number."""
-        text = "".join(cells)
-        # `float` is twenty times quicker than `number`, and agrees with it on such cells.
-        if "_" not in text and (self.decimal == "." or "." not in text):
-            plain = cells if self.decimal == "." else [cell.replace(",", ".") for cell in cells]
-            with suppress(ValueError):
-                return np.fromiter(map(float, plain), np.float64, len(cells))
-        return np.array([number(cell, self.decimal) for cell in cells], np.float64)
-
-    @property
-    def numeric(self) -> bool:
-        return self.numbers >= max(self.words, 1)
-
-
 def read_table(
     path: str,
     form: TableFormat | None = None,
@@ -161,9 +118,12 @@ def _read(file: TextFile, form: TableFormat, note: Callable[[str], object]) -> T
     # The fewest cells in a row. Only trailing separators make the rest.
     least = max(len(row.cells[: len(names)]) for row in layout.rows)
     least = max([least, *(at + 1 for at, name in enumerate(names) if name)])
+    last: tuple[int, list[str]] = 0, []
     with closing(Rows(file, layout.dialect, layout.start, None)) as parser:
         rows = _even_rows(parser, len(names), least)
-        while batch := list(islice(rows, BATCH_ROWS)):
+        if whole := read_at_once(file, layout, columns, len(names), bool(form.columns)):
+            columns = whole
+        while not whole and (batch := list(islice(rows, BATCH_ROWS))):
             lines, cells = zip(*batch, strict=True)
             by_column, last = list(zip(*cells, strict=True)), batch[-1]
             for column in columns:
@@ -186,9 +146,9 @@ def _read(file: TextFile, form: TableFormat, note: Callable[[str], object]) -> T
         note(f"{path}: left out column 1, which labels the rows")
     if others := [c.label for c in columns if c not in used and (c.place < least or c.words)]:
         note(f"{path}: left out as not numeric: {', '.join(others)}")
-    table = np.empty((used[0].numbers, len(used)))
-    for place, column in enumerate(used):
-        table[:, place] = np.concatenate(column.parts)
+    table, start = np.empty((used[0].numbers, len(used))), 0
+    for parts in zip(*(column.parts for column in used), strict=True):
+        np.stack(parts, axis=1, out=table[start : (start := start + len(parts[0]))])
     table = _without_total(path, table, last, note)
     ids = [c for c, values in zip(used, table.T, strict=True) if _is_id(c.name, values)]
     if ids and len(ids) < len(used) and not form.columns:
@@ -203,13 +163,13 @@ def _is_id(name: str, values: NDArray[np.float64]) -> bool:
     if _ID_NAME.fullmatch(name):
         return bool((values % 1 == 0).all())
     counts = len(values) >= FEWEST_COUNTED and values[0] in (0, 1)
-    return counts and bool((np.diff(values) == 1).all())
+    return counts and values[1] == values[0] + 1 and bool((np.diff(values) == 1).all())
 
 
 def _layout(file: TextFile, form: TableFormat) -> Layout:
     options, numbers = (
         Options(form.separator, form.skip, None, form.header, form.quoting),
-        Numbers(_COMMENT),
+        Numbers(COMMENT),
     )
     layout = find_layout(file, options, numbers)
     if not layout.numeric:
@@ -316,7 +276,7 @@ def _without_total(
 ) -> NDArray[np.float64]:
     """Drops a last row that is labelled as the total, and is one."""
     line, cells = last
-    if len(table) < 2 or not any(_TOTAL.match(cell.strip()) for cell in cells):
+    if len(table) < 2 or not any(TOTAL.match(cell.strip()) for cell in cells):
         return table
     if np.allclose(table[-1], table[:-1].sum(axis=0), rtol=1e-3):
         note(f"{path}: left out line {line}, which is the total of the rest")

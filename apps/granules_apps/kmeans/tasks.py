@@ -94,7 +94,7 @@ class Update(Task):
     schedule = Schedule(on_data="all", at_start=True)
 
     def __init__(self, start: Floats, origin: Floats, max_iter: int, report_progress: bool) -> None:
-        self.centroids = start
+        self.start = start
         self.origin = origin
         self.max_iter = max_iter
         self.report_progress = report_progress
@@ -104,6 +104,7 @@ class Update(Task):
     def run(self, ctx: Context) -> None:
         parts = ctx.receive()
         if not parts:
+            self.centroids = self.start
             ctx.emit(self.centroids)
         elif isinstance(parts[0], Findings):
             self.conclude(ctx, parts)

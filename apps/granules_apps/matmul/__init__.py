@@ -11,13 +11,17 @@ import granules
 from granules_apps.arrays import open_npy
 from granules_apps.matmul.matrices import InFile, Matrix, Problem, destination
 from granules_apps.matmul.plans import MOST_MAPS, InPlacePlan, RingPlan, StreamPlan
+from granules_plugins.datasets.paths import compressed
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from granules import Calibration, Prediction, Runtime
 
-__all__ = ["matmul", "predict"]
+__all__ = ["gains_from_nodes", "matmul", "predict"]
+
+SMALL_STREAM = 1 << 30
+"""The multiply-adds that maps on threads are done with before nodes would be up."""
 
 Given: TypeAlias = "str | os.PathLike[str] | ArrayLike"
 
@@ -79,6 +83,19 @@ def predict(
     if not (problem.m and problem.k and problem.n):
         return calibration.predict([])
     return _plan(problem, runtime, mode, maps).predict(runtime, calibration, to_file)
+
+
+def gains_from_nodes(a: str, b: str, mode: str) -> bool:
+    """Whether processes would multiply two files sooner than threads.
+
+    numpy multiplies outside the interpreter's lock, so only many maps have a use for processes.
+    """
+    if mode != "stream":
+        return False
+    if compressed(a) or compressed(b):
+        return True
+    problem = Problem(a, b)
+    return problem.m * problem.k * problem.n > SMALL_STREAM
 
 
 def _check(mode: str, maps: int | None) -> None:
