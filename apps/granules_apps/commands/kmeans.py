@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from granules.plugin import replacing
-from granules_apps.commands.options import Start, checkpoint_options, encoding_option, runtime_options, smaller_than
+from granules_apps.commands.options import (
+    Start,
+    checkpoint_options,
+    encoding_option,
+    runtime_options,
+    smaller_than,
+)
 from granules_apps.commands.terminal import note, output, progress
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from granules_apps.commands.options import Start, runtime_options
 from granules_apps.commands.terminal import note, output, progress
 
 
-
 @click.command("matmul")
 @click.argument("a")
 @click.argument("b")

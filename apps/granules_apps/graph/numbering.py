@@ -16,7 +16,9 @@ SPARSEST = 8
 """Ids are looked up in a table, unless it would have more entries than this for each one read."""
 
 
-def number_ids(ctx: Context, columns: list[Array], kind: type[np.integer[Any]]) -> tuple[Array, list[Array]]:
+def number_ids(
+    ctx: Context, columns: list[Array], kind: type[np.integer[Any]]
+) -> tuple[Array, list[Array]]:
     """All members' ids in rising order, and this one's columns as places among them."""
     if kind is np.uint64:
         columns = [column.astype(kind) for column in columns]

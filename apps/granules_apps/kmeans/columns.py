@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -81,7 +82,9 @@ def read_at_once(
     numeric = {column.place for column in columns}.intersection(layout.numeric)
     if not numeric or (layout.dialect.delimiter == " " and len(numeric) < width):
         return None
-    if (table := _parse(file, layout, width, numeric, columns[0].decimal)) is None:
+    with ThreadPoolExecutor(1) as thread:  # on the main one, pyarrow would install signal handlers
+        table = thread.submit(_parse, file, layout, width, numeric, columns[0].decimal).result()
+    if table is None:
         return None
     texts = {place: table[place] for place in range(width) if place not in numeric}
     if any(_is_irregular(cells, first=not place) for place, cells in texts.items()):

@@ -80,7 +80,7 @@ class PrunedPoints(Points):
         coarse = 2.0 ** np.ceil(np.log2(self.reach)) * room
         # Adding one of these and taking it away again rounds to its grid.
         self._grids = 1.5 * coarse, 1.5 * coarse * room * 2.0**-53
-        self._centroids = np.empty((0, 0))
+        self._centroids, self._drift = np.empty((0, 0)), np.float64(0)
 
     def totals(self, centroids: Floats) -> Floats:
         self._follow(centroids)

@@ -95,7 +95,7 @@ def gains_from_nodes(a: str, b: str, mode: str) -> bool:
     if compressed(a) or compressed(b):
         return True
     problem = Problem(a, b)
-    return problem.m * problem.k * problem.n > SMALL_STREAM
+    return bool(problem.m * problem.k * problem.n > SMALL_STREAM)
 
 
 def _check(mode: str, maps: int | None) -> None:

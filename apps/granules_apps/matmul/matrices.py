@@ -34,7 +34,7 @@ def open_factor(given: Any, name: str) -> Factor:
     if isinstance(given, str | os.PathLike):
         name = os.fspath(given)
         given, path = open_npy(name), None if compressed(name) else os.path.realpath(name)
-    if np.ma.isMaskedArray(given):
+    if type(given) is not np.ndarray and np.ma.isMaskedArray(given):
         raise DatasetError(f"{name}: is a masked array; fill it first")
     try:
         array = np.asarray(given)
