@@ -4,6 +4,7 @@ import platform
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import click
@@ -120,5 +121,5 @@ def main(names, wide, extra, quick, tiny, scale, seed, repeats, kept, out, cap, 
         raise click.ClickException(f"these failed: {', '.join(failed)}")
 
 
-main.epilog = f"\b\nThe workloads:\n{click.wrap_text(' '.join(NAMES))}"
+main.epilog = "\b\nThe workloads:\n" + textwrap.fill(" ".join(NAMES), 76, break_on_hyphens=False)
 main()
