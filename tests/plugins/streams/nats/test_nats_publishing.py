@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import time
 from contextlib import ExitStack, closing
@@ -94,6 +95,7 @@ def test_a_stall_of_the_followers_is_waited_out_and_the_value_is_stored_once(ser
     nats.publish("t", keyless(1)).result()
     for follower in servers:
         follower.process.send_signal(signal.SIGSTOP)
+        os.waitpid(follower.process.pid, os.WUNTRACED)  # its threads run on until they get to it
     waiting = nats.publish("t", keyless(1, 3))
     try:
         with pytest.raises(TimeoutError):
