@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from granules.diagnostics.counters import JobCounters
-from granules.host.cluster.answers import unpack_value
-from granules.host.cluster.interrupts import Monitor, is_interruptible
+from granules.host.cluster.interrupts import is_interruptible
 from granules.host.jobs.run import Run
+from granules.host.jobs.unread import Unread
 from granules.host.startup import Engine
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, whole_number
 from granules.model.keys import index_of
-from granules.wire.codec import ATTACHED
 from granules.wire.failure import revive
 from granules.wire.frames import CALL
-from granules.wire.recipes import Program, Reported
+from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
@@ -42,12 +40,8 @@ class Job:
         self._engine, self._stages = engine, graph.stages
         self._numbers = {stage: number for number, stage in enumerate(self._stages)}
         self._run, self._cluster, self.graph = run, run.cluster, graph
-        self._reading = Monitor()
-        self._batch: deque[Any] = deque()  # encoded
-        self._values: list[Any] = []  # decoded by `result`
+        self._unread = Unread(run, isinstance(self._stages[0].task, Program))
         self._error: GranulesError | None = None
-        program = isinstance(self._stages[0].task, Program)
-        self._returns: dict[int, Any] | None = {} if program else None
 
     def __repr__(self) -> str:
         names = ", ".join(stage.name for stage in self.graph.stages)
@@ -82,21 +76,11 @@ class Job:
     def __iter__(self) -> Iterator[Any]:
         """Each value once, as it comes. After the last, raises the job's error if it has one."""
         self._cluster.check_may_wait()
-        hand: list[Any] = []  # a value that is on its way to the application
-        try:
-            while self._next(hand):
-                if not hand:
-                    self._wait(self._has_news, inf)
-                    continue
-                reports = self._sort([self._decode(hand)])
-                try:
-                    del hand[0]  # with no call before the yield, which an interrupt could follow
-                    if reports:
-                        yield reports[0]
-                finally:  # it is taken once the application is done with it, or leaves the loop
-                    self._run.took(1)
-        finally:
-            self._batch.extendleft(hand)
+        while self._unread.may_bring_more():
+            if self._unread.batch:
+                yield from self._unread.arrived()
+            else:
+                self._wait(self._unread.has_news, inf)
         self._run.audience.wait()
         self._raise()
 
@@ -104,25 +88,15 @@ class Job:
         import asyncio
 
         self._cluster.check()
-        hand: list[Any] = []
-        try:
-            while self._next(hand):
-                if not hand:
-                    await self._until(self._has_news)
-                    continue
-                large = type(hand[0]) is tuple and hand[0][0] == ATTACHED
-                value = await asyncio.to_thread(self._decode, hand) if large else self._decode(hand)
-                reports = self._sort([value])
-                try:
-                    del hand[0]  # with no call before the yield, which an interrupt could follow
-                    if reports:
-                        yield reports[0]
-                finally:
-                    self._run.took(1)
-                if not self._batch:
-                    await asyncio.sleep(0)  # a busy job must not keep the loop to itself
-        finally:
-            self._batch.extendleft(hand)
+        while self._unread.may_bring_more():
+            if not self._unread.batch:
+                await self._until(self._unread.has_news)
+                continue
+            await self._unread.decode_large()
+            with closing(self._unread.arrived(large=False)) as values:
+                for value in values:
+                    yield value
+            await asyncio.sleep(0)  # a busy job must not keep the loop to itself
         await asyncio.to_thread(self._run.audience.wait)
         self._raise()
 
@@ -139,8 +113,7 @@ class Job:
             raise TimeoutError(f"the job is still running after {limit:g} s")
         self._run.audience.wait()
         self._raise()
-        with self._reading:
-            return self._take_all()
+        return self._unread.all()
 
     def returns(
         self,
@@ -151,27 +124,23 @@ class Job:
 
         Meanwhile `on_report` is given each report. After `timeout` the job goes on.
         """
-        if self._returns is None:
+        if (returns := self._unread.returns) is None:
             raise GraphError("only a job from rt.start_bsp returns values: use job.result()")
         deadline = inf if timeout is None else monotonic() + seconds(timeout)
-        hand: list[Any] = []
-        while on_report and monotonic() < deadline and self._next(hand):
-            if not hand:
+        while on_report and monotonic() < deadline and self._unread.may_bring_more():
+            if not self._unread.batch:
                 self._cluster.check_may_wait()
-                self._wait(self._has_news, deadline - monotonic())
-                continue
-            reports = self._sort([self._decode(hand)])
-            try:
-                del hand[0]
+                self._wait(self._unread.has_news, deadline - monotonic())
+            with closing(self._unread.arrived()) as reports:
                 for report in reports:
                     on_report(report)
-            finally:
-                self._run.took(1)
+                    if monotonic() >= deadline:
+                        break
         try:
             self.result(None if timeout is None else max(deadline - monotonic(), 0))
         except TimeoutError:
             raise TimeoutError(f"the job is still running after {timeout} s") from None
-        return [self._returns[index] for index in sorted(self._returns)]
+        return [returns[index] for index in sorted(returns)]
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         return self._result().__await__()
@@ -307,13 +276,6 @@ class Job:
         finally:
             run.listeners.discard(tell)
 
-    def _sort(self, values: list[Any]) -> list[Any]:
-        """Sets a program's returned values aside, and gives its reports."""
-        if self._returns is None:
-            return values
-        self._returns.update(value for value in values if type(value) is not Reported)
-        return [value.value for value in values if type(value) is Reported]
-
     def _find(self, stage: Stage | str, key: Any, index: int | None) -> tuple[int, int | None]:
         stage = self.graph.stage(stage)
         if key is not None and index is not None:
@@ -324,50 +286,14 @@ class Job:
             index = whole_number("index", index, 0, stage.instances - 1)
         return self._numbers[stage], index
 
-    def _has_news(self) -> bool:
-        return self._run.finished or bool(self._run.reports) or bool(self._batch)
-
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         return self._engine.clock.wait(self._run.news, condition, timeout)
-
-    def _next(self, hand: list[Any]) -> bool:
-        """Moves the next value to `hand`, if one has come. False means that none will."""
-        with self._reading:
-            finished = self._run.finished
-            if self._batch or self._refill():
-                hand += [self._batch[0]]
-                del self._batch[0]  # with no call since, which an interrupt could follow
-                return True
-        return not finished
-
-    def _take_all(self) -> list[Any]:
-        while self._batch or self._refill():
-            values = [unpack_value(encoded) for encoded in self._batch]
-            self._values += self._sort(values)
-            self._batch.clear()
-            self._run.took(len(values) if self._run.suspended else 0)
-        return list(self._values)
-
-    def _decode(self, hand: list[Any]) -> Any:
-        try:
-            return unpack_value(hand[0])
-        except GranulesError:  # the next loop over the job goes on behind it
-            hand.clear()
-            self._run.took(1)
-            raise
-
-    def _refill(self) -> bool:
-        run = self._run
-        with run.news:
-            if run.reports:
-                run.reports.move(self._batch)
-        return bool(self._batch)
 
     def _raise(self) -> None:
         run = self._run
         if run.error is None:
             return
-        with self._reading:
+        with self._unread.lock:
             if self._error is None:
                 error = run.error if isinstance(run.error, GranulesError) else revive(run.error)
                 if run.abandoned:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 from granules.model.errors import GraphError
 from granules.model.graph import Graph
 from granules.model.task import DatasetSpec, Items
-from granules.wire.recipes import Map, Reduce, by_index
+from granules.wire.recipes import Map, MapBatches, Reduce, by_index
+
+Mapper: TypeAlias = Callable[[Any], Iterable[tuple[Any, Any]] | Mapping[Any, Any]]
 
 
 class Result(dict[Any, Any]):
@@ -21,21 +23,24 @@ class Result(dict[Any, Any]):
 
 
 def map_reduce_graph(
-    mapper: Callable[[Any], Iterable[tuple[Any, Any]]],
+    mapper: Mapper,
     reducer: Callable[[Any, Any], Any],
     data: DatasetSpec | Iterable[Any] | None,
     maps: int = 1,
     reducers: int = 1,
+    batched: bool = False,
 ) -> Graph:
     """Stages `"map"` and `"reduce"`. Each reducer reports a dict of its keys when the data ends.
 
     `mapper(record)` yields `(key, value)` pairs. `reducer(a, b)` folds two values of one key, in no
-    fixed order, first on the map side. The dataset is named `"data"`.
+    fixed order, first on the map side. With `batched`, the mapper takes a whole batch, and returns
+    pairs or a mapping. The dataset is named `"data"`.
     """
     if isinstance(data, str | bytes | PathLike):
         raise GraphError(f"data is a dataset or an iterable: try dataset('text', {data!r})")
     bound = data if isinstance(data, DatasetSpec | None) else Items(list(data))
     graph = Graph()
-    first = graph.add(Map(mapper, reducer, reducers), maps, name="map", datasets={"data": bound})
+    task = (MapBatches if batched else Map)(mapper, reducer, reducers)
+    first = graph.add(task, maps, name="map", datasets={"data": bound})
     graph.connect(first, graph.add(Reduce(reducer), reducers, name="reduce"), route=by_index)
     return graph

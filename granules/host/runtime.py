@@ -21,7 +21,7 @@ from granules.host.jobs.observers import Audience
 from granules.host.jobs.options import check_keywords
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
-from granules.host.mapreduce import Result, map_reduce_graph
+from granules.host.mapreduce import Mapper, Result, map_reduce_graph
 from granules.host.resident import Gang
 from granules.host.startup import MOST_NODES, Engine, Wishes
 from granules.host.stream import Stream
@@ -319,18 +319,24 @@ class Runtime:
 
     def map_reduce(
         self,
-        mapper: Callable[[Any], Iterable[tuple[Any, Any]]],
+        mapper: Mapper,
         reducer: Callable[[Any, Any], Any],
         data: DatasetSpec | Iterable[Any],
         maps: int | None = None,
         reducers: int | None = None,
+        batched: bool = False,
         **options: Any,
     ) -> Result:
         """Runs `map_reduce_graph`, by default on all cores, and returns the values by key."""
         maps, reducers = (self.cores if n is None else n for n in (maps, reducers))
-        job = self.submit(map_reduce_graph(mapper, reducer, data, maps, reducers), **options)
-        values = {key: value for part in _see_through(job) for key, value in part.items()}
-        return Result(values, job.partial)
+        job = self.submit(
+            map_reduce_graph(mapper, reducer, data, maps, reducers, batched), **options
+        )
+        result = Result()
+        for part in _see_through(job):
+            result.update(part)
+        result.partial = job.partial
+        return result
 
     def stream(self, topic: str) -> Stream:
         """A topic to publish to."""

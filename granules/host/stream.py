@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from math import inf
+from os import getpid
 from time import monotonic
 from typing import Any, Final, Self
 
-from granules.host.cluster.interrupts import is_interruptible, on_interrupt
+from granules.host.cluster.interrupts import on_interrupt
 from granules.host.jobs.run import Runs
 from granules.kernel.schedule import seconds
 from granules.model.errors import GranulesError
+from granules.model.keys import check_many
+from granules.plugin.broker import Keyed
 from granules.plugin.topics import check_topic, is_pattern, portable
 
 TURN: Final = 0.001
 """Seconds for which a coroutine that publishes may keep the event loop."""
+
+AT_ONCE: Final = 1000
 
 
 class Stream:
@@ -26,6 +33,7 @@ class Stream:
     def __init__(self, runs: Runs, topic: str) -> None:
         self.topic = check_topic(topic)
         self._runs, self._cluster, self._broker = runs, runs.cluster, runs.broker.broker()
+        self._channels = runs.broker
         self._closed, self._is_pattern = False, is_pattern(topic)
         self._turn_ends = -inf
 
@@ -47,8 +55,22 @@ class Stream:
         It raises `NoSubscriber` if nobody would get it, and `TimeoutError` if none was sent it.
         """
         limit = None if timeout is None else seconds(timeout)
-        if not self._offer(value, key):
-            self._cluster.shield.run(partial(self._publish, value, key, limit))
+        if not self._offer(value, key := portable(key)):
+            self._cluster.shield.run(partial(self._publish, [(value, key)], limit))
+
+    def publish_many(self, values: Iterable[Any], key: Callable[[Any], Any] | None = None) -> None:
+        """As one `publish` for each value, and quicker. `key` is a function of the value."""
+        check_many("publish_many", values, key)
+        self._check_open()
+        keyed = ((value, portable(key(value)) if key else None) for value in values)
+        # A server confirms many values as soon as one. An iterator may change what it has given.
+        more = AT_ONCE if isinstance(values, Sequence) and not self._broker.withdraws else 0
+        offer, topic = self._channels.offer, self.topic
+        for value, own in keyed:
+            if not offer(topic, value, own):
+                self._check_open()
+                batch = [(value, own), *islice(keyed, more)]
+                self._cluster.shield.run(partial(self._publish, batch, None))
 
     async def apublish(
         self, value: Any, key: Any = None, timeout: float | timedelta | None = None
@@ -57,7 +79,8 @@ class Stream:
         import asyncio
 
         limit = None if timeout is None else seconds(timeout)
-        send = partial(self._send, value, key)
+        key = portable(key)
+        send = partial(self._send, [(value, key)])
         if not self._offer(value, key) and (publishing := self._cluster.shield.run(send)):
             try:
                 await asyncio.wait_for(asyncio.wrap_future(publishing), limit)
@@ -80,24 +103,33 @@ class Stream:
             self._cluster.check_may_wait()
             ending.result()
 
-    def _offer(self, value: Any, key: Any) -> bool:
-        """Spares the main thread a hand-over, which costs ten times a small value."""
-        self._cluster.check()
-        if self._closed or self._cluster.closed or self._is_pattern:
-            self._cluster.check_open()
-            check_topic(self.topic, published=True)
-            raise GranulesError(f"the stream {self.topic!r} is closed")
-        return is_interruptible() and self._broker.offer(self.topic, value, _portable(key))
+    def _offer(self, value: Any, key: str | int | None) -> bool:
+        """Spares the main thread a hand-over, which costs fifty times a small value."""
+        if (
+            self._closed
+            or self._is_pattern
+            or self._cluster.closed
+            or getpid() != self._cluster.pid
+        ):
+            self._check_open()
+        return self._channels.offer(self.topic, value, key)
 
-    def _send(self, value: Any, key: Any) -> Future[None] | None:
+    def _check_open(self) -> None:
+        self._cluster.check()
+        self._cluster.check_open()
+        check_topic(self.topic, published=True)
+        if self._closed:
+            raise GranulesError(f"the stream {self.topic!r} is closed")
+
+    def _send(self, values: Keyed) -> Future[None] | None:
         if self._cluster.acts:
             self._cluster.do(self._cluster.catch_up)
-        if publishing := self._broker.publish(self.topic, ((value, _portable(key)),)):
+        if publishing := self._broker.publish(self.topic, values):
             on_interrupt(publishing.cancel)
         return publishing
 
-    def _publish(self, value: Any, key: Any, limit: float | None) -> None:
-        if publishing := self._send(value, key):
+    def _publish(self, values: Keyed, limit: float | None) -> None:
+        if publishing := self._send(values):
             try:
                 self._cluster.check_may_wait()
                 publishing.result(limit)
@@ -117,7 +149,3 @@ class Stream:
                 f"a subscriber to {self.topic!r} had no room, so nothing was published"
             ) from None
         publishing.result()
-
-
-def _portable(key: Any) -> str | int | None:
-    return None if key is None else portable(key)

@@ -3,6 +3,9 @@
 Both ends count bytes from the start, and the receiver returns credit as a total, so that a credit
 can be late or merged with the next one. A sender may emit while less than its capacity waits. That
 admits a message of any size to an empty edge, and overshoots by at most one message.
+
+A batch is a flat list. A channel's `width` is the number of entries that a message takes in it:
+two where every message has a key, which comes first, and else one. Pairs would each cost an object.
 """
 
 from __future__ import annotations
@@ -42,13 +45,19 @@ class Outlet:
 
     __slots__ = (
         "capacity", "closed", "count", "dropped", "emitted", "ended", "flushed", "full", "id",
-        "listed", "mark", "pending", "rank", "returned", "sender", "unsent",
+        "listed", "mark", "pending", "rank", "returned", "sender", "unsent", "width",
     )  # fmt: skip
 
     def __init__(
-        self, id: Any, rank: int, capacity: int, sender: Sender, unsent: deque[Outlet]
+        self,
+        id: Any,
+        rank: int,
+        capacity: int,
+        sender: Sender,
+        unsent: deque[Outlet],
+        width: int = 1,
     ) -> None:
-        self.id, self.rank, self.capacity = id, rank, capacity
+        self.id, self.rank, self.capacity, self.width = id, rank, capacity, width
         self.sender, self.unsent = sender, unsent
         self.pending: list[Any] = []
         self.emitted = self.flushed = self.returned = 0
@@ -58,7 +67,7 @@ class Outlet:
         self.ended = False  # the sender has no more
         self.closed = False  # the receiver wants no more
 
-    def push(self, value: Any, size: int, anyway: bool = False) -> bool:
+    def push(self, value: Any, size: int, anyway: bool = False, key: Any = None) -> bool:
         """Adds a message. False means that a flush, and perhaps room, must come first.
 
         It needs no lock, though another thread may `cut` a batch off meanwhile. So it adds to
@@ -67,7 +76,10 @@ class Outlet:
         if self.emitted >= self.mark and not anyway:
             return False
         self.emitted += size
-        self.pending.append(value)
+        if self.width == 1:
+            self.pending.append(value)
+        else:
+            self.pending.extend((key, value))
         if not self.listed:
             self.listed = True
             self.unsent.append(self)
@@ -113,9 +125,9 @@ class Outlet:
         emitted = self.emitted
         size, self.flushed = emitted - self.flushed, emitted
         if self.ended or self.closed:
-            self.dropped += len(values)
+            self.dropped += len(values) // self.width
             return [], 0
-        self.count += len(values)
+        self.count += len(values) // self.width
         ceiling = self.returned + self.capacity
         self.mark = emitted + BATCH if emitted + BATCH < ceiling else ceiling
         if emitted >= ceiling and not self.full:
@@ -156,7 +168,7 @@ class Inlet:
     __slots__ = (
         "arrived", "batches", "capacity", "count", "duplicates", "earlier", "edge", "ended",
         "finals", "id", "inner", "limit", "owner", "prompt", "rank", "refused", "returned",
-        "sender", "sequence", "taken", "threshold", "unread",
+        "sender", "sequence", "taken", "threshold", "unread", "width",
     )  # fmt: skip
 
     def __init__(
@@ -170,7 +182,9 @@ class Inlet:
         prompt: bool = False,
         inner: bool = False,
         owner: Any = None,
+        width: int = 1,
     ) -> None:
+        self.width = width
         self.id, self.rank, self.edge, self.sender = id, rank, edge, sender
         self.capacity, self.threshold = capacity, max(1, capacity // 4)
         self.limit, self.prompt, self.inner, self.owner = limit, prompt, inner, owner
@@ -183,8 +197,8 @@ class Inlet:
         self.refused = False  # the sender has been told that the receiver has finished
 
     def take(self, most: int) -> list[Any]:
-        """The oldest messages."""
-        batches = self.batches
+        """The entries of the oldest messages."""
+        batches, most = self.batches, most * self.width
         taken: list[Any] = []
         while batches and most:
             values, size = batches.popleft()
@@ -195,8 +209,12 @@ class Inlet:
             taken += values
             most -= len(values)
             self.taken += size
-        self.sequence += len(taken)
+        self.sequence += len(taken) // self.width
         return taken
+
+    def waiting(self) -> int:
+        """The number of messages that are queued."""
+        return sum([len(values) for values, _ in self.batches]) // self.width
 
     def note(self, final: int, duplicate: bool) -> None:
         """A message's envelope has been opened or, with a `final` of -1, put back."""

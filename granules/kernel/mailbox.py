@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from granules.kernel.credit import UNBOUNDED, Inlet
 
 Taken: TypeAlias = list[tuple[Inlet, int, list[Any]]]
-"""Messages by inlet, each run with the sequence number of its first."""
+"""The entries of messages by inlet, each run with the sequence number of its first."""
 
 
 class Mailbox:
@@ -64,7 +64,7 @@ class Mailbox:
             self.active[inlet] = None
             self.lacking -= not inlet.ended
         inlet.batches.appendleft((values, 0))
-        inlet.sequence -= len(values)
+        inlet.sequence -= len(values) // inlet.width
 
     def restore(
         self, inlet: Inlet, sequence: int, finals: int, waiting: list[Any], ended: bool
@@ -88,7 +88,7 @@ class Mailbox:
             return False
         batches.append((values, size))
         inlet.arrived += size
-        inlet.count += len(values)
+        inlet.count += len(values) // inlet.width
         self.fresh = True
         if self.whole and inlet.arrived - inlet.returned >= 2 * inlet.threshold:
             self.heavy.add(inlet)
@@ -119,7 +119,7 @@ class Mailbox:
             if edge is None or inlet.edge == edge:
                 first = inlet.sequence
                 values = inlet.take(most)
-                most -= len(values)
+                most -= len(values) // inlet.width
                 taken.append((inlet, first, values))
         self._note(taken)
         return taken
@@ -132,7 +132,7 @@ class Mailbox:
         if len(inlet.batches) != 1 or inlet.prompt:
             return None
         values, size = inlet.batches.pop()
-        inlet.sequence += len(values)
+        inlet.sequence += len(values) // inlet.width
         inlet.taken = taken = inlet.taken + size
         self.active.clear()
         self.fresh = self.took = True
@@ -184,7 +184,7 @@ class Mailbox:
                 active[inlet] = None
             elif not inlet.ended:
                 self.lacking += 1
-            if inlet.prompt and len(values) == 1:
+            if inlet.prompt and len(values) == inlet.width:
                 self.unsettled.append(inlet)
             elif inlet.taken - inlet.returned >= inlet.threshold:
                 inlet.returned = inlet.taken

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from granules.kernel.schedule import Schedule, Trigger
@@ -158,6 +158,20 @@ class Context(Group, Protocol):
         """Sends a value, as it is now, along every edge or along the one named `to`.
 
         It waits while the receiver has no room. A receiver drops a second message with one `id`.
+        """
+
+    def emit_many(
+        self, values: Iterable[Any], key: Callable[[Any], Any] | None = None, to: str | None = None
+    ) -> None:
+        """As one `emit` for each value, and quicker. `key` is a function of the value."""
+
+    def emit_table(
+        self, table: Any, by: str | Sequence[str] | None = None, to: str | None = None
+    ) -> None:
+        """Splits a table by the key in column `by`, and sends each instance its rows.
+
+        It takes an Arrow, pandas or polars table, and they arrive as one `pyarrow.Table`. Several
+        columns make a tuple for a key. Without `by`, the table goes whole.
         """
 
     def report(self, value: Any) -> None:

@@ -1,6 +1,7 @@
 """Which instance a key goes to: the same for equal keys, in every process."""
 
 import sys
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
 from enum import Enum
 from numbers import Number
@@ -11,6 +12,10 @@ from granules.model.errors import GraphError
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_LONGEST = 300
+_MOST_KNOWN = 1 << 16
+
+_known: dict[int, dict[Any, int]] = {}
 
 
 class Digest(int):
@@ -26,6 +31,56 @@ def index_of(key: Any, size: int) -> int:
     # Mixed, so that keys with a common stride do not all meet at one instance.
     mixed = _digest(key) * _GOLDEN & _MASK
     return ((mixed ^ mixed >> 32) * _GOLDEN & _MASK) * size >> 64
+
+
+def known_indices(size: int) -> dict[Any, int]:
+    """What `learn_index` has found lately, by key. The process has one table for each size."""
+    return _known.setdefault(size, {})
+
+
+def learn_index(key: Any, size: int) -> int:
+    """As `index_of`, and remembered. It gives -1 for a key that is too long to keep."""
+    if key.__sizeof__() > _LONGEST:
+        return -1
+    known = known_indices(size)
+    if len(known) >= _MOST_KNOWN:
+        known.clear()
+    index = known[key] = index_of(key, size)
+    return index
+
+
+def indices_of(keys: Any, size: int) -> Any:
+    """`index_of` for a list of keys or an array of integers, as an array."""
+    import numpy
+
+    if isinstance(keys, numpy.ndarray):
+        digests = _hashes(keys)
+    else:
+        try:
+            digests = numpy.fromiter(map(crc32, map(str.encode, keys)), "u8", len(keys))
+        except (TypeError, UnicodeError):
+            digests = numpy.fromiter(map(digest_of, keys), "u8", len(keys))
+    golden, half = numpy.uint64(_GOLDEN), numpy.uint64(32)
+    mixed = digests * golden
+    mixed = (mixed ^ mixed >> half) * golden
+    # The top half of a product of 128 bits, taken in two parts.
+    low = (mixed & numpy.uint64(0xFFFFFFFF)) * numpy.uint64(size) >> half
+    return (((mixed >> half) * numpy.uint64(size) + low) >> half).astype(numpy.intp)
+
+
+def check_many(name: str, values: Any, key: Any) -> None:
+    """The arguments of a call that sends several values."""
+    if isinstance(values, str | bytes | Mapping) or hasattr(values, "columns"):
+        raise GraphError(f"{name} takes a list of values, not a {type(values).__name__}")
+    if key is not None and not callable(key):
+        raise GraphError(f"the key of {name} is a function of the value, not {key!r}")
+
+
+def _hashes(integers: Any) -> Any:
+    """Python's `hash` of each, as 64 bits."""
+    if not len(integers) or 0 <= integers.min() <= integers.max() < sys.hash_info.modulus:
+        return integers.astype("u8")
+    return sys.modules["numpy"].fromiter(map(digest_of, integers.tolist()), "u8", len(integers))
 
 
 def _digest(key: Any) -> int:

@@ -6,30 +6,29 @@ as numpy's integers, or explains.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.ballot import Ballot
-from granules.kernel.credit import Inlet
 from granules.kernel.life import TRIGGER
 from granules.kernel.mailbox import Taken
-from granules.kernel.routing import Misrouted
 from granules.kernel.schedule import Schedule, Trigger
-from granules.kernel.state import ACTIVATED, INITIALIZE
+from granules.kernel.state import ACTIVATED
 from granules.model.context import Message, Upstream
 from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number
-from granules.model.keys import index_of
 from granules.node.data.bindings import Bindings
 from granules.node.data.retries import Tracked
 from granules.node.edges.duplicates import SeenIds
 from granules.node.edges.port import EdgePort
+from granules.node.edges.receiving import Opener
+from granules.node.edges.sending import Emitter
 from granules.node.gang.group import Group
 from granules.node.gang.resident import Server
 from granules.node.instance import Instance
 from granules.node.services.console import Console
-from granules.wire.codec import ENVELOPE, LARGE, PLAIN, decode, encode, freeze
+from granules.wire.codec import encode
 from granules.wire.frames import HOST
 from granules.wire.plan import REPORT_WINDOW
 from granules.wire.recipes import Reported
@@ -40,21 +39,21 @@ if TYPE_CHECKING:
 
 class TaskContext(Group):
     __slots__ = (
-        "_box", "_console", "_data", "_loaded", "_rng", "_seen", "_shift", "_tracked",
-        "_unsplit", "aside", "emit", "lock", "midround", "node", "ports", "reports",
+        "_box", "_console", "_data", "_emitter", "_loaded", "_opener", "_rng", "_shift",
+        "_tracked", "_unsplit", "aside", "emit", "lock", "midround", "node", "ports", "reports",
     )  # fmt: skip
 
     def __init__(self, instance: Instance, data: Bindings, console: Console) -> None:
         super().__init__(instance, instance.index, instance.size)
         self.lock, self._console = instance.links.lock, console
         self.node: int = instance.links.number
-        self.ports: dict[str, EdgePort] = {}
+        self._emitter, self._opener = Emitter(instance), Opener()
+        self.ports: dict[str, EdgePort] = self._emitter.ports
         self.reports = EdgePort(instance, "reports", "same")
         self.reports.connect(instance.stage + instance.index, HOST, REPORT_WINDOW)
         self._box, self._data = instance.life.box, data
-        self.emit: Callable[..., None] = self._emit
+        self.emit: Callable[..., None] = self._emitter.emit
         self._rng: Generator | None = None
-        self._seen: SeenIds | None = None
         self._loaded: int | None = None  # its `_results`, when this round loaded a dataset
         self._tracked: list[Tracked] | None = [] if instance.plan.on_error == "continue" else None
         self._unsplit = 0  # records of this round that cannot be given back singly
@@ -123,28 +122,14 @@ class TaskContext(Group):
                 lone = box.take_lone()
                 if box.owed:
                     self._repay()
-        if lone is None:
-            taken = self._take(edge, limit)
-        else:
-            inlet, values = lone
-            if type(values[0]) is not tuple and (
-                len(values) == 1 or tuple not in map(type, values)
-            ):
-                return values
-            taken = [(inlet, 0, values)]
+        if lone is not None:
+            inlet, batch = lone
+            if len(batch) == 1 and type(batch[0]) is not list:  # a tenth of a round trip's time
+                return batch
+            return self._opener.values(inlet, batch)
         found: list[Any] = []
-        for run in taken:
-            if tuple not in map(type, run[2]):
-                found += run[2]
-                continue
-            for value in run[2]:
-                if type(value) is tuple:
-                    if value[0] == ENVELOPE:
-                        if not self._admit(run[0], value):
-                            continue
-                        value = value[1]
-                    value = decode(value)
-                found.append(value)
+        for inlet, _, batch in self._take(edge, limit):
+            found += self._opener.values(inlet, batch)
         return found
 
     def messages(self, edge: Any = None, limit: Any = None) -> list[Message]:
@@ -152,53 +137,24 @@ class TaskContext(Group):
             return []
         if self._tracked is not None:
             return self._track_messages(edge, limit, whole=True)
-        return [message for _, _, message in self._messages(self._take(edge, limit))]
+        found: list[Message] = []
+        for inlet, first, batch in self._take(edge, limit):
+            found += self._opener.messages(inlet, first, batch)
+        return found
 
-    def _emit(
-        self,
-        value: Any,
-        key: Any = None,
-        to: Any = None,
-        final: Any = False,
-        id: Any = None,
-    ) -> None:
-        instance, ports = self.instance, self.ports
-        if instance.life.state is INITIALIZE:
-            raise GraphError("setup cannot emit: use Schedule(at_start=True), and emit in run")
-        if instance.restoring:
-            return
-        if to is not None and to not in ports:
-            raise GraphError(f"{unknown('edge', to, ports)} (from {instance.plan.name!r})")
-        if not ports:
-            raise GraphError(
-                f"{instance.plan.name!r} has no edge to emit along: connect it to a stage, or use "
-                "ctx.report to reach the host"
-            )
-        try:
-            along = ports.values() if to is None else [ports[to]]
-            routed = [(port, port.choose(key, id)) for port in along]
-        except Misrouted as error:
-            raise GraphError(*error.args) from None
-        if instance.life.loops and all(port.is_shut() for port in along):
-            self._refuse_feedback([port.name for port in along])
-        encoded, size, buffers = encode(value)
-        if key is not None or final or id is not None:
-            if id is not None:
-                index_of(id, 1)  # refuses an id whose copies might not be equal
-            encoded = (ENVELOPE, encoded, freeze(key), bool(final), freeze(id))
-            size += 64 + key.__sizeof__()
-        for port, outlets in routed:
-            for chosen in outlets or (None,):
-                port.put(chosen, encoded, size, buffers)
+    def emit_many(self, values: Any, key: Any = None, to: Any = None) -> None:
+        self._emitter.emit_many(values, key, to)
+
+    def emit_table(self, table: Any, by: Any = None, to: Any = None) -> None:
+        self._emitter.emit_table(table, by, to)
 
     def report(self, value: Any) -> None:
         instance = self.instance
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
         if not instance.restoring:  # or else it has reported this before
-            self.reports.put(
-                self.reports.outlets[0], *encode(Reported(value) if self.aside else value)
-            )
+            encoded, size, buffers = encode(Reported(value) if self.aside else value)
+            self.reports.put(self.reports.outlets[0], encoded, size, buffers)
 
     def publish(self, topic: Any, value: Any, key: Any = None) -> None:
         self._data.publisher.publish(topic, ((value, key),))
@@ -261,10 +217,8 @@ class TaskContext(Group):
         return [*own, *(() if to_host else self.ports.values())]
 
     def allow_emitting(self) -> None:
-        if self.instance.restoring:
-            return
-        if len(self.ports) == 1 and (only := next(iter(self.ports.values())).only()):
-            self.emit = only.shortcut(PLAIN, LARGE, self._emit)
+        if not self.instance.restoring:
+            self.emit = self._emitter.open()
 
     def set_now(self, now: float) -> None:
         """Makes `now` go on from this time, as a checkpoint came from another clock."""
@@ -287,14 +241,15 @@ class TaskContext(Group):
     def close(self) -> None:
         if self._data.tally.batched and self._results():
             self._data.tally.gave = True
-        if self._seen and not self.instance.job.plan.checkpointed:  # or else it is yet to be saved
-            self._seen.close()
+        seen = self._opener.seen
+        if seen and not self.instance.job.plan.checkpointed:  # or else it is yet to be saved
+            seen.close()
 
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint. The keys belong to the stored format."""
         return {
             "rng": self.rng_state(),
-            "ids": self._seen and self._seen.all(),
+            "ids": self._opener.seen and self._opener.seen.all(),
             "letters": self.unsent(),
             "ended edges": [name for name, port in self.ports.items() if port.outlets[0].ended],
         }
@@ -311,7 +266,7 @@ class TaskContext(Group):
         self.instance.reviews_round = True
 
     def restore_state(self, saved: dict[str, Any]) -> None:
-        self._seen = SeenIds(saved["ids"]) if saved["ids"] else None
+        self._opener.seen = SeenIds(saved["ids"]) if saved["ids"] else None
         if saved["rng"]:
             self.rng.bit_generator.state = saved["rng"]
         self.resend(saved["letters"])
@@ -347,36 +302,6 @@ class TaskContext(Group):
             self.instance.links.repay(self._box)
             self.instance.links.pool.fill()
 
-    def _admit(self, inlet: Inlet, envelope: tuple[Any, ...]) -> bool:
-        """Notes what a message says of its sender. False means that it is a duplicate."""
-        duplicate = False
-        if envelope[4] is not None:
-            self._seen = self._seen or SeenIds()
-            duplicate = not self._seen.add(decode(envelope[4]))
-        if duplicate or envelope[3]:
-            inlet.note(envelope[3], duplicate)
-        return not duplicate
-
-    def _messages(self, taken: Taken) -> Iterator[tuple[Inlet, Any, Message]]:
-        for inlet, first, values in taken:
-            for number, sent in enumerate(values, first):
-                value, key, final = sent, None, False
-                if type(sent) is tuple and sent[0] == ENVELOPE:
-                    if not self._admit(inlet, sent):
-                        continue
-                    _, value, key, final, _ = sent
-                opened = Message(
-                    decode(value), inlet.edge, decode(key), inlet.sender, number, final
-                )
-                yield inlet, sent, opened
-
-    def _refuse_feedback(self, edges: list[str]) -> None:
-        if not self.stopping:  # which may cut a loop short
-            raise GraphError(
-                f"edge {edges[0]!r} has closed, as its cycle was quiet, so the message would be "
-                "lost: send feedback sooner, and none once ctx.inputs_ended"
-            )
-
     def _results(self) -> int:
         sent = sum(outlet.emitted for port in self.exits() for outlet in port.outlets)
         return sent + self._data.writes + self.instance.meter.published
@@ -401,20 +326,18 @@ class TaskContext(Group):
 
     def _track_messages(self, edge: Any, limit: Any, whole: bool) -> list[Any]:
         limit = 1 if limit is None and self._is_single() else limit
-        taken = list(self._messages(self._take(edge, limit)))
+        taken = [
+            (inlet, entries, message)
+            for inlet, first, batch in self._take(edge, limit)
+            for entries, message in self._opener.singly(inlet, first, batch)
+        ]
 
         def give_back(count: int) -> None:
-            for inlet, sent, message in taken[::-1][:count]:
-                if (
-                    self._seen
-                    and type(sent) is tuple
-                    and sent[0] == ENVELOPE
-                    and sent[4] is not None
-                ):
-                    self._seen.remove(decode(sent[4]))
+            for inlet, entries, message in taken[::-1][:count]:
+                self._opener.forget(entries)
                 with self.lock:
                     inlet.note(-message.final, False)
-                    self._box.put_back(inlet, [sent])
+                    self._box.put_back(inlet, entries)
 
         found: list[Any] = self._track([m if whole else m.value for _, _, m in taken], give_back)
         return found

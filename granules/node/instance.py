@@ -187,7 +187,7 @@ class Instance(ABC):
         if buffers:
             values[-1] = attach(values[-1], buffers)
         if inlet.refused:
-            inlet.bypass(len(values))
+            inlet.bypass(len(values) // inlet.width)
         elif not self.life.box.put(inlet, values, size):
             self.fail(
                 GranulesError(

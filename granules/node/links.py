@@ -97,11 +97,12 @@ class Links:
 
     def flush_outlet(self, outlet: Outlet, buffers: Sequence[Any] = ()) -> None:
         values, size = outlet.cut()
-        if values:
-            if outlet.rank == self.rank:
-                self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
-            else:
-                self.transmit(outlet.rank, dumps((DATA, outlet.id, values, size), FORMAT), buffers)
+        if not values:
+            return
+        if outlet.rank == self.rank or len(values) > 1:
+            self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
+        else:  # two calls fewer, of the few that a round trip takes
+            self.transmit(outlet.rank, dumps((DATA, outlet.id, values, size), FORMAT), buffers)
 
     def end_outlet(self, outlet: Outlet) -> None:
         if not outlet.ended:

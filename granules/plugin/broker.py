@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from granules.plugin.channels import Channels
+from granules.plugin.channels import Channels, Packed
 from granules.plugin.dataset import Dataset
 
 if TYPE_CHECKING:
@@ -158,13 +158,16 @@ class Broker(ABC):
     def publish(self, topic: str, values: Keyed) -> Future[None] | None:
         """Stores values, as they are now, in order. A cancel stops the trying. None is done."""
 
-    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
-        """As `publish`, in the host's main thread, if that is done at once. Else it gives False.
+    def room(self, topic: str) -> tuple[int, int]:
+        """In the host: the bytes that `send` surely takes now, of values with keys and without.
 
-        Ctrl-C may come at any point in it, and must leave the value published or not. A broker's
-        other methods are called where none can come.
+        It is called with the lock of its `Channels`. Ctrl-C may come at any point in it, so it
+        changes nothing. A broker's other methods are called where none can come.
         """
-        return False
+        return 0, 0
+
+    def send(self, values: Iterable[tuple[str, str | int | None, Packed]]) -> None:  # noqa: B027
+        """With that lock: publishes small values that had `room`, each behind its topic and key."""
 
     def check(self, topic: str, values: Keyed) -> None:  # noqa: B027 (some take anything)
         """Raises what `publish` would, for values that must first wait for a checkpoint."""

@@ -15,6 +15,10 @@ class Channel(Protocol):
     @property
     def full(self) -> bool: ...
 
+    @property
+    def room(self) -> int:
+        """The bytes that it takes before it is."""
+
     def put(self, value: Packed) -> None: ...
 
     def close(self) -> None: ...
@@ -37,7 +41,7 @@ class Listener(Protocol):
 class Channels(ABC):
     """One rank's end. The host is rank 0, and a rank may send to itself.
 
-    `lock` must be held for all but the four methods that convert values.
+    `lock` must be held for all but the methods that convert values.
     """
 
     rank: int
@@ -56,16 +60,16 @@ class Channels(ABC):
     def open(self, rank: int, name: Any, capacity: int) -> Channel:
         """A channel, under a name of built-in types that none of this rank's others has."""
 
-    def put_soon(self, puts: Sequence[tuple[Channel, Packed]]) -> bool:
-        """For `Broker.offer`: puts each value on its channel, or else puts none and gives False."""
-        return False
-
     @abstractmethod
     def credit(self, sender: int, name: Any, total: int) -> None:
         """Tells a channel's sender how many of its bytes have been dealt with, in all."""
 
     @abstractmethod
     def pack(self, value: Any) -> Packed: ...
+
+    @abstractmethod
+    def with_topic(self, topic: str, value: Packed) -> Packed:
+        """The pair of a topic and a small packed value, packed."""
 
     @abstractmethod
     def unpack(self, values: list[Any]) -> list[Any]: ...

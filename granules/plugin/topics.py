@@ -6,8 +6,6 @@ from typing import Any
 from granules.model.errors import GraphError
 from granules.model.keys import Digest, digest_of, index_of
 
-_PLAIN = re.compile("[!-~]{1,200}").fullmatch
-
 
 def check_topic(topic: object, published: bool = False) -> str:
     if not isinstance(topic, str) or not topic:
@@ -36,7 +34,9 @@ def covers(closed: str, pattern: str) -> bool:
 
 def portable(key: Any) -> str | int | None:
     """A key that any broker can carry, and that goes to the same instance."""
-    return key if key is None or (type(key) is str and _PLAIN(key)) else digest_of(key)
+    if type(key) is str and 0 < len(key) <= 200 and key.isascii():
+        return key if key.isprintable() and " " not in key else digest_of(key)
+    return None if key is None else digest_of(key)
 
 
 def owner(key: str | int, size: int) -> int:

@@ -90,8 +90,13 @@ def shared_table(value: Any, shared: Mapping[bytes, Region]) -> Any:
     """The recipe for a polars table that has columns in shared memory, or else None."""
     if (table := as_arrow(value)) is None:
         return None
-    parts = (part for column in table.columns for one in column.chunks for part in one.buffers())
-    return (from_arrow, (table,)) if any(locate(part, shared) for part in parts) else None
+    chunks = [one for column in table.columns for one in column.chunks]
+    return (from_arrow, (table,)) if is_shared(chunks, shared) else None
+
+
+def is_shared(chunks: list[Any], shared: Mapping[bytes, Region]) -> bool:
+    """Whether any of these Arrow arrays has a buffer in shared memory."""
+    return any(locate(part, shared) for one in chunks for part in one.buffers())
 
 
 def from_arrow(table: Any) -> Any:

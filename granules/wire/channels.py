@@ -2,14 +2,15 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from granules.kernel.credit import Listener, Outlet
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Channel, Channels, Packed
 from granules.wire import saved
-from granules.wire.codec import attach, decode
+from granules.wire.codec import TUPLE, again, attach, decode_all
 from granules.wire.frames import CREDIT, DATA, HOST, NOTE, Frame
 
 
@@ -25,11 +26,13 @@ def build_broker(cls: Any, options: Mapping[str, Any]) -> Broker:
 class Ends(Channels):
     """Whoever receives frames passes it those whose channel is not a number, and each NOTE.
 
-    A node leaves small values in `unsent` until its next flush. The host has no such moment.
+    A node leaves small values in `unsent` until its next flush. The host has no such moment, and
+    sends each at once unless it is `gathering`.
     """
 
     def __init__(self, rank: int, lock: Any, unsent: deque[Outlet]) -> None:
         self.rank, self.lock, self.unsent = rank, lock, unsent
+        self.prompt = rank == HOST
         self.outlets: dict[Any, Outlet] = {}
         self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
             NOTE: lambda frame, _: self.listener.on_note(frame[1], frame[2]),
@@ -45,15 +48,27 @@ class Ends(Channels):
         if values:
             self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
 
-    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
+    def flush_all(self) -> None:
         while self.unsent:
             self.flush(self.unsent.popleft())
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """What is put meanwhile goes in batches."""
+        prompt, self.prompt = self.prompt, False
+        try:
+            yield
+        finally:
+            self.prompt = prompt
+            self.flush_all()
+
+    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
+        self.flush_all()
         self.send(rank, (NOTE, self.rank, note))
 
     def open(self, rank: int, name: Any, capacity: int) -> Channel:
         id = self.rank, name
-        unsent = deque[Outlet](maxlen=0) if self.rank == HOST else self.unsent
-        self.outlets[id] = Outlet(id, rank, capacity, Listener(self.changed), unsent)
+        self.outlets[id] = Outlet(id, rank, capacity, Listener(self.changed), self.unsent)
         return OutletChannel(self, self.outlets[id])
 
     def credit(self, sender: int, name: Any, total: int) -> None:
@@ -64,7 +79,10 @@ class Ends(Channels):
             self.listener.on_room()
 
     def unpack(self, values: list[Any]) -> list[Any]:
-        return list(map(decode, values)) if tuple in map(type, values) else values
+        return decode_all(values)
+
+    def with_topic(self, topic: str, value: Packed) -> Packed:
+        return [TUPLE, topic, value[0]], value[1] + len(topic), value[2]
 
     def freeze(self, value: Any) -> bytes:
         return saved.freeze(value)
@@ -92,11 +110,17 @@ class OutletChannel:
     def full(self) -> bool:
         return self.outlet.full
 
+    @property
+    def room(self) -> int:
+        return self.outlet.returned + self.outlet.capacity - self.outlet.emitted
+
     def put(self, value: Packed) -> None:
-        outlet = self.outlet
-        outlet.push(value[0], value[1], True)
-        if value[2] or outlet.emitted >= outlet.mark or self.ends.rank == HOST:
-            self.ends.flush(outlet, value[2])
+        outlet, ends, (encoded, size, buffers) = self.outlet, self.ends, value
+        outlet.push(again(encoded) if outlet.rank == ends.rank else encoded, size, True)
+        if buffers or outlet.emitted >= outlet.mark:
+            ends.flush(outlet, buffers)
+        if ends.prompt:
+            ends.flush_all()
 
     def close(self) -> None:
         del self.ends.outlets[self.outlet.id]

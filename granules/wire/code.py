@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 
 from granules.model.errors import GranulesError
-from granules.wire import arrays, generators
+from granules.wire import arrays, generators, tables
 from granules.wire.script import Script, current, definer
 from granules.wire.state import global_data
 
@@ -51,6 +51,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     is_code = False
     """Whether generators that were not seeded arrive as new ones."""
+
+    compacts = True
+    """Whether a slice of an Arrow table that is not `shared` is copied, to leave out the rest."""
 
     modules: dict[int, str] | None = None
     """Names for the globals of functions, by `id`. With them, a `Script` has one copy of each."""
@@ -159,6 +162,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return arrays.reduce_copy(obj)
         if self.shared and (table := arrays.shared_table(obj, self.shared)):
             return table
+        if self.compacts and (rows := tables.reduce_arrow(obj, self.shared or {})):
+            return rows
         reduced = generators.reduce_global(obj)
         return reduced or (self.is_code and generators.reduce_unseeded(obj)) or NotImplemented
 

@@ -1,8 +1,10 @@
 """Encoding the values that travel between ranks.
 
-An immutable built-in value stands for itself. Anything else is captured, at once, as a tuple that
-starts with a tag. Large blocks of memory stay outside that tuple, as buffers that still alias the
-sender's value: the caller must have the transport copy them before it returns.
+An immutable built-in value stands for itself, as does a tuple of those, and a copy of a dict of
+those. So a batch of such records needs no work for each beyond `marshal`'s. Anything else is
+captured, at once, as a list that starts with a tag. Large blocks of memory stay outside that list,
+as buffers that still alias the sender's value: the caller must have the transport copy them before
+it returns.
 """
 
 import pickle
@@ -19,17 +21,19 @@ Encoded: TypeAlias = tuple[Any, int, Sequence[Any]]
 PLAIN: Final = frozenset[type]({bool, bytes, complex, float, int, str, type(None)})
 LARGE: Final = 32 << 10
 OVERHEAD: Final = 64
+_ITEM: Final = 16  # what each item of a record counts for, besides its text
+_DEEPEST: Final = 3  # levels of tuples in a record
 
 ARRAY: Final = 0  # type code, shape, bytes or None for a buffer
 PICKLE: Final = 1  # the pickle and then its own buffers, each as bytes or None for a buffer
 SCALAR: Final = 2  # type code, the Python number
 TUPLE: Final = 3  # encoded items
 BYTES: Final = 4  # one buffer
-ATTACHED: Final = 5  # an encoded value, its buffers, whether others read them too; never sent
+ATTACHED: Final = 5  # an encoded value and its buffers; never sent
 ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's context opens it
-ELSEWHERE: Final = (
-    7  # the sender, number and size of a letter that has gone ahead; the gang takes it
-)
+ELSEWHERE: Final = 7  # the sender, number and size of a gang's letter that has gone ahead
+LIST: Final = 8  # items that stand for themselves
+DECODED: Final = 9  # a value that has been decoded ahead of its turn; never sent
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -54,32 +58,76 @@ def _meet_numpy() -> None:
 def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> Encoded:
     """Captures a value. The host passes `pickler`, as its `__main__` means nothing to a node."""
     kind = type(value)
-    if kind is _ndarray and pickler is None:
-        # Pickling a small array takes 10 microseconds more than this.
-        dtype = value.dtype
-        if (
-            (letter := _codes.get(dtype))
-            and dtype.metadata is None
-            and (value.flags.c_contiguous or _by_rows(value))
-        ):
-            size = value.nbytes
-            if size < LARGE:
-                return (ARRAY, letter, value.shape, value.tobytes()), size + OVERHEAD, ()
-            return (ARRAY, letter, value.shape, None), size, (value.ravel().view("B"),)
+    if kind is tuple:
+        if (size := _weigh(value, _DEEPEST)) < LARGE:
+            return value, size, ()
+        if len(value) <= 8 and (mixed := _mixed_tuple(value, pickler is None)):
+            return mixed
     elif kind in PLAIN:
         size = value.__sizeof__()
         if size < LARGE:
             return value, size, ()
         if kind is bytes:
-            return (BYTES,), size, (value,)
-    elif kind is tuple:
-        if len(value) <= 8 and (flat := _flat_tuple(value, pickler is None)):
-            return flat
+            return [BYTES], size, (value,)
+    elif kind is dict:
+        if (size := _weigh_dict(value)) < LARGE:
+            return value.copy(), size, ()
+    elif kind is _ndarray:
+        # Pickling a small array takes 10 microseconds more than this.
+        dtype = value.dtype
+        if (
+            pickler is None
+            and (letter := _codes.get(dtype))
+            and dtype.metadata is None
+            and (value.flags.c_contiguous or _by_rows(value))
+        ):
+            size = value.nbytes
+            if size < LARGE:
+                return [ARRAY, letter, value.shape, value.tobytes()], size + OVERHEAD, ()
+            return [ARRAY, letter, value.shape, None], size, (value.ravel().view("B"),)
+    elif kind is list:
+        if len(value) <= 32 and (size := _weigh(items := tuple(value), _DEEPEST)) < LARGE:
+            return [LIST, items], size, ()
     elif kind in _codes:
-        return (SCALAR, _codes[kind], value.item()), OVERHEAD, ()
+        return [SCALAR, _codes[kind], value.item()], OVERHEAD, ()
     if _ndarray is None and "numpy" in sys.modules:
         _meet_numpy()
     return _pickled(value, pickler)
+
+
+def _weigh(items: tuple[Any, ...], depth: int) -> int:
+    """The bytes that they count for, or `LARGE` at least unless each stands for itself."""
+    size = OVERHEAD + _ITEM * len(items)
+    if size >= LARGE:
+        return size
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            text: str = item
+            size += len(text)
+        elif kind is int:
+            number: int = item
+            size += number.bit_length() >> 3
+        elif kind is float:
+            pass
+        elif kind in PLAIN:
+            size += item.__sizeof__()
+        elif kind is tuple and depth and size < LARGE:
+            size += _weigh(item, depth - 1)
+        else:
+            return LARGE
+    return size
+
+
+def is_short_constant(value: Any) -> bool:
+    """Whether it stands for itself, cannot change, and is small enough to keep many of."""
+    return _weigh((value,), _DEEPEST) < 512
+
+
+def _weigh_dict(record: dict[Any, Any]) -> int:
+    if len(record) * _ITEM >= LARGE:
+        return LARGE
+    return _weigh((*record, *record.values()), _DEEPEST)
 
 
 def _by_rows(array: Any) -> bool:
@@ -88,25 +136,30 @@ def _by_rows(array: Any) -> bool:
     return steps == sorted(steps, reverse=True)
 
 
-def _flat_tuple(value: tuple[Any, ...], arrays: bool) -> Encoded | None:
-    """A tuple of small values that hold no others, so that none can refer to another."""
+def _mixed_tuple(value: tuple[Any, ...], arrays: bool) -> Encoded | None:
+    """A tuple of small values, none of which can be changed through another."""
     items, total = [TUPLE], OVERHEAD
     for item in value:
         kind = type(item)
         if kind in PLAIN:
             total += item.__sizeof__()
-        elif kind in _codes or (arrays and kind is _ndarray and _stands_alone(item, value)):
+        elif kind in _codes or (_is_small(item, arrays) and _stands_alone(item, value)):
             item, size, _ = encode(item)
             total += size
         else:
             return None
         items.append(item)
-    return (tuple(items), total, ()) if total < LARGE else None
+    return (items, total, ()) if total < LARGE else None
 
 
-def _stands_alone(array: Any, among: tuple[Any, ...]) -> bool:
-    once = list(map(id, among)).count(id(array)) == 1
-    return once and array.nbytes < LARGE and array.dtype in _codes
+def _is_small(value: Any, arrays: bool) -> bool:
+    if type(value) is dict:
+        return _weigh_dict(value) < LARGE
+    return arrays and type(value) is _ndarray and value.nbytes < LARGE and value.dtype in _codes
+
+
+def _stands_alone(item: Any, among: tuple[Any, ...]) -> bool:
+    return list(map(id, among)).count(id(item)) == 1
 
 
 def _plain_pickle(value: Any, found: list[pickle.PickleBuffer], in_host: bool) -> bytes | None:
@@ -117,7 +170,8 @@ def _plain_pickle(value: Any, found: list[pickle.PickleBuffer], in_host: bool) -
         return None
     if in_host:
         return data if code.travels_by_name(data) else None
-    if _ndarray is not None and b"reconstruct\x94" in data:  # numpy's way for unusual arrays
+    # That is numpy's way for unusual arrays, and Arrow's way takes a slice's whole table along.
+    if _ndarray is not None and (b"reconstruct\x94" in data or b"pyarrow.lib" in data):
         if type(value).__module__ != "builtins" and len(_careful) < 100:
             _careful.add(type(value))
         return None
@@ -137,7 +191,7 @@ def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded
                 f"cannot send this {type(value).__name__}, as it cannot be pickled: {error}"
             ) from error
     if not found and len(data) < LARGE:
-        return (PICKLE, data), len(data) + OVERHEAD, ()
+        return [PICKLE, data], len(data) + OVERHEAD, ()
     parts: list[bytes | memoryview] = [data, *(buffer.raw() for buffer in found)]
     inline: list[bytes | None] = []
     large, room = [], 1 << 20
@@ -148,13 +202,13 @@ def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded
         else:
             inline.append(None)
             large.append(part)
-    return (PICKLE, *inline), sum(map(len, parts)) + OVERHEAD, large
+    return [PICKLE, *inline], sum(map(len, parts)) + OVERHEAD, large
 
 
 def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B008 (it is empty)
     """A value of the caller's own."""
-    if type(encoded) is not tuple:
-        return encoded
+    if type(encoded) is not list:
+        return encoded.copy() if type(encoded) is dict else encoded
     tag = encoded[0]
     if tag == ARRAY:
         if _ndarray is None:
@@ -171,16 +225,32 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
         own = [next(buffers) if part is None else bytearray(part) for part in encoded[2:]]
         return pickle.loads(data, buffers=own)
     if tag == TUPLE:
-        items = encoded[1:]
-        return tuple(map(decode, items)) if tuple in map(type, items) else items
+        return tuple([decode(item) for item in encoded[1:]])
+    if tag == LIST:
+        return list(encoded[1])
     if tag == SCALAR:
         if _ndarray is None:
             _meet_numpy()
         return _scalars[encoded[1]](encoded[2])
     if tag == BYTES:
         return bytes(next(buffers))
-    _, inner, attached, others_read = encoded
-    return decode(inner, map(copy, attached) if others_read else iter(attached))
+    return encoded[1] if tag == DECODED else decode(encoded[1], iter(encoded[2]))
+
+
+def decode_all(batch: list[Any]) -> list[Any]:
+    """The values of a batch that is the caller's alone. It may be the batch itself."""
+    if list not in map(type, batch):
+        return batch
+    return [decode(encoded) if type(encoded) is list else encoded for encoded in batch]
+
+
+def again(encoded: Any) -> Any:
+    """An encoded value for one more batch in this process, whose receiver must have its own."""
+    return encoded.copy() if type(encoded) is dict else encoded
+
+
+def is_tagged(encoded: Any, tag: int) -> bool:
+    return type(encoded) is list and bool(encoded[0] == tag)
 
 
 def attach(encoded: Any, buffers: Sequence[Any]) -> Any:
@@ -188,8 +258,8 @@ def attach(encoded: Any, buffers: Sequence[Any]) -> Any:
     if not buffers:
         return encoded
     if encoded[0] == ENVELOPE:
-        return (ENVELOPE, attach(encoded[1], buffers), *encoded[2:])
-    return ATTACHED, encoded, buffers, False
+        return [ENVELOPE, attach(encoded[1], buffers), *encoded[2:]]
+    return [ATTACHED, encoded, buffers]
 
 
 def by_value(on_buffer: Callable[[pickle.PickleBuffer], object]) -> code.Pickler:
@@ -209,4 +279,4 @@ def copy(buffer: Any) -> bytearray:
 def freeze(value: Any) -> Any:
     """An encoded value that needs no buffers, for small things such as keys."""
     encoded, _, buffers = encode(value)
-    return (PICKLE, code.Pickler(code.defined).dumps(value)) if buffers else encoded
+    return [PICKLE, code.Pickler(code.defined).dumps(value)] if buffers else encoded

@@ -16,6 +16,8 @@ FORMAT: Final = 2
 
 
 def pack(frame: Frame) -> bytes:
+    if frame[0] == DATA and len(frame[2]) > 16 and type(frame[2][-1]) in (tuple, dict):
+        return dumps(frame, 4)  # records repeat their keys and field names
     return dumps(frame, FORMAT)
 
 

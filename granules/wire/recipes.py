@@ -1,21 +1,16 @@
 """The tasks behind `rt.map_reduce` and `rt.bsp`. The host builds them, and nodes import them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from granules.model.context import Context
-from granules.model.keys import index_of
+from granules.model.errors import GraphError
+from granules.model.keys import index_of, indices_of
 from granules.model.task import Task
+from granules.wire.folding import fold
 
 MOST_KEYS: Final = 200_000
 """A map passes its table on at this size, so that its memory stays flat."""
-
-
-def _fold(
-    table: dict[Any, Any], pairs: Iterable[tuple[Any, Any]], reducer: Callable[[Any, Any], Any]
-) -> None:
-    for key, value in pairs:
-        table[key] = reducer(table[key], value) if key in table else value
 
 
 def by_index(key: int, size: int) -> int:
@@ -25,7 +20,7 @@ def by_index(key: int, size: int) -> int:
 class Map(Task):
     def __init__(
         self,
-        mapper: Callable[[Any], Iterable[tuple[Any, Any]]],
+        mapper: Callable[[Any], Any],
         reducer: Callable[[Any, Any], Any],
         reducers: int,
     ) -> None:
@@ -33,15 +28,24 @@ class Map(Task):
         self.table: dict[Any, Any] = {}
 
     def run(self, ctx: Context) -> None:
-        for record in ctx.read("data"):
-            _fold(self.table, self.mapper(record), self.reducer)
+        self.map(ctx.read("data"))
         if ctx.inputs_ended or len(self.table) >= MOST_KEYS:
-            parts: list[dict[Any, Any]] = [{} for _ in range(self.reducers)]
-            for key, value in self.table.items():
-                parts[index_of(key, self.reducers)][key] = value
-            self.table = {}
+            parts, self.table = _split(self.table, self.reducers), {}
             for index, part in enumerate(parts):
                 ctx.emit(part, key=index, final=ctx.inputs_ended)
+
+    def map(self, batch: Any) -> None:
+        if hasattr(batch, "column_names"):
+            raise GraphError("a table has no records to map singly: pass batched=True")
+        fold(self.table, batch, self.mapper, self.reducer)
+
+
+class MapBatches(Map):
+    """Its mapper takes a whole batch."""
+
+    def map(self, batch: Any) -> None:
+        if len(batch):
+            _merge(self.table, self.mapper(batch), self.reducer)
 
 
 class Reduce(Task):
@@ -51,9 +55,30 @@ class Reduce(Task):
 
     def run(self, ctx: Context) -> None:
         for part in ctx.receive():
-            _fold(self.table, part.items(), self.reducer)
+            _merge(self.table, part, self.reducer)
         if ctx.inputs_ended:
             ctx.report(self.table)
+
+
+def _merge(table: dict[Any, Any], more: Any, reducer: Callable[[Any, Any], Any]) -> None:
+    """`more` is pairs or a mapping."""
+    if hasattr(more, "column_names"):
+        raise GraphError("a mapper returns pairs or a mapping, not a table: zip its columns' lists")
+    if isinstance(more, dict) and table.keys().isdisjoint(more):
+        table.update(more)
+    else:
+        fold(table, [more.items() if hasattr(more, "items") else more], iter, reducer)
+
+
+def _split(table: dict[Any, Any], size: int) -> list[dict[Any, Any]]:
+    """Each reducer's keys."""
+    keys = list(table)
+    many = len(keys) > 5000  # and worth importing numpy for
+    indices = indices_of(keys, size).tolist() if many else [index_of(key, size) for key in keys]
+    parts: list[dict[Any, Any]] = [{} for _ in range(size)]
+    for index, key, value in zip(indices, keys, table.values(), strict=True):
+        parts[index][key] = value
+    return parts
 
 
 class Reported(NamedTuple):

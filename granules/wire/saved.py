@@ -53,6 +53,7 @@ class Saver(Pickler):
         self.blocks = blocks
         self.names = {_key(value): name for name, value in names.items()}
         self.regions = regions if Place in map(type, names.values()) else {}
+        self.compacts = not self.regions
         self.globals = {id(one): name for name, one in script.globals.items()} if script else {}
         self.arrays: list[Any] = []
         self.parts: set[int] = set()  # the plain arrays that subclasses were taken apart into

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from granules import GraphError
-from granules.model.keys import index_of
+from granules.model.keys import index_of, indices_of
 
 MANY = 1 << 40  # instances, so that keys do not meet by chance
 NOON = datetime(2024, 5, 1, 12, tzinfo=UTC)
@@ -117,3 +117,14 @@ def test_regular_keys_spread_evenly(family):
     for size in (2, 3, 7, 16):
         counts = Counter(index_of(key, size) for key in keys)
         assert all(0.75 < counts[index] * size / len(keys) < 1.25 for index in range(size))
+
+
+@given(
+    st.lists(st.text(st.characters())) | st.lists(st.integers() | st.floats(allow_nan=False)),
+    st.lists(st.integers(-(2**63), 2**63 - 1)) | st.lists(st.integers(0, 2**61)),
+    st.integers(1, 1_000_000),
+)
+def test_keys_go_to_the_same_instances_together_as_singly(keys, integers, size):
+    assert indices_of(keys, size).tolist() == [index_of(key, size) for key in keys]
+    found = indices_of(np.array(integers, "i8"), size)
+    assert found.tolist() == [index_of(key, size) for key in integers]

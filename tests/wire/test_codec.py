@@ -17,7 +17,7 @@ from granules.wire import code, codec, frames
 def capture(value, pickler=None):
     """What a transport would hold once `send` has returned."""
     encoded, _, buffers = codec.encode(value, pickler)
-    return frames.pack(encoded), [codec.copy(buffer) for buffer in buffers]
+    return frames.dumps(encoded), [codec.copy(buffer) for buffer in buffers]
 
 
 def deliver(frame, buffers):
@@ -128,9 +128,9 @@ def test_nested_values_keep_their_types_and_contents(value, pickler):
     assert_same(travel(value, pickler), value)
 
 
-@pytest.mark.parametrize("tag", range(9))
-def test_a_tuple_that_looks_encoded_is_just_a_tuple(tag):
-    for value in [(tag,), (tag, b"x"), (tag, "d", (1,), None), ((tag,),)]:
+@pytest.mark.parametrize("tag", range(10))
+def test_a_value_that_looks_encoded_is_just_a_value(tag):
+    for value in [[tag], [tag, b"x"], [tag, "d", (1,), None], ([tag],), {"a": [tag]}, (tag,)]:
         assert_same(travel(value), value)
 
 
@@ -167,12 +167,33 @@ def test_a_value_is_as_it_was_when_captured(size):
     assert_same([deliver(*each) for each in captured], [ones, (ones,), [ones, [1]]])
 
 
-def test_readers_of_one_frame_each_get_their_own_copy():
-    for size in (3, codec.LARGE):
-        encoded, _, buffers = codec.encode(np.ones(size))
-        shared = (codec.ATTACHED, encoded, [codec.copy(buffer) for buffer in buffers], True)
-        codec.decode(shared)[:] = 0
-        assert codec.decode(shared).all()
+@pytest.mark.parametrize("make", [lambda: {"a": 1}, lambda: [1], lambda: np.ones(3)])
+def test_readers_of_one_encoded_value_each_get_their_own_copy(make):
+    encoded = codec.encode(value := make())[0]
+    value[0] = codec.decode(encoded)[0] = codec.decode_all([codec.again(encoded)])[0][0] = 0
+    assert_same(codec.decode(encoded), make())
+
+
+@pytest.mark.parametrize("item", ["x" * 20_000, b"x" * 20_000, 1 << 160_000], ids=type)
+def test_a_record_counts_for_what_it_holds(item):
+    for record in [(item,), {"a": item}, {item: 1}, [item], ((item,),), (1, {"a": item})]:
+        assert 20_000 <= codec.encode(record)[1] < 22_000
+
+
+def test_a_slice_of_a_table_travels_as_its_rows():
+    import pyarrow as pa
+
+    n = 400_000
+    flat = pa.table({"n": np.arange(n), "s": np.arange(n).astype(str)})
+    nested = flat.append_column("l", pa.FixedSizeListArray.from_arrays(np.arange(2 * n), 2))
+    views = flat.set_column(1, "s", pa.array([f"{k:020}" for k in range(n)], pa.string_view()))
+    for whole in (flat, nested, views):
+        for rows in (10, 100_000):
+            part = whole.slice(7, rows)
+            for value in (part, {"in": part}, part["s"], part.to_batches()[0]):
+                for pickler in (None, from_host):
+                    assert codec.encode(value, pickler)[1] < rows * 50 + 3000
+                    assert travel(value, pickler) == value
 
 
 def test_references_within_a_value_survive():
@@ -204,7 +225,7 @@ def test_thousands_of_small_arrays_do_not_swell_the_frame():
 
 def test_a_frozen_value_needs_no_buffers():
     key = ("long", b"x" * 2 * codec.LARGE)
-    assert codec.decode(frames.unpack(frames.pack(codec.freeze(key)))) == key
+    assert codec.decode(frames.unpack(frames.dumps(codec.freeze(key)))) == key
 
 
 def test_a_value_that_cannot_be_pickled_is_named():

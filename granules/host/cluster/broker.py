@@ -11,9 +11,9 @@ from granules.host.cluster.answers import own
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GraphError
 from granules.plugin.broker import Broker
-from granules.plugin.channels import Channel, Packed
+from granules.plugin.channels import Packed
 from granules.plugin.registry import Plugins
-from granules.wire.channels import Ends, OutletChannel, build_broker
+from granules.wire.channels import Ends, build_broker
 from granules.wire.codec import by_value, encode
 from granules.wire.frames import CREDIT, HOST, NOTE, Frame
 
@@ -35,21 +35,18 @@ def maker(streams: Mapping[str, Any] | None, plugins: Plugins) -> Callable[[], B
     return partial(build_broker, plugins.find("broker", options.pop("broker")), options)
 
 
-class _Batch:
-    """Small values that the main thread has published, for another thread to send."""
+class _Offers:
+    """Small values that have been published, for the pump to hand to the broker together."""
 
-    def __init__(self, ends: Ends, size: int = 0) -> None:
-        self.ends, self.size = ends, size  # with that of the batches before it
-        self.puts: list[tuple[Any, Packed]] = []
+    def __init__(self, ends: "HostBroker", size: int = 0) -> None:
+        self.ends, self.size = ends, size  # with that of the offers before these
+        self.rooms: dict[str, tuple[int, int]] = {}  # by topic, as the broker gave them
+        self.entries: list[Any] = []  # a topic, a key and a packed value, and so on
 
     def __call__(self) -> None:
-        puts, self.puts = self.puts, []
-        for channel, value in puts:
-            channel.outlet.push(value[0], value[1], True)
-            if channel.outlet.emitted >= channel.outlet.mark:
-                self.ends.flush(channel.outlet)
-        for channel in {channel for channel, _ in puts}:
-            self.ends.flush(channel.outlet)
+        entries, self.entries, self.rooms = self.entries, [], {}
+        with self.ends.gathering():
+            self.ends.broker().send(zip(entries[::3], entries[1::3], entries[2::3], strict=True))
 
 
 class HostBroker(Ends):
@@ -59,7 +56,7 @@ class HostBroker(Ends):
         super().__init__(HOST, cluster.lock, deque())
         self.cluster, self.make, self.building = cluster, make, threading.Lock()
         self.built = opened
-        self._batch = _Batch(self)
+        self._offers = _Offers(self)
         if opened is not None:
             opened.attach(self)
         cluster.handlers[NOTE] = cluster.handlers[CREDIT] = self.on_frame
@@ -82,23 +79,31 @@ class HostBroker(Ends):
     def pack(self, value: Any) -> Packed:
         return encode(value, by_value)
 
-    def put_soon(self, puts: Sequence[tuple[Channel, Packed]]) -> bool:
-        batch, acts, size = self._batch, self.cluster.acts, 0
-        waiting = batch.size if acts else 0  # on any channel, so it errs on the safe side
-        for channel, value in puts:
-            if type(channel) is not OutletChannel or value[2]:
+    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
+        """Publishes a small value that has room, with no hand-over. Else it gives False.
+
+        An interrupt may come at any point, and leaves the value published or not.
+        """
+        if topic not in self._offers.rooms and not self._has_room(topic):
+            return False
+        packed, acts = encode(value, by_value), self.cluster.acts
+        with self.lock:
+            offers = self._offers
+            if not acts or acts[-1] is not offers:
+                self.cluster.check_open()
+                offers = self._offers = _Offers(self, offers.size if acts else 0)
+                self.cluster.soon(offers)
+            if (room := offers.rooms.get(topic)) is None:
+                room = offers.rooms[topic] = self.broker().room(topic)
+            if packed[2] or offers.size >= room[key is None]:
                 return False
-            outlet, size = channel.outlet, size + value[1]
-            if outlet.emitted + waiting >= outlet.returned + outlet.capacity:
-                return False
-        if not acts or acts[-1] is not batch:
-            self.cluster.check_open()
-            batch = _Batch(self, waiting)
-            self._batch = batch
-            self.cluster.soon(batch)
-        batch.size += size
-        batch.puts += puts
+            offers.size += packed[1]
+            offers.entries += topic, key, packed
         return True
+
+    def _has_room(self, topic: str) -> bool:
+        with self.lock:
+            return any(self.broker().room(topic))
 
     def tell(self, rank: int, note: tuple[Any, ...]) -> None:
         self.cluster.catch_up()

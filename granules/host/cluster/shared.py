@@ -32,6 +32,8 @@ ALIGNMENT: Final = 64
 class _Placer(Collector):
     """Gives each array and Arrow buffer of a value a place in a region that is yet to be made."""
 
+    compacts = False
+
     def __init__(self, token: bytes, shared: dict[bytes, Region]) -> None:
         super().__init__()
         self.token, self.size, self.regions = token, 0, shared

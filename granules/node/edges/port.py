@@ -18,8 +18,8 @@ class EdgePort(Port):
         self.instance = instance
         self.full_for, self.full_since = 0.0, inf
 
-    def connect(self, channel: int, rank: int, capacity: int) -> Outlet:
-        return self.add(Outlet(channel, rank, capacity, self, self.instance.links.unsent))
+    def connect(self, channel: int, rank: int, capacity: int, width: int = 1) -> Outlet:
+        return self.add(Outlet(channel, rank, capacity, self, self.instance.links.unsent, width))
 
     def changed(self, filled: int, closed: int) -> None:
         if not filled and not closed:
@@ -37,9 +37,16 @@ class EdgePort(Port):
                 instance.links.pool.resume(instance.worker)
             instance.review()
 
-    def put(self, outlet: Outlet | None, encoded: Any, size: int, buffers: Sequence[Any]) -> None:
+    def put(
+        self,
+        outlet: Outlet | None,
+        encoded: Any,
+        size: int,
+        buffers: Sequence[Any],
+        key: Any = None,
+    ) -> None:
         """Sends to one outlet, or with None to the best. It is called without the node's lock."""
-        if not buffers and (outlet or self.least()).push(encoded, size):
+        if not buffers and (outlet or self.least()).push(encoded, size, False, key):
             return
         instance, links = self.instance, self.instance.links
         with links.lock:
@@ -47,7 +54,7 @@ class EdgePort(Port):
             links.flush()
             while (chosen := outlet or self.least()).full:
                 instance.wait_for(self)
-            chosen.push(encoded, size, True)
+            chosen.push(encoded, size, True, key)
             if buffers:
                 links.flush_outlet(chosen, buffers)
             links.pool.fill()

@@ -9,6 +9,7 @@ from typing import Any
 
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet, Sender
 from granules.node.links import Links
+from granules.wire.codec import again
 from granules.wire.frames import CREDIT, DATA
 
 
@@ -24,7 +25,8 @@ class Relay(Sender):
         for outlet in self.outlets:
             if not outlet.closed:
                 outlet.forward(len(values))
-                self.links.send(outlet.rank, (DATA, outlet.id, list(values), size), buffers)
+                batch = list(map(again, values)) if outlet.rank == self.links.rank else values
+                self.links.send(outlet.rank, (DATA, outlet.id, batch, size), buffers)
 
     def ended(self, inlet: Inlet) -> None:
         inlet.bypass(0, ended=True)

@@ -63,7 +63,7 @@ class Wiring:
                         continue
                     channel = relay_channel(channel)
                     self.fans[channel] = len(groups[machine])
-                port.connect(channel, receivers[receiver], room)
+                port.connect(channel, receivers[receiver], room, _width(edge))
             yield port
 
     def _receivers(
@@ -84,7 +84,14 @@ class Wiring:
             for sender in [index] if edge.route == "same" else range(len(senders)):
                 id = edge.channel(sender, index, size)
                 rank = receivers[group[0]] if sender in relayed else senders[sender]
-                inlet = Inlet(id, rank, edge.name, sender, capacity, limit, prompt, inner, owner)
+                inlet = Inlet(
+                    id, rank, edge.name, sender, capacity, limit, prompt, inner, owner, _width(edge)
+                )
                 owner.life.box.add(inlet)
                 inlets.append(inlet)
         return inlets, relays
+
+
+def _width(edge: EdgePlan) -> int:
+    """Two if keys choose the receiver, so that each message has one."""
+    return 2 if edge.route == "key" or isinstance(edge.route, bytes) else 1

@@ -12,7 +12,7 @@ from typing import Any, Final
 from granules.node.gang.board import KEY, Board
 from granules.node.gang.members import Seat
 from granules.node.gang.records import aligned, as_encoded, prepare
-from granules.wire.codec import ELSEWHERE, Encoded, decode, detach, encode
+from granules.wire.codec import ELSEWHERE, Encoded, decode, detach, encode, is_tagged
 
 _HEAD: Final = 64
 _BY_POST: Final = 1  # in the place of a letter: it, and all after it, come in a frame
@@ -26,11 +26,11 @@ def wrap(seat: Seat, lane: Any, encoded: Encoded, receivers: list[int]) -> Any:
     seat.serial += 1
     for to in receivers:
         seat.post((lane, seat.serial), to, encoded[0], encoded[2])
-    return ELSEWHERE, seat.index, seat.serial, encoded[1]
+    return [ELSEWHERE, seat.index, seat.serial, encoded[1]]
 
 
 def unwrap(seat: Seat, lane: Any, value: Any) -> Any:
-    if type(value) is tuple and value[0] == ELSEWHERE:
+    if is_tagged(value, ELSEWHERE):
         seat.received += value[3]
         value = seat.take((lane, value[2]), value[1])
     return decode(value)
@@ -56,7 +56,7 @@ class Outbox:
 
     def unsent(self) -> list[tuple[int, Any]]:
         return [
-            (to, decode(self.copies[x[2]] if type(x) is tuple and x[0] == ELSEWHERE else x))
+            (to, decode(self.copies[x[2]] if is_tagged(x, ELSEWHERE) else x))
             for to, letters in self.letters.items()
             for x in letters
         ]

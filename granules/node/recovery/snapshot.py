@@ -15,11 +15,11 @@ from granules.kernel.schedule import Schedule
 from granules.model.task import Task
 from granules.node.data.output import HeldOutput, Refused
 from granules.node.data.tally import Tally
+from granules.node.edges.envelopes import opened, sealed
 from granules.node.recovery.attributes import Attributes
 from granules.node.recovery.midround import Midround
 from granules.node.rounds import Runner
 from granules.wire.attributes import attributes, put_back
-from granules.wire.codec import ENVELOPE, decode, detach, encode, freeze
 from granules.wire.failure import summarise
 from granules.wire.orders import Commit, Refusal
 from granules.wire.saved import Saved, Saver, load
@@ -66,7 +66,7 @@ class Snapshot:
                     "sequence": inlet.sequence,
                     "finals": inlet.finals,
                     "ended": inlet.ended,
-                    "waiting": [_open(value) for values, _ in inlet.batches for value in values],
+                    "waiting": [one for batch, _ in inlet.batches for one in opened(inlet, batch)],
                 }
                 for inlet in instance.life.box.inlets
             },
@@ -111,8 +111,7 @@ class Snapshot:
         for name, port in instance.ctx.ports.items():
             found["out", name] += sum(outlet.dropped for outlet in port.outlets)
         for inlet in instance.life.box.inlets:
-            waiting = sum(len(values) for values, _ in inlet.batches)
-            found["in", inlet.edge] += inlet.count - inlet.sequence - waiting
+            found["in", inlet.edge] += inlet.count - inlet.sequence - inlet.waiting()
         return dict(+found)
 
     def _outputs(self) -> list[tuple[str, HeldOutput]]:
@@ -161,7 +160,7 @@ class Snapshot:
             instance.data.sources[name].was_read = True
         for inlet in box.inlets:
             saved = engine["inlets"][inlet.edge, inlet.sender]
-            waiting = [_seal(*message) for message in saved["waiting"]]
+            waiting = sealed(inlet, saved["waiting"])
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
         instance.failures = engine["failures"]
@@ -232,16 +231,3 @@ class Snapshot:
         for name, source in self.instance.data.sources.items():
             if read_again == ("midround" in engine and self.midround.can_read_again(name)):
                 source.restore(engine["cursors"].get(name), engine["pending"].get(name, []))
-
-
-def _open(message: Any) -> tuple[Any, Any, bool, Any]:
-    if type(message) is tuple and message[0] == ENVELOPE:
-        return decode(message[1]), decode(message[2]), message[3], decode(message[4])
-    return decode(message), None, False, None
-
-
-def _seal(value: Any, key: Any, final: bool, id: Any) -> Any:
-    encoded = detach(encode(value))
-    if key is None and id is None and not final:
-        return encoded
-    return ENVELOPE, encoded, freeze(key), final, freeze(id)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from granules import GranulesError
-from granules.plugin import Broker, Channels, Claim, Claimant, Keyed, Lease, Selection, Subscription
+from granules.plugin import (
+    Broker,
+    Channels,
+    Claim,
+    Claimant,
+    Keyed,
+    Lease,
+    Packed,
+    Selection,
+    Subscription,
+)
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
 from granules_plugins.streams.direct.host import DirectLease, HostEndpoint
 from granules_plugins.streams.direct.node import Inbox, NodeEndpoint
@@ -45,8 +55,11 @@ class DirectBroker(Broker):
     def publish(self, topic: str, values: Keyed) -> Future[None] | None:
         return self.own.publish(topic, values)
 
-    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
-        return self.host.offer(topic, value, key)
+    def room(self, topic: str) -> tuple[int, int]:
+        return self.host.room(topic)
+
+    def send(self, values: Iterable[tuple[str, str | int | None, Packed]]) -> None:
+        self.host.send(values)
 
     def check(self, topic: str, values: Keyed) -> None:
         self.own.check(topic, values)

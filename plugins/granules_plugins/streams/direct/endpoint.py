@@ -115,7 +115,7 @@ class Endpoint:
     def hear_subscribe(self, _: int, fields: tuple[Any, ...], ended: Sequence[int]) -> None:
         if fields[0] not in self.table.targets:
             self.table.add(Target(Subscriber(*fields), self.open))
-        self.table.targets[fields[0]].ended = set(ended)
+        self.table.targets[fields[0]].end(set(ended))
 
     def hear_end(
         self, _: int, parts: Sequence[Part], subscribers: Sequence[int], ranks: Sequence[int]

@@ -11,7 +11,7 @@ from granules.plugin import Channel, Channels, Claim, Keyed, Lease, Packed
 from granules.plugin.topics import covers, is_pattern
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
 from granules_plugins.streams.direct.journal import Journal, Line
-from granules_plugins.streams.direct.table import Form, Matches, Part, Subscriber
+from granules_plugins.streams.direct.table import Matches, Part, Subscriber
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -61,25 +61,22 @@ class HostEndpoint(Endpoint):
                     line.closed = True
         self.end(parts)
 
-    def offer(self, topic: str, value: Any, key: str | int | None) -> bool:
-        matches = self.table.cache.get(topic)
-        if not matches or (self.journals and any(target.form[1] for target, _ in matches)):
-            return False
-        forms = self.pack(topic, value, matches)
-        with self.channels.lock:
-            return self.table.cache.get(topic) is matches and self._put_soon(matches, forms, key)
+    def room(self, topic: str) -> tuple[int, int]:
+        rooms = [target.room(index) for target, index in self.table.matches(topic)]
+        if self.closed or not rooms:
+            return 0, 0
+        return min(keyed for keyed, _ in rooms), min(free for _, free in rooms)
 
-    def _put_soon(self, matches: Matches, forms: dict[Form, Packed], key: str | int | None) -> bool:
-        puts, turns = [], []
-        for target, index in matches:
-            turns.append((target, target.turn))
-            if channel := target.channel(index, key):
-                puts.append((channel, forms[target.form]))
-        if puts and self.channels.put_soon(puts):
-            return True
-        for target, turn in turns:
-            target.turn = turn
-        return False
+    def send(self, values: Iterable[tuple[str, str | int | None, Packed]]) -> None:
+        last, matches = "", Matches()
+        for topic, key, value in values:
+            if topic is not last:
+                last, matches = topic, self.table.matches(topic)
+            for target, index in matches:
+                if channel := (index is None and target.known.get(key)) or target.channel(
+                    index, key
+                ):
+                    channel.put(self.channels.with_topic(topic, value) if target.form[0] else value)
 
     def publish_once(
         self, topic: str, values: Keyed, writer: str, first: int

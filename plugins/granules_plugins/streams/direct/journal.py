@@ -153,6 +153,10 @@ class Line:
     def full(self) -> bool:
         return self.channel.full if self.channel else self.waiting >= CAPACITY
 
+    @property
+    def room(self) -> int:
+        return 0  # a publish must wait until the journal has it
+
     def put(self, value: Packed, *beside: tuple[Any, ...]) -> None:
         """A publish in the host."""
         data = bytes(value[2][0]) if value[2] else value[0]

@@ -11,6 +11,7 @@ CAPACITY: Final = 1 << 20
 """Bytes that may wait for one instance from one publishing process."""
 
 _MOST_CACHED: Final = 200_000
+_MOST_KEYS: Final = 1 << 15
 
 Part: TypeAlias = tuple[int, int | None]
 """A claim, and one of its instances or None for all."""
@@ -35,15 +36,32 @@ class Target:
         self.subscriber, self.open, self.form = subscriber, open, subscriber.form
         self.channels: dict[int, Channel] = {}
         self.ended: set[int] = set()
+        self.known: dict[str | int | None, Channel] = {}  # by key
         self.turn = -1
+
+    def end(self, indices: set[int]) -> None:
+        """These instances, and no others, take no more."""
+        self.ended = indices
+        self.known.clear()
+
+    def room(self, index: int | None) -> tuple[int, int]:
+        """The bytes that it surely takes, of values with keys and without."""
+        if self.ended or self.form[1]:
+            return 0, 0
+        if index is not None:
+            room = self.channels[index].room if index in self.channels else CAPACITY
+            return room, room
+        rooms = [channel.room for channel in self.channels.values()]
+        rooms += [CAPACITY] * (len(rooms) < len(self.subscriber.ranks))
+        return min(rooms), max(rooms)
 
     def channel(self, index: int | None, key: str | int | None) -> Channel | None:
         """With no index or key, instances take turns, and one that has no room is passed over."""
         size, full = len(self.subscriber.ranks), None
-        if size == 1:
-            return None if self.ended else self.channels.get(0) or self._channel(0)
-        if index is not None or key is not None:
-            return self._channel(owner(key, size) if index is None else index)  # type: ignore[arg-type]
+        if index is not None or size == 1:
+            return self._channel(index or 0)
+        if key is not None:
+            return self.known.get(key) or self._learn(key)
         for _ in range(size):
             self.turn = (self.turn + 1) % size
             if (channel := self._channel(self.turn)) is not None:
@@ -51,6 +69,13 @@ class Target:
                     return channel
                 full = channel
         return full
+
+    def _learn(self, key: str | int) -> Channel | None:
+        if len(self.known) >= _MOST_KEYS:
+            self.known.clear()
+        if channel := self._channel(owner(key, len(self.subscriber.ranks))):
+            self.known[key] = channel
+        return channel
 
     def _channel(self, index: int) -> Channel | None:
         if index in self.ended:
@@ -83,6 +108,7 @@ class Table:
             return
         if index is not None:
             target.ended.add(index)
+            target.known.clear()
             return
         del self.targets[claim]
         self.cache = {}
