@@ -1,14 +1,18 @@
 """The entry point of the `granules` command."""
 
+import gc
 import sys
 
 
 def main() -> None:
     """Runs the command line, and exits."""
     try:
+        gc.disable()  # imports make many objects and no garbage
         # Imported here so that a Ctrl-C during the import is as quiet as any other.
         from granules_apps.commands.group import granules
 
+        gc.freeze()
+        gc.enable()
         granules(prog_name="granules")
     except KeyboardInterrupt:
         sys.exit(130)

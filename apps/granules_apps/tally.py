@@ -1,75 +1,139 @@
-"""Counting words, as `str.split` gives them, in much text."""
+"""Counting words, as `str.split` gives them, in much text.
 
+Text is piled up as UTF-8, and counted a pile at a time. pyarrow does that without making an object
+of each word. Where it is missing, or not worth its import, a `Counter` does.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from array import array
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib import import_module
+from itertools import groupby, repeat
+from operator import add, itemgetter
+from typing import Any, NamedTuple
 
-OTHER_SPACES = (
-    "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009"
-    "\u200a\u2028\u2029\u202f\u205f\u3000"
+PILE = 16 << 20  # bytes, which are also enough to be worth the import of pyarrow
+GROWTH = 8  # a pile is this many times the different words, since each count goes over those again
+SLICE = 128 << 10  # bytes that are split at once, in the cache
+
+WIDE_SPACES = (
+    "\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u2028\u2029"
+    "\u202f\u205f\u3000"
 )
-"""Where `str.split` splits and `bytes.split` does not."""
+"""Where `str.split` splits, beyond ASCII."""
 
-PLAIN = 2 << 20
-"""Bytes to count before numpy is worth its import."""
+_WIDE_BY_FIRST_BYTE = {
+    first: list(spaces) for first, spaces in groupby(map(str.encode, WIDE_SPACES), itemgetter(0))
+}
+_SPACE = re.compile(rb"\s")
 
-SHORT = 7
-"""Most words fit in a 64-bit number with their length, and sorting numbers is far quicker than
-making an object of each word to look up."""
 
-PILE = 1 << 20
+class Counts(NamedTuple):
+    """Different words, in UTF-8 and each with a space after it, and how often each occurs."""
+
+    words: bytes
+    numbers: array[int]
+
+    def add_to(self, counter: Counter[str]) -> None:
+        words = _split(self.words)
+        numbers: Iterable[int] = self.numbers
+        if counter:
+            numbers = map(add, numbers, map(counter.get, words, repeat(0)))
+        dict.update(counter, zip(words, numbers, strict=True))  # Counter's own loops in Python
 
 
 class Tally:
+    """`counted` lags behind what was added, until `count` is called."""
+
     def __init__(self) -> None:
-        self._counts: Counter[bytes] = Counter()
-        self._seen = self._piled = 0
-        self._pile: list[Any] = []  # arrays of short words
+        self.counted = Counts(b"", array("q"))
+        self._pile = bytearray()
 
-    def add(self, text: str) -> int:
-        """Counts the words of a text, and returns how many it has."""
-        for space in OTHER_SPACES:
-            if space in text:
-                text = text.replace(space, " ")
-        data, short = text.encode(errors="surrogatepass"), 0
-        self._seen += len(data)
-        if self._seen > PLAIN and len(data) <= PILE:
-            data, short = self._pile_short_words(data)
-        words = data.split()
-        self._counts.update(words)
-        return short + len(words)
+    def add(self, text: str) -> None:
+        self._pile += text.encode(errors="surrogatepass")
+        self._pile += b" "
+        if len(self._pile) >= max(PILE, GROWTH * len(self.counted.words)):
+            load_arrow()
+            self.count()
 
-    def counts(self) -> dict[str, int]:
-        self._count_pile()
-        return {word.decode(errors="surrogatepass"): n for word, n in self._counts.items()}
-
-    def _pile_short_words(self, data: bytes) -> tuple[bytes, int]:
-        """Returns the text of the other words, and the number of short ones."""
-        import numpy as np
-
-        padded = b" " + data + b" " * 8
-        letters = np.frombuffer(padded, np.uint8)
-        space = (letters == 32) | (letters - np.uint8(9) < 5)
-        edges = np.flatnonzero(space[1:] != space[:-1]) + 1
-        starts, lengths = edges[::2], edges[1::2] - edges[::2]
-        is_short = lengths <= SHORT
-        short, long = np.flatnonzero(is_short), np.flatnonzero(~is_short)
-        eights: Any = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
-        length = lengths.take(short).astype(np.uint64)
-        # The shift drops the bytes that follow the word, and leaves room for its length.
-        self._pile.append(eights[starts.take(short)] << (64 - 8 * length) | length)
-        self._piled += len(short)
-        if self._piled >= PILE:
-            self._count_pile()
-        sizes = lengths.take(long) + 1  # each with the space after it
-        places = np.repeat(starts.take(long) - (sizes.cumsum() - sizes), sizes)
-        return letters.take(places + np.arange(len(places))).tobytes(), len(short)
-
-    def _count_pile(self) -> None:
+    def count(self) -> Counts:
         if self._pile:
-            import numpy as np
+            count = _count_with_arrow if "pyarrow.compute" in sys.modules else _count_with_counter
+            self.counted, self._pile = count(self.counted, self._pile), bytearray()
+        return self.counted
 
-            codes, numbers = np.unique(np.concatenate(self._pile), return_counts=True)
-            self._pile, self._piled, counts = [], 0, self._counts
-            for code, number in zip(codes.tolist(), numbers.tolist(), strict=True):
-                word = code.to_bytes(8, "little")[8 - (code & 7) :]
-                counts[word] = counts.get(word, 0) + number
+
+def load_arrow() -> None:
+    """From now on this process counts with pyarrow, if that is installed."""
+    with suppress(ModuleNotFoundError):
+        import_module("pyarrow.compute")
+
+
+def _count_with_counter(known: Counts, pile: bytearray) -> Counts:
+    counter: Counter[str] = Counter()
+    known.add_to(counter)
+    for part in _slices(pile):
+        counter.update(_split(pile[part]))
+    words = " ".join([*counter, ""]).encode(errors="surrogatepass")
+    return Counts(words, array("q", counter.values()))
+
+
+def _count_with_arrow(known: Counts, pile: bytearray) -> Counts:
+    import numpy as np
+    import pyarrow as pa
+
+    texts = bytearray(known.words), pile
+    parts = [_as_words(text, part) for text in texts for part in _slices(text)]
+    words, numbers = pa.chunked_array(parts).value_counts().flatten()
+    offsets = np.frombuffer(words.buffers()[1], np.int64, len(words) + 1)
+    text = words.buffers()[2][: offsets[-1]].to_pybytes()
+    counts = np.frombuffer(numbers.buffers()[1], np.int64, len(words)).copy()
+    assert text.startswith(known.words), "pyarrow keeps values in the order in which it met them"
+    counts[: len(known.numbers)] += np.frombuffer(known.numbers, np.int64) - 1
+    for empty in np.flatnonzero(np.diff(offsets) == 1):  # the one word between two spaces
+        text = text[: offsets[empty]] + text[offsets[empty + 1] :]
+        counts = np.delete(counts, empty)
+    return Counts(text, array("q", counts.tobytes()))
+
+
+def _as_words(text: bytearray, part: slice) -> Any:
+    """An Arrow array over part of a text, which is cut after each space and not copied.
+
+    All white space in that part becomes plain spaces. pyarrow's own splitting costs far more.
+    """
+    import numpy as np
+    import pyarrow as pa
+
+    codes = np.frombuffer(text, np.uint8)[part]
+    for first, spaces in _WIDE_BY_FIRST_BYTE.items():
+        if text.find(first, part.start, part.stop) >= 0:
+            at, size = np.flatnonzero(codes == first), len(spaces[0])
+            letters = sum(codes[at + n].astype(np.int32) << 8 * (size - 1 - n) for n in range(size))
+            at = at[np.isin(letters, list(map(int.from_bytes, spaces)))]
+            codes[at[:, None] + np.arange(size)] = 32
+    ends = np.flatnonzero(codes <= 32)
+    low = codes.take(ends)
+    if not (is_space := (low >= 28) | (low - np.uint8(9) < 5)).all():
+        ends = ends[is_space]
+    codes[ends] = 32
+    offsets = np.zeros(len(ends) + 1, np.int64)
+    np.add(ends, 1, out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(codes)]
+    return pa.Array.from_buffers(pa.large_binary(), len(ends), buffers)
+
+
+def _slices(text: bytearray) -> Iterator[slice]:
+    """Parts that each end with white space, as the text does."""
+    start = 0
+    while start < len(text):
+        space = _SPACE.search(text, start + SLICE)
+        yield slice(start, start := space.end() if space else len(text))
+
+
+def _split(text: bytes | bytearray) -> list[str]:
+    return text.decode(errors="surrogatepass").split()

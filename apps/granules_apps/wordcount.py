@@ -12,25 +12,36 @@ from typing import TYPE_CHECKING
 import granules
 from granules import Task, dataset
 from granules_apps.jobs import attending
-from granules_apps.tally import Tally
+from granules_apps.tally import Counts, Tally, load_arrow
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Context, Runtime
 
+BLOCKS = 8  # in a round
+
 
 class Count(Task):
-    """Counts a block of lines in each round, and reports its counts in the last."""
+    """Piles up blocks of lines in each round, and reports its counts in the last."""
 
-    def __init__(self, report_progress: bool = False) -> None:
-        self.report_progress = report_progress
+    transient = ("warm",)
+
+    def __init__(self, report_progress: bool = False, warm: bool = False) -> None:
+        self.report_progress, self.warm = report_progress, warm
         self.tally = Tally()
 
+    def setup(self, ctx: Context) -> None:
+        if self.warm:
+            load_arrow()
+
     def run(self, ctx: Context) -> None:
-        words = sum(self.tally.add(block) for block in ctx.read("text"))
-        if self.report_progress:
-            ctx.report(words)
+        before = self.tally.counted
+        for _ in range(BLOCKS):
+            for block in ctx.read("text"):
+                self.tally.add(block)
         if ctx.inputs_ended:
-            ctx.report(self.tally.counts())
+            ctx.report(self.tally.count())
+        if self.report_progress and self.tally.counted is not before:
+            ctx.report(sum(self.tally.counted.numbers) - sum(before.numbers))
 
 
 def wordcount(
@@ -41,11 +52,13 @@ def wordcount(
     on_malformed: str = "fail",
     progress: Callable[[int], object] | None = None,
     checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+    warm: bool = True,
 ) -> Counter[str]:
     """How often each word, as `str.split` gives them, occurs in files, folders or globs.
 
     Without a `runtime` it starts one of its own. `progress` is called with the words so far,
-    unless there is a `checkpoint`.
+    unless there is a `checkpoint`. `warm` loads pyarrow on a given runtime even for a small input,
+    which pays if the runtime counts again.
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
@@ -55,13 +68,13 @@ def wordcount(
     counts: Counter[str] = Counter()
     words = 0
     with granules.Runtime() if runtime is None else nullcontext(runtime) as rt:
-        count = Count(progress is not None and checkpoint is None)
+        count = Count(progress is not None and checkpoint is None, warm and runtime is not None)
         job = rt.submit(count, instances=rt.cores, datasets={"text": text}, checkpoint=checkpoint)
         with attending(job, None):
             # What iterating has taken, a later run is not given.
             for report in job if checkpoint is None else job.result():
-                if isinstance(report, dict):
-                    counts.update(report)
+                if isinstance(report, Counts):
+                    report.add_to(counts)
                 elif progress:
                     words += report
                     progress(words)

@@ -1,18 +1,35 @@
+import sys
 from collections import Counter
 from unittest import mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from granules_apps import tally
 
-LETTERS = "aab\0\x07\x08\x0e!é\ud800😀  \t\n\r\v\f\x1c\x85\u2003"
+LETTERS = "aab\0\x08\x0e\x1b!é«…あ\ud800😀  \t\n\r\v\f\x1c\x1f\x85\u2003\u3000"
+WITHOUT_ARROW = {"load_arrow": lambda: None, "sys": mock.Mock(modules={})}
 
 
-@settings(max_examples=500)
+def counted(texts):
+    counting, counts = tally.Tally(), Counter({"a": 1})
+    for text in texts:
+        counting.add(text)
+    counting.count().add_to(counts)
+    return counts - Counter("a")
+
+
+@pytest.mark.parametrize("changes", [{}, WITHOUT_ARROW], ids=["pyarrow", "Counter"])
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.sampled_from(LETTERS), max_size=60).map("".join), max_size=5))
-def test_sorted_short_words_and_looked_up_long_ones_add_up_to_what_split_gives(texts):
-    counted = tally.Tally()
-    with mock.patch.multiple(tally, PLAIN=10, PILE=100):
-        assert [counted.add(text) for text in texts] == [len(text.split()) for text in texts]
-    assert counted.counts() == Counter(" ".join(texts).split())
+def test_piles_add_up_to_what_split_gives(changes, texts):
+    with mock.patch.multiple(tally, PILE=30, GROWTH=1, SLICE=10, **changes):
+        assert counted(texts) == Counter(" ".join(texts).split())
+
+
+def test_pyarrow_splits_at_each_character_that_split_does_and_at_no_other():
+    tally.load_arrow()
+    assert "pyarrow.compute" in sys.modules
+    text = "".join(f"a{chr(code)}" for code in range(0x10100))
+    assert counted([text]) == Counter(text.split())

@@ -21,7 +21,7 @@ from granules_apps.wordcount import ranked, wordcount
 if TYPE_CHECKING:
     from granules import Checkpoint
 
-SMALL = 8 << 20  # bytes that are counted before nodes would be up
+SMALL = 16 << 20  # bytes that are counted before nodes would be up
 
 
 @click.command("wordcount")
@@ -62,6 +62,7 @@ def command(
             on_malformed=on_malformed,
             progress=show,
             checkpoint=checkpoint,
+            warm=False,
         )
     words = ranked(counts, top)
     if as_json:
