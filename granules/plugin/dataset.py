@@ -90,11 +90,15 @@ class Sink(ABC):
 
     @abstractmethod
     def write(self, records: Any) -> None:
-        """Takes records, as they are now."""
+        """Takes records, as they are now: whatever the task gave to `ctx.write`."""
 
     @abstractmethod
     def flush(self) -> None:
-        """A round that wrote has ended: lets other processes see its records."""
+        """Lets other processes see its records."""
+
+    def end_round(self) -> None:
+        """A round that wrote has ended. A format that needs large blocks may flush later."""
+        self.flush()
 
     @abstractmethod
     def close(self) -> None:

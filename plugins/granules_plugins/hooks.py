@@ -10,6 +10,7 @@ def granules_datasets() -> dict[str, str]:
         "files": "granules_plugins.datasets.files:FilesDataset",
         "jsonl": "granules_plugins.datasets.text.jsonl:JsonlDataset",
         "npy": "granules_plugins.datasets.npy.dataset:NpyDataset",
+        "parquet": "granules_plugins.datasets.parquet.dataset:ParquetDataset",
         "sqlite": "granules_plugins.datasets.sqlite.dataset:SqliteDataset",
         "stream": "granules_plugins.streams.dataset:StreamDataset",
         "text": "granules_plugins.datasets.text.plain:TextDataset",

@@ -1,7 +1,7 @@
 """One instance's writing to one dataset: at once or, with checkpoints, when each commits."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -40,7 +40,7 @@ class Output:
 
     def flush(self) -> None:
         if self.sink is not None:
-            self.sink.flush()
+            self.sink.end_round()
 
     def close(self) -> None:
         if self.sink is not None:
@@ -71,7 +71,8 @@ class HeldOutput(Output):
             raise DatasetError(f"ctx.write takes a list of records, not a {type(records).__name__}")
         if self.instance.restoring:
             return
-        records = records if hasattr(records, "shape") else list(records)  # an array or a table
+        if isinstance(records, Iterable) and not hasattr(records, "shape"):  # no array or table
+            records = list(records)
         if self.size > BACKLOG:
             raise CheckpointError(
                 f"more than {BACKLOG:,} bytes of output wait for a checkpoint, which is taken only "

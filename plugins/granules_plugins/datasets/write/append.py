@@ -40,7 +40,7 @@ class Appender:
         with naming(self.path):
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             try:
-                _lock(descriptor)
+                lock(descriptor)
                 with blaming_output():
                     self._recover(descriptor)
                 yield descriptor
@@ -134,7 +134,7 @@ def sync(*paths: str) -> None:
             os.close(descriptor)
 
 
-def _lock(descriptor: int) -> None:
+def lock(descriptor: int) -> None:
     """Waits in short sleeps, between which a cancel can interrupt."""
     pause = 0.0002
     while True:

@@ -36,7 +36,7 @@ class FileReplacement(Replacement):
             with naming(target):
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
-                open(draft, "ab").close()
+                self.create(draft, target)
                 sync(os.path.dirname(draft), os.path.dirname(target))
 
     def sink(self, index: int, writer: str | None = None) -> Sink:
@@ -70,9 +70,16 @@ class FileReplacement(Replacement):
         for target in self._targets():
             draft = self._draft(target)
             with naming(target), suppress(FileNotFoundError, NotADirectoryError):
-                with suppress(FileNotFoundError):  # first, so that no draft outlives its journal
-                    os.unlink(draft)
+                self.drop(draft, target)  # first, so that no draft outlives its journal
                 shutil.rmtree(os.path.dirname(draft))
+
+    def create(self, draft: str, target: str) -> None:
+        """Makes an empty draft, unless there is one."""
+        open(draft, "ab").close()
+
+    def drop(self, draft: str, target: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
     def draft_sink(self, draft: str, target: str, writer: str | None) -> Sink:
         return self._sink_at(draft, writer)
@@ -88,18 +95,8 @@ class FileReplacement(Replacement):
     def install(self, draft: str, target: str) -> None:
         with Appender(draft, None).locked() as descriptor:  # which finishes a torn append
             os.fsync(descriptor)
-        with suppress(FileNotFoundError):
-            old = os.stat(target)
-            for owner in (-1, old.st_gid), (old.st_uid, -1):
-                with suppress(PermissionError):
-                    os.chown(draft, *owner)
-            shutil.copymode(target, draft)
-        # The writers' counts go with their records. The old file's would be wrong for the new.
-        with suppress(FileNotFoundError):
-            os.unlink(journal_of(target))
-        if os.path.exists(journal_of(draft)):
-            sync(copy := shutil.copy(journal_of(draft), journal_of(draft) + "-new"))
-            os.replace(copy, journal_of(target))
+        inherit(draft, target)
+        carry_journal(draft, target)
         os.replace(draft, target)
         sync(os.path.dirname(target))
 
@@ -116,6 +113,25 @@ class FileReplacement(Replacement):
         folder, name = os.path.split(target)
         tag = blake2b(os.fsencode(f"{self._name}/{name}"), digest_size=8).hexdigest()
         return os.path.join(folder, f".granules-draft-{tag}", name)
+
+
+def carry_journal(draft: str, target: str) -> None:
+    """The writers' counts go with their records. The old file's would be wrong for the new."""
+    with suppress(FileNotFoundError):
+        os.unlink(journal_of(target))
+    if os.path.exists(journal_of(draft)):
+        sync(copy := shutil.copy(journal_of(draft), journal_of(draft) + "-new"))
+        os.replace(copy, journal_of(target))
+
+
+def inherit(new: str, old: str) -> None:
+    """Gives a file the owner and permissions of the one that it replaces, if there is one."""
+    with suppress(FileNotFoundError):
+        status = os.stat(old)
+        for owner in (-1, status.st_gid), (status.st_uid, -1):
+            with suppress(PermissionError):
+                os.chown(new, *owner)
+        shutil.copymode(old, new)
 
 
 class _Committed(Sink):

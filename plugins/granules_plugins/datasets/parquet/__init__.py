@@ -1,0 +1,1 @@
+"""Parquet files. Only `dataset` and `places` may be imported without pyarrow."""
