@@ -20,7 +20,6 @@ from granules_plugins.datasets.parquet.files import opened
 from granules_plugins.datasets.parquet.joining import Joiner, Piece, empty_footer
 from granules_plugins.datasets.parquet.places import ENDINGS
 from granules_plugins.datasets.parquet.schemas import bare, common_schema
-from granules_plugins.datasets.paths import naming
 from granules_plugins.datasets.write.append import journal_of, lock, sync
 from granules_plugins.datasets.write.replace import inherit
 

@@ -29,17 +29,17 @@ class TestParquet(DatasetSuite):
         save(tmp_path / "in/a.parquet", ROWS[:25], row_group_size=7)
         save(tmp_path / "in/b.parquet", ROWS[25:])
         return Sample(
-            lambda: ParquetDataset(tmp_path / "in"),
+            lambda: ParquetDataset(tmp_path / "in", batch=self.batch),
             ROWS,
-            blank=lambda: ParquetDataset(tmp_path / self.output),
+            blank=lambda: ParquetDataset(tmp_path / self.output, batch=self.batch),
             rewrite=lambda: save(tmp_path / "in/a.parquet", ROWS[:2]),
         )
 
-    output = "out.parquet"
+    batch, output = "list", "out.parquet"
 
 
-class TestParquetFolder(TestParquet):
-    output = "out"
+class TestParquetTablesInFolder(TestParquet):
+    batch, output = "arrow", "out"
 
 
 @pytest.fixture(params=["list", "arrow"])

@@ -222,10 +222,10 @@ def job(dataset):
     output and output.commit()
 
 def dying(call, steps):
-    def step(*args):
+    def step(*args, **options):
         if not next(steps):
             os.kill(os.getpid(), signal.SIGKILL)
-        return call(*args)
+        return call(*args, **options)
     return step
 
 for last in itertools.count():
