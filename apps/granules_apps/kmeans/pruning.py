@@ -24,7 +24,7 @@ from granules_apps.kmeans.kernel import (
 )
 
 FEWEST = 4000
-"""With fewer points than this, the bookkeeping costs more than it saves."""
+"""With fewer points than this, of 32 columns or less, the bookkeeping costs more than it saves."""
 
 WIDEST = 1e6
 """The grids resolve typical points well only if the farthest is within this many times of them."""
@@ -44,7 +44,7 @@ SWEEP = 0.6
 
 def resident(rows: Rows, origin: Floats, weights: Floats | None = None) -> Points:
     """The quickest way to measure these rows again and again. Weights are whole numbers."""
-    if len(rows) >= FEWEST:
+    if len(rows) * max(rows.shape[1], 32) >= FEWEST * 32:
         sample = np.abs(rows[:: len(rows) // 256 + 1] - origin)
         typical, unit = np.sort(sample, axis=0)[len(sample) // 2], float(sample.max())
         if unit > 1e-100:
