@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
 from granules.plugin import Batch, Dataset, Partition, Reader
-from granules_plugins.datasets.follow.listing import shares
-from granules_plugins.datasets.follow.new_files import HANDY, NewFileReader
-from granules_plugins.datasets.options import flag, refuse_unknown, seconds
+from granules_plugins.datasets.follow.listing import shares, starting_at
+from granules_plugins.datasets.follow.new_files import HANDY, NewFileReader, cursor_at_end
+from granules_plugins.datasets.options import flag, refuse_unknown, seconds, starts_at_end
 from granules_plugins.datasets.paths import PathArgument, Paths
 
 PIECES_PER_INSTANCE = 64
@@ -20,16 +20,23 @@ class FilesDataset(Dataset):
     """A record is the absolute `Path` of a file."""
 
     def __init__(
-        self, *paths: PathArgument, follow: bool = False, settle: float = 1.0, **unknown: object
+        self,
+        *paths: PathArgument,
+        follow: bool = False,
+        start: str = "beginning",
+        settle: float = 1.0,
+        **unknown: object,
     ) -> None:
-        refuse_unknown("files", unknown, ["follow", "settle"])
+        refuse_unknown("files", unknown, ["follow", "settle", "start"])
         self._paths = Paths("files", paths)
         self.follow = flag("follow", follow)
+        self._at_end = starts_at_end(start, follow)
         self._settle = seconds("settle", settle)
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            return shares(self._paths, instances)
+            each = shares(self._paths, instances)
+            return starting_at(each, repeat(cursor_at_end(self._paths))) if self._at_end else each
         files = self._paths.files()
         pieces = instances * PIECES_PER_INSTANCE
         partitions = []

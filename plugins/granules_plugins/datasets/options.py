@@ -10,6 +10,8 @@ from granules import DatasetError
 # What other libraries call the same things, where the spelling gives no clue.
 _ELSEWHERE = {
     "charset": "encoding",
+    "dtype": "types",
+    "usecols": "columns",
     "fieldnames": "columns",
     "params": "parameters",
     "sql": "query",
@@ -38,6 +40,14 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise DatasetError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def starts_at_end(start: object, follow: bool) -> bool:
+    if start not in ("beginning", "end"):
+        raise DatasetError(f"start must be 'beginning' or 'end', not {start!r}")
+    if start == "end" and not follow:
+        raise DatasetError("start='end' needs follow=True, or there would be nothing to read")
+    return start == "end"
 
 
 def seconds(name: str, value: object) -> float:

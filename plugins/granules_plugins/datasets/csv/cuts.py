@@ -10,9 +10,9 @@ sides settle it, each for itself and at the speed of a search for one byte.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
-from granules_plugins.datasets.csv.rows import LONGEST_CELL, Dialect
+from granules_plugins.datasets.csv.rows import LONGEST_CELL, Dialect, ParseError, Rows
 from granules_plugins.datasets.lines.blocks import LINE_END, TextFile
 from granules_plugins.datasets.paths import opened
 
@@ -49,6 +49,16 @@ def row_start(file: TextFile, dialect: Dialect, known: int, line: int, reach: in
                 if not inside:
                     return line
     return line  # the quote is never closed, and its row's reader will say so
+
+
+def last_row_end(file: TextFile, dialect: Dialect, known: int, line: int) -> int:
+    """The end of the last whole row before a line's start, given a row that starts at `known`."""
+    if dialect.quoting is False or not _is_quoted(file, dialect, known, line, 0):
+        return line
+    with closing(Rows(file, dialect, known, line)) as rows, suppress(ParseError):
+        for _ in rows.reader:  # a row is half written, which is rare enough for a parse
+            known, rows.unparsed = rows.place, 0
+    return known
 
 
 def _is_quoted(file: TextFile, dialect: Dialect, known: int, line: int, reach: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Partition, Reader, Sink
-from granules_plugins.datasets.csv.cuts import likely_row_starts, row_start
+from granules_plugins.datasets.csv.cuts import last_row_end, likely_row_starts, row_start
 from granules_plugins.datasets.csv.layout import Layout, Options, find_layout
 from granules_plugins.datasets.csv.reader import RowReader, dialect_of
 from granules_plugins.datasets.lines.blocks import Excerpt, TextFile
@@ -28,6 +28,7 @@ _OPTIONS = [
     "on_malformed",
     "quoting",
     "skip",
+    "start",
     *OPTIONS,
 ]
 
@@ -46,6 +47,7 @@ class CsvDataset(TableDataset):
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
+        start: str = "beginning",
         batch: str = "list",
         types: Mapping[str, type] | None = None,
         source: str | None = None,
@@ -76,7 +78,7 @@ class CsvDataset(TableDataset):
             decimal=decimal,
             date_format=date_format,
         )
-        super().__init__("csv", paths, encoding, on_malformed, follow, shape)
+        super().__init__("csv", paths, encoding, on_malformed, follow, start, shape)
         self._options = Options(delimiter, skip, shape.columns, header, quoting)
         self.telling_lines = 1 if columns else 2
         self._row_starts: dict[Any, list[int]] = {}  # those found so far, by file and version
@@ -103,6 +105,10 @@ class CsvDataset(TableDataset):
         if not layout.names or not (self._options.columns or below.strip(b",;| \t\r\n")):
             return None  # until a row is below it, a header may yet prove to be a title
         return self._span(top, layout)
+
+    def records_end(self, span: Span) -> int:
+        dialect = dialect_of(span.layout, self._options.quoting)
+        return last_row_end(span.file, dialect, span.start, span.end or 0)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         detail = partition.detail

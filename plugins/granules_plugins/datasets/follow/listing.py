@@ -34,6 +34,12 @@ def shares(paths: Paths, instances: int) -> list[Partition]:
     return one_each(instances, folders=paths.folders())
 
 
+def starting_at(partitions: list[Partition], cursors: Iterable[object]) -> list[Partition]:
+    """Partitions whose readers, given no cursor, open at the one that is their detail's "start"."""
+    pairs = zip(partitions, cursors, strict=False)
+    return [each._replace(detail=each.detail | {"start": cursor}) for each, cursor in pairs]
+
+
 def one_each(instances: int, **detail: object) -> list[Partition]:
     """A partition for each instance. Its reader picks its own among the files or rows that come."""
     return [

@@ -27,6 +27,8 @@ class Format(Protocol):
 
     def first_span(self, top: Excerpt) -> Span | None: ...
 
+    def records_end(self, span: Span) -> int: ...
+
     def reader(self, span: Span, cursor: int | None) -> SpanReader: ...
 
     def join(self, batches: Sequence[Any]) -> Any: ...
@@ -47,10 +49,12 @@ class LogReader(Reader):
     """Its cursor says how far each of its files has been read."""
 
     def __init__(
-        self, dataset: Format, share: dict[str, int], cursor: Any, notify: Callable[[], None]
+        self, dataset: Format, share: dict[str, Any], cursor: Any, notify: Callable[[], None]
     ) -> None:
         self._dataset, self._notify = dataset, notify
-        self._tracker = Tracker(dataset.paths, share, dataset.telling_lines, cursor)
+        self._tracker = Tracker(
+            dataset.paths, share, dataset.telling_lines, cursor or share.get("start")
+        )
         self._todo: deque[tuple[Log, int]] = deque()
         self._piece: _Piece | None = None
         self._size = BLOCK

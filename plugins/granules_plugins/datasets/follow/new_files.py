@@ -5,6 +5,7 @@ inode, so every instance also notes what each file is like, and whose it is.
 """
 
 import os
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -47,14 +48,14 @@ class NewFileReader(Reader):
     def __init__(
         self,
         paths: Paths,
-        share: dict[str, int],
+        share: dict[str, Any],
         settle: float,
         cursor: Any,
         notify: Callable[[], None],
     ) -> None:
         self._patterns, self._folders = paths.patterns(), paths.folders()
         self._share, self._settle, self._notify = share, settle, notify
-        saved = cursor or {"layers": (), "missing": b""}
+        saved = cursor or share.get("start") or {"layers": (), "missing": b""}
         if "given" in saved:  # format 1
             saved = {**saved, "layers": (dict.fromkeys(_tags(saved["given"]), (b"", 0, GIVEN)),)}
         self._layers: Layers = saved["layers"]
@@ -151,6 +152,15 @@ class NewFileReader(Reader):
         if busy is not None:  # a local file, whose times are those of this machine's clock
             quiet = max(quiet, time.time() - found.st_ctime)
         return self._settle - quiet
+
+
+def cursor_at_end(paths: Paths) -> dict[str, Any]:
+    """A cursor, for any instance, past all the files that are whole now."""
+    nothing = {"layers": (), "missing": b""}
+    with closing(NewFileReader(paths, {"index": 0, "of": 1}, 0, nothing, lambda: None)) as reader:
+        cursor = reader.read(sys.maxsize).cursor
+    given = {tag: file for tag, file in merged(cursor["layers"]).items() if file[2] == GIVEN}
+    return {**cursor, "layers": (given,)}
 
 
 def _tags(joined: bytes) -> list[bytes]:

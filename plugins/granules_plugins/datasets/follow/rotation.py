@@ -51,6 +51,7 @@ class Tracker:
         self._open: dict[Log, OpenFile] = {}
         self._passed: dict[str, Signature | None] = {}  # not ours, for as long as they stay so
         self._waiting: dict[str, tuple[Signature | None, float]] = {}
+        self._holds_back = True
         self.strays: list[str | int] = []
         """The paths and descriptors of logs that the listing does not cover."""
         self.again: float | None = None
@@ -58,6 +59,14 @@ class Tracker:
 
     def cursor(self) -> dict[str, Any]:
         return {"layers": self._layers, "old": self._old, "folders": self._folders}
+
+    def dealt(self, instances: int) -> list[dict[str, Any]]:
+        """Its cursor as those of several instances, each with its own logs."""
+        marks: list[dict[int, Any]] = [{} for _ in range(instances)]
+        for log in self._logs:
+            own = marks[self._lot(log.path, log.key) % instances]
+            own[len(own)] = log.mark()
+        return [self.cursor() | {"layers": (own,)} for own in marks]
 
     def advanced(self, log: Log) -> None:
         self._layers = layered(self._layers, {self._numbers[log]: log.mark()})
@@ -86,9 +95,9 @@ class Tracker:
         while self._open:
             self._open.popitem()[1].close()
 
-    def scan(self) -> list[Log]:
-        """The logs that may have more to read, oldest first."""
-        self.again = None
+    def scan(self, hold_back: bool = True) -> list[Log]:
+        """The logs that may have more to read, oldest first, perhaps without likely copies."""
+        self.again, self._holds_back = None, hold_back
         # Losses are found first, so that the listing has any copy that was made before them.
         lost = [log for log in self._logs if not self._in_place(log)]
         listing = Listing(self._patterns, logs=True)
@@ -241,9 +250,11 @@ class Tracker:
         )
 
     def _owns(self, path: str, key: int) -> bool:
+        return self._lot(path, key) % self._share["of"] == self._share["index"]
+
+    def _lot(self, path: str, key: int) -> int:
         """A log that is named keeps its instance. Others go by what no rotation changes."""
-        number = self._named.get(path, self._named.get(rotated_from(path) or "", key))
-        return number % self._share["of"] == self._share["index"]
+        return self._named.get(path, self._named.get(rotated_from(path) or "", key))
 
     def _held_back(
         self, file: OpenFile, now: Signature | None, alike: list[Log], rotated: bool
@@ -259,7 +270,7 @@ class Tracker:
         left = since + GRACE - time.monotonic()
         if left > 0:
             self._soon(left)
-        return left > 0
+        return left > 0 and self._holds_back
 
     def _soon(self, delay: float) -> None:
         self.again = delay if self.again is None else min(delay, self.again)

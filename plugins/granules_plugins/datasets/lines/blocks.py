@@ -127,7 +127,7 @@ class TextFile:
                 except UnicodeDecodeError as error:
                     # The lines above go out first: one of them may be the file's first fault.
                     bad = len(data) - len(error.object) + error.start
-                    if good := data[: _after_last_line_end(data[:bad], b"")]:
+                    if good := whole_lines(data[:bad]):
                         yield Block(at, good, self._decode(good, at), last=False)
                     raise self._undecodable(self.line_number(at + bad), error) from None
                 yield Block(at, data, text, last)
@@ -311,6 +311,10 @@ def need_bytewise(encoding: str, done: str) -> None:
         raise DatasetError(
             f"a file in {encoding} cannot be {done}; use UTF-8, ISO 8859 or a Windows code page"
         )
+
+
+def whole_lines(data: bytes) -> bytes:
+    return data[: _after_last_line_end(data, b"")]
 
 
 def _after_last_line_end(chunk: bytes, ahead: bytes) -> int:

@@ -1,18 +1,18 @@
 """The `npy` dataset, which splits the arrays of .npy files by rows."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from granules import DatasetError
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
-from granules_plugins.datasets.follow.listing import shares
-from granules_plugins.datasets.npy.follow import ArrayFollower
+from granules_plugins.datasets.follow.listing import shares, starting_at
+from granules_plugins.datasets.npy.follow import ArrayFollower, cursor_at_end
 from granules_plugins.datasets.npy.read import ArrayReader, Rows, all_rows, header_of
 from granules_plugins.datasets.npy.sink import ArrayReplacement, NpySink
-from granules_plugins.datasets.options import flag, refuse_unknown
+from granules_plugins.datasets.options import flag, refuse_unknown, starts_at_end
 from granules_plugins.datasets.paths import PathArgument, Paths, compressed, opened
 from granules_plugins.datasets.write.sink import rehearsing
 
@@ -20,14 +20,22 @@ from granules_plugins.datasets.write.sink import rehearsing
 class NpyDataset(Dataset):
     """Arrays saved by `numpy.save`. A record is a row, and a batch is an array of rows."""
 
-    def __init__(self, *paths: PathArgument, follow: bool = False, **unknown: object) -> None:
-        refuse_unknown("npy", unknown, ["follow"])
+    def __init__(
+        self,
+        *paths: PathArgument,
+        follow: bool = False,
+        start: str = "beginning",
+        **unknown: object,
+    ) -> None:
+        refuse_unknown("npy", unknown, ["follow", "start"])
         self._paths = Paths("npy", paths)
         self.follow = flag("follow", follow)
+        self._at_end = starts_at_end(start, follow)
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            return shares(self._paths, instances)
+            each = shares(self._paths, instances)
+            return starting_at(each, repeat(cursor_at_end(self._paths))) if self._at_end else each
         files: list[Rows] = []
         versions = {file.path: file.version for file in self._paths.files()}
         for path in versions:

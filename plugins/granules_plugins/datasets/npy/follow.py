@@ -30,7 +30,8 @@ class ArrayFollower(Reader):
     ) -> None:
         self._patterns, self._share = paths.patterns(), share
         self._folders = paths.folders()
-        self._layers = cursor.get("layers", [cursor.get("files")]) if cursor else ()
+        saved = cursor or share.get("start")
+        self._layers = saved.get("layers", [saved.get("files")]) if saved else ()
         self._places: dict[str, tuple[int, int]] = merged(self._layers)
         self._drained: dict[str, Signature | None] = {}
         self._todo: deque[tuple[str, Signature | None]] = deque()
@@ -93,3 +94,16 @@ class ArrayFollower(Reader):
         self._places[name] = done + count, zlib.crc32(data[-width:])
         self._layers = layered(self._layers, {name: self._places[name]})
         return np.ndarray((count, *header.row), header.dtype, data), done + count == present
+
+
+def cursor_at_end(paths: Paths) -> dict[str, Any]:
+    """A cursor, for any instance, past all the rows that are there now."""
+    places = {}
+    for path in Listing(paths.patterns(), logs=False).files:
+        if not compressed(path) and (file := open_file(path)):
+            with closing(file):
+                header = Header.read(file.descriptor, path)
+                if header and (rows := header.present(file.descriptor)):
+                    last = file.read(header.size + (rows - 1) * header.row_bytes, header.row_bytes)
+                    places[path] = rows, zlib.crc32(last)
+    return {"layers": (places,)}

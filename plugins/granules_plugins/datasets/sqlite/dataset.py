@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from itertools import repeat
 from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
-from granules_plugins.datasets.follow.listing import one_each
-from granules_plugins.datasets.options import flag, refuse_unknown, seconds
+from granules_plugins.datasets.follow.listing import one_each, starting_at
+from granules_plugins.datasets.options import flag, refuse_unknown, seconds, starts_at_end
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
-from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable
+from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable, cursor_at_end
 from granules_plugins.datasets.sqlite.partitions import divide
 from granules_plugins.datasets.sqlite.read import RangeReader, RowsReader, SnapshotReader
 from granules_plugins.datasets.sqlite.records import Records
@@ -19,7 +20,7 @@ from granules_plugins.datasets.sqlite.replace import TableReplacement
 from granules_plugins.datasets.sqlite.sink import TableRehearsal, open_table
 from granules_plugins.datasets.tables.shape import OPTIONS, Shape
 
-_OPTIONS = ["cursor", "follow", "parameters", "query", "table", "timeout", *OPTIONS]
+_OPTIONS = ["cursor", "follow", "parameters", "query", "start", "table", "timeout", *OPTIONS]
 
 
 class SqliteDataset(Dataset):
@@ -33,6 +34,7 @@ class SqliteDataset(Dataset):
         parameters: Parameters = (),
         cursor: str | None = None,
         follow: bool = False,
+        start: str = "beginning",
         timeout: float = 600,
         batch: str = "list",
         types: Mapping[str, type] | None = None,
@@ -53,6 +55,7 @@ class SqliteDataset(Dataset):
             raise DatasetError("parameters= takes a list or a dict, and goes with query=")
         self._paths = Paths("sqlite", paths)
         self.follow = flag("follow", follow)
+        self._at_end = starts_at_end(start, follow)
         query = query and query.rstrip("; \t\r\n")
         path = self._paths.patterns()[0][0]
         self._request = Request(path, table, query, parameters, cursor, seconds("timeout", timeout))
@@ -86,6 +89,9 @@ class SqliteDataset(Dataset):
         with closing(Database(request.path)) as database:
             if not self.follow:
                 return divide(database, request, instances)
+            if self._at_end:
+                end = database.patiently(lambda: cursor_at_end(database, request), request.timeout)
+                return starting_at(one_each(instances), repeat(end))
             with suppress(Locked):  # the readers check it too
                 check_followable(request, Relation(database, request))
         return one_each(instances)

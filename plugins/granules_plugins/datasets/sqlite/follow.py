@@ -45,6 +45,19 @@ def _key(relation: Relation) -> str:
     return f"{quote(relation.cursor)} COLLATE BINARY" if relation.cursor else str(relation.rowid)
 
 
+def cursor_at_end(database: Database, request: Request) -> dict[str, Any] | None:
+    """A cursor, for any instance, past all the rows that are there now."""
+    with database.transaction():
+        check_followable(request, relation := Relation(database, request))
+        key, table, width = _key(relation), relation.sql, len(relation.names)
+        if (last := database.value(*relation.bind(f"SELECT max({key}) FROM {table}"))) is None:
+            return None
+        sql = f"SELECT * FROM {table} WHERE {key} = \0 LIMIT {MOST_TIES + 1}"
+        ties = database.rows(*relation.bind(sql, last))
+        below = database.value(*relation.bind(f"SELECT count(*) FROM {table}")) - len(ties)
+    return {"last": last, "ties": b"".join(map(digest, ties)), "below": below, "width": width}
+
+
 class TableFollower(Reader):
     """Every partition passes over all rows, so that each is guarded, and keeps its own."""
 
@@ -52,11 +65,12 @@ class TableFollower(Reader):
         self,
         request: Request,
         records: Records,
-        share: dict[str, int],
+        share: dict[str, Any],
         cursor: Any,
         notify: Callable[[], None],
     ) -> None:
         self._request, self._records, self._share = request, records, share
+        cursor = cursor or share.get("start")
         self._cursor: dict[str, Any] = cursor or {"last": None, "ties": b"", "below": 0, "width": 0}
         self._cursor = {"floor": self._cursor["last"], "recent": [], "top": None, **self._cursor}
         self._database = Database(request.path)

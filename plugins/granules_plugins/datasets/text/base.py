@@ -9,7 +9,7 @@ from typing import Any
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
 from granules_plugins.datasets.lines.blocks import Excerpt, TextFile, need_bytewise
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, line_starts, split, targets
-from granules_plugins.datasets.options import flag, skips, text_encoding
+from granules_plugins.datasets.options import flag, skips, starts_at_end, text_encoding
 from granules_plugins.datasets.paths import PathArgument, Paths
 
 
@@ -26,11 +26,13 @@ class LineDataset(Dataset):
         encoding: str,
         on_malformed: str,
         follow: bool,
+        start: str,
     ) -> None:
         self.paths = Paths(kind, paths)
         self._encoding = text_encoding(encoding)
         self._lenient = skips(on_malformed)
         self.follow = flag("follow", follow)
+        self._at_end = starts_at_end(start, follow)
         if follow:
             need_bytewise(self._encoding, "followed")
 
@@ -48,6 +50,10 @@ class LineDataset(Dataset):
     def first_span(self, top: Excerpt) -> Span | None:
         """The records at the top of a followed file, or None if it is too short to tell."""
         return Span(top, 0, None)
+
+    def records_end(self, span: Span) -> int:
+        """The place after the last whole record among the lines of a followed file."""
+        return span.end or 0
 
     def text(self, path: str) -> TextFile:
         return TextFile(path, self._encoding, self._lenient)
@@ -80,9 +86,11 @@ class LineDataset(Dataset):
 
     def partitions(self, instances: int) -> list[Partition]:
         if self.follow:
-            from granules_plugins.datasets.follow.listing import shares
+            from granules_plugins.datasets.follow.ends import cursors_at_end
+            from granules_plugins.datasets.follow.listing import shares, starting_at
 
-            return shares(self.paths, instances)
+            each = shares(self.paths, instances)
+            return starting_at(each, cursors_at_end(self, instances)) if self._at_end else each
         return self.spans(instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:

@@ -38,6 +38,7 @@ class JsonlDataset(TableDataset):
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
+        start: str = "beginning",
         columns: Sequence[str] | None = None,
         batch: str = "list",
         types: Mapping[str, type] | None = None,
@@ -47,7 +48,7 @@ class JsonlDataset(TableDataset):
         **unknown: object,
     ) -> None:
         refuse_unknown(
-            "jsonl", unknown, ["columns", "encoding", "follow", "on_malformed", *OPTIONS]
+            "jsonl", unknown, ["columns", "encoding", "follow", "on_malformed", "start", *OPTIONS]
         )
         shape = Shape(
             "jsonl",
@@ -58,7 +59,7 @@ class JsonlDataset(TableDataset):
             decimal=decimal,
             date_format=date_format,
         )
-        super().__init__("jsonl", paths, encoding, on_malformed, follow, shape)
+        super().__init__("jsonl", paths, encoding, on_malformed, follow, start, shape)
 
     def spans(self, instances: int) -> list[Partition]:
         if (named := self.shape.columns or self.shape.types) and (keys := self.judge(self.tops())):

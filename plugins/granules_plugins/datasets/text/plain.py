@@ -21,11 +21,12 @@ class TextDataset(LineDataset):
         encoding: str = "utf-8",
         on_malformed: str = "fail",
         follow: bool = False,
+        start: str = "beginning",
         blocks: bool = False,
         **unknown: object,
     ) -> None:
-        refuse_unknown("text", unknown, ["blocks", "encoding", "follow", "on_malformed"])
-        super().__init__("text", paths, encoding, on_malformed, follow)
+        refuse_unknown("text", unknown, ["blocks", "encoding", "follow", "on_malformed", "start"])
+        super().__init__("text", paths, encoding, on_malformed, follow, start)
         if blocks and follow:
             raise DatasetError("dataset('text'): blocks= does not go with follow=")
         self.blocks = blocks

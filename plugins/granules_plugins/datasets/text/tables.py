@@ -7,7 +7,7 @@ from typing import Any
 
 from granules import DatasetError
 from granules.plugin import Partition, Reader
-from granules_plugins.datasets.lines.blocks import Excerpt
+from granules_plugins.datasets.lines.blocks import Excerpt, whole_lines
 from granules_plugins.datasets.lines.partitions import Span, SpanReader
 from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.tables.shape import Shape
@@ -27,9 +27,10 @@ class TableDataset(LineDataset):
         encoding: str,
         on_malformed: str,
         follow: bool,
+        start: str,
         shape: Shape,
     ) -> None:
-        super().__init__(kind, paths, encoding, on_malformed, follow)
+        super().__init__(kind, paths, encoding, on_malformed, follow, start)
         self.shape = shape
         self.columns: Any = None
         """What `judge` found."""
@@ -93,8 +94,7 @@ class TableDataset(LineDataset):
             file, span = self.text(path), None
             with suppress(DatasetError), closing(file.raw_blocks(0, None)) as blocks:
                 _, data, _ = next(blocks, (0, b"", True))
-                lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-                span = self.first_span(Excerpt(file, 0, lines))
+                span = self.first_span(Excerpt(file, 0, whole_lines(data)))
             if span:  # if not, its reader will wait for more, or say what is wrong
                 yield span
 

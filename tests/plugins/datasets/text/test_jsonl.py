@@ -70,3 +70,10 @@ def test_the_version_changes_with_the_file(kind, saved):
 def test_an_indented_document_is_not_advised_to_skip_its_lines(saved, load_all):
     with pytest.raises(DatasetError, match=r"line 1: .*one record on each line$"):
         load_all(JsonlDataset(saved('[\n  {"a": 1},\n  {"a": 2}\n]\n')))
+
+
+@pytest.mark.parametrize(
+    "line", [str(1 << 64), f'{{"n":{-(1 << 63) - 1}}}', "[NaN]", "1e999", '"\\ud800"', "-0.0"]
+)
+def test_a_value_is_what_the_standard_library_reads(saved, load_all, line):
+    assert repr(load_all(JsonlDataset(saved(f"{line}\n1\n")))) == repr([json.loads(line), 1])
