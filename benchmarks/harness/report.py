@@ -19,8 +19,9 @@ def show(figure, unit):
 
 def overall(rows):
     """The geometric mean of the ratios to each row's best peer, and how many Granules leads."""
-    if not (ratios := [row["best"]["ratio"] for row in rows if row["best"]]):
+    if not (rows := [row for row in rows if row["best"]]):
         return ""
+    ratios = [row["best"]["ratio"] for row in rows]
     mean, most = statistics.geometric_mean(ratios), rows[0]["mean_most"]
     text = f"geometric mean {mean:.2f}"
     if most:
