@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from granules.node.affinity import is_thread_bound
-from granules.node.data.bindings import survey
+from granules.node.data.bindings import replacement_of, survey
 from granules.node.job import NodeJob
 from granules.node.links import Links
 from granules.node.services.broker import NodeBroker
@@ -158,7 +158,8 @@ class Node:
                 job = self.jobs[id]
                 for number, stage in ((number, job.plan.stages[number]) for number in stages):
                     for name in stage.replaced:
-                        new = job.dataset(number, name).replacement(job.plan.name, len(stage.ranks))
+                        dataset, listing = job.dataset(number, name), stage.datasets[name].listing
+                        new = replacement_of(dataset, listing, job.plan.name, len(stage.ranks))
                         getattr(new, step)()
             case orders.Count(id, spans):
                 with self.links.lock:

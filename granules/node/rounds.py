@@ -53,7 +53,7 @@ class Runner(Instance):
 
     def start(self) -> None:
         # It may be an input that is missing, which only a read will show.
-        missing = any(data.listing.mode == "new" for data in self.plan.datasets.values())
+        missing = any(data.listing.is_new for data in self.plan.datasets.values())
         if missing and self.life.awaited and self.life.schedule.on_data and not self.restoring:
             self.life.wake()
         self.work = self._set_up

@@ -209,3 +209,11 @@ class Dataset(ABC):
     def replacement(self, name: str, instances: int) -> Replacement:
         """The output for `mode="replace"`. `name` is the job's own, and outlasts a recovery."""
         raise DatasetError(f"a {type(self).__name__} cannot be replaced: use mode='append'")
+
+    def creation(self, name: str, instances: int) -> Replacement | None:
+        """For a dataset that is missing and has no `mode=`: a draft, if it is to appear whole.
+
+        It may yet prove to be a missing input, so nothing is made unless a sink or a rehearsal is
+        opened. A job that resumes after that goes on with the `replacement` of the same name.
+        """
+        return None

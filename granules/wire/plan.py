@@ -73,6 +73,11 @@ class Listing(NamedTuple):
     topic: tuple[str, bool] | None = None  # that it claims, and whether records name theirs
     digest: str | None = None  # of an input's records, for a job with checkpoints
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it is an output only because it is missing. It may yet go through a draft."""
+        return self.mode == "new" or (self.mode == "replace" and self.failure is not None)
+
 
 class DatasetPlan(NamedTuple):
     maker: bytes  # a pickled function that builds it

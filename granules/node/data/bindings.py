@@ -15,7 +15,7 @@ from granules.node.data.tally import Tally
 from granules.node.instance import Instance, Scope
 from granules.node.services.broker import NodeBroker
 from granules.plugin.broker import Claimant, Selection, Subscription, TopicDataset
-from granules.plugin.dataset import Dataset, Sink
+from granules.plugin.dataset import Dataset, Replacement, Sink
 from granules.wire.failure import describe
 from granules.wire.plan import DatasetPlan, Listing, Settings
 
@@ -36,8 +36,16 @@ def survey(
             digest = dataset.digest(partitions) if digested and not dataset.follow else None
     except Exception as error:
         failure = describe(error, f"listing a {type(dataset).__name__}")
+        if mode == "new" and dataset.creation("", instances) is not None:
+            mode = "replace"
         return Listing(mode, (), failure, bool(dataset.follow), topic)
     return Listing(mode, partitions, None, bool(dataset.follow), topic, digest)
+
+
+def replacement_of(dataset: Dataset, listing: Listing, name: str, instances: int) -> Replacement:
+    """Of an output that goes through a draft."""
+    creation = dataset.creation(name, instances) if listing.is_new else None
+    return creation or dataset.replacement(name, instances)
 
 
 class StageAccess:
@@ -151,7 +159,7 @@ class Bindings:
         sink: Callable[..., Sink] = partial(dataset.sink, *where)
         rehearsal: Callable[[], Sink | None] = partial(dataset.rehearsal, *where)
         if plan.listing.mode == "replace":
-            replacement = dataset.replacement(job.name, instance.size)
+            replacement = replacement_of(dataset, plan.listing, job.name, instance.size)
             sink = partial(replacement.sink, instance.index)
             rehearsal = partial(replacement.rehearsal, instance.index)
         if isinstance(dataset, TopicDataset):  # its publisher holds the values

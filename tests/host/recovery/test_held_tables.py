@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from granules import DatasetError, Schedule, dataset
+from granules import DatasetError, Schedule, TaskError, dataset
 
 
 def numbers_in(local, kind, path, **options):
@@ -27,6 +27,7 @@ def test_tables_are_written_once_though_a_node_dies(rt, local, scene):
         "a.db": ("sqlite", None, {"table": "t"}),
         "a.parquet": ("parquet", None, {}),
         "b.parquet": ("parquet", "replace", {}),
+        "c.parquet": ("parquet", "append", {}),
         "parts": ("parquet", None, {}),
     }
 
@@ -37,19 +38,21 @@ def test_tables_are_written_once_though_a_node_dies(rt, local, scene):
             ctx.write(name, pa.table([column], names=["n"])[:1])
             ctx.write(name, [{"n": int(numbers[1])}])
         numbers[:] = -1
-        if ctx.index:
+        if scene.notes("crashed"):
+            ctx.report([n for n in range(4 * ctx.round + 4) if n // 2 % 2 == ctx.index])
+            ctx.finish()
+        elif ctx.index:
             scene.crash_after_a_checkpoint()
 
     datasets = {
         name: dataset(kind, scene.folder / name, mode=mode, **options)
         for name, (kind, mode, options) in outputs.items()
     }
-    checkpoint, schedule = scene.checkpoint(), Schedule(count=30)
+    checkpoint, schedule = scene.checkpoint(), Schedule(every=0.02)
     job = rt.submit(write, instances=2, schedule=schedule, datasets=datasets, checkpoint=checkpoint)
-    job.result(60)
-    assert scene.notes("crashed")
+    one, other = job.result(60)
     for name, (kind, _, options) in outputs.items():
-        assert numbers_in(local, kind, scene.folder / name, **options) == list(range(120))
+        assert numbers_in(local, kind, scene.folder / name, **options) == sorted(one + other)
 
 
 def test_a_table_that_does_not_fit_is_refused_in_its_round(local, scene):
@@ -62,6 +65,25 @@ def test_a_table_that_does_not_fit_is_refused_in_its_round(local, scene):
     datasets = {"out": dataset("parquet", path := scene.folder / "a.parquet")}
     local.submit(write, datasets=datasets, checkpoint=scene.checkpoint()).result(60)
     assert pq.read_table(path).to_pylist() == [{"n": 1}]
+
+
+def test_new_files_appear_when_a_failed_job_has_resumed_and_stay_as_they_are(local, scene):
+    def write(ctx):
+        if ctx.round == 5 and not scene.notes("mended"):
+            raise KeyError
+        if ctx.round >= 6 * ctx.index:
+            ctx.write("out", [{"n": ctx.round + 10 * ctx.index}])
+        time.sleep(0.02)
+
+    datasets = {"out": dataset("parquet", path := scene.folder / "out/{index}.parquet")}
+    options = {"datasets": datasets, "checkpoint": scene.checkpoint(), "instances": 2}
+    with pytest.raises(TaskError):
+        local.submit(write, schedule=Schedule(count=8), gang=True, **options).result(60)
+    assert not list(path.parent.glob("*.parquet"))
+    scene.note("mended")
+    for _ in range(2):
+        local.submit(write, schedule=Schedule(count=8), gang=True, **options).result(60)
+        assert numbers_in(local, "parquet", path) == [*range(8), 16, 17]
 
 
 SERVICE = """

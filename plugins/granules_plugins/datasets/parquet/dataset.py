@@ -78,6 +78,13 @@ class ParquetDataset(Dataset):
 
         return ParquetReplacement(self._paths, name, instances, self._shape, self._compression)
 
+    def creation(self, name: str, instances: int) -> Replacement | None:
+        from granules_plugins.datasets.parquet.replace import Creation
+
+        if self._paths.is_folder():
+            return None
+        return Creation(self._paths, name, instances, self._shape, self._compression)
+
     def _store(self, index: int) -> Any:
         from granules_plugins.datasets.parquet.stores import FileStore, FolderStore
 

@@ -33,6 +33,11 @@ class ParquetReplacement(FileReplacement):
             _refuse_others(target)
         os.makedirs(draft, exist_ok=True)
 
+    def has_draft(self, draft: str, target: str) -> bool:
+        if not os.path.exists(draft) and not os.path.exists(target):  # it began as a `Creation`
+            self.begin(target)
+        return os.path.exists(draft)
+
     def draft_sink(self, draft: str, target: str, writer: str | None) -> Sink:
         return ParquetSink(FolderStore(draft, self._compression, target), self._shape, writer)
 
@@ -54,10 +59,13 @@ class ParquetReplacement(FileReplacement):
                 sync(*parts.parts(), draft)
                 _swap(draft, target)
             else:
-                whole = Addition(_pieces(parts.parts()), schema, 0)
-                FileStore(target, self._compression).replace(whole, counts)
+                store = FileStore(target, self._compression)
+                self.join(store, Addition(_pieces(parts.parts()), schema, 0), counts)
         except ValueError as error:
             raise DatasetError(f"{target}: it was not replaced: {error}") from None
+
+    def join(self, store: FileStore, whole: Addition, counts: dict[str, int]) -> None:
+        store.replace(whole, counts)
 
     def drop(self, draft: str, target: str) -> None:
         if os.path.exists(draft):
@@ -68,6 +76,28 @@ class ParquetReplacement(FileReplacement):
 
     def _store(self, path: str) -> FileStore | FolderStore:
         return (FolderStore if self._folder else FileStore)(path, self._compression)
+
+
+class Creation(ParquetReplacement):
+    """A new file, which appears when its job is done."""
+
+    def start(self) -> None:
+        pass
+
+    def sink(self, index: int, writer: str | None = None) -> Sink:
+        if writer is None:  # a named writer's records have been through the rehearsal
+            self.begin(self.paths.target(index))
+        return super().sink(index, writer)
+
+    def rehearsal(self, index: int) -> Sink | None:
+        self.begin(self.paths.target(index))
+        return super().rehearsal(index)
+
+    def remove(self, path: str) -> None:
+        """The file of a higher instance was not there at the start, so it is another job's."""
+
+    def join(self, store: FileStore, whole: Addition, counts: dict[str, int]) -> None:
+        store.create(whole, counts)
 
 
 def _pieces(paths: list[str]) -> Iterator[Piece]:

@@ -110,16 +110,30 @@ class FileStore(Store):
         with _claimed(journal_of(self.path) + "-new") as new, ExitStack() as stack:
             old = Contents.of(self.path)
             counts = self.counted(json.loads(old.metadata.get(COUNTS, b"{}")), addition)
-            schema = common_schema(old.schema, addition.schema)
-            if old.schema and not addition.rows:
-                return
-            kept = [Piece.whole(stack.enter_context(open(self.path, "r+b")))] if old.rows else []
-            whole = Addition(chain(kept, addition.pieces), schema, old.rows + addition.rows)
-            self._install(new, whole, old.metadata, counts, self._precious)
+            whole = self._after(old, addition, stack)
+            if addition.rows or not old.schema:
+                self._install(new, whole, old.metadata, counts, self._precious)
 
     def replace(self, addition: Addition, counts: dict[str, int]) -> None:
         with _claimed(journal_of(self.path) + "-new") as new:
             self._install(new, addition, {}, counts, True)
+
+    def create(self, addition: Addition, counts: dict[str, int]) -> None:
+        """Makes the file. If another job has made it meanwhile, its rows are kept."""
+        with _claimed(journal_of(self.path) + "-new") as new, ExitStack() as stack:
+            old = Contents.of(self.path)
+            known = json.loads(old.metadata.get(COUNTS, b"{}"))
+            if counts.keys() & known.keys():  # it is this job's own, from before a recovery
+                return
+            whole = self._after(old, addition, stack)
+            self._install(new, whole, old.metadata, known | counts, old.rows > 0)
+
+    def _after(self, old: Contents, addition: Addition, stack: ExitStack) -> Addition:
+        """The file's rows, and then the new ones. A file that may not be written is refused."""
+        schema = common_schema(old.schema, addition.schema)
+        kept = [stack.enter_context(open(self.path, "r+b"))] if old.rows else []  # noqa: SIM115
+        pieces = chain(map(Piece.whole, kept), addition.pieces)
+        return Addition(pieces, schema, old.rows + addition.rows)
 
     def _install(
         self,

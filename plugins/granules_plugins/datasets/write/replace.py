@@ -25,30 +25,38 @@ class FileReplacement(Replacement):
     def __init__(
         self, paths: Paths, name: str, instances: int, sink_at: Callable[[str, str | None], Sink]
     ) -> None:
-        self._paths, self._name, self._instances = paths, name, instances
+        self.paths, self._name, self._instances = paths, name, instances
         self._sink_at = sink_at
 
     def start(self) -> None:
         for target in self._targets():
-            if os.path.exists(target) and not os.access(target, os.W_OK):
-                raise DatasetError(f"{target}: permission denied")
-            draft = self._draft(target)
-            with naming(target):
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
-                self.create(draft, target)
-                sync(os.path.dirname(draft), os.path.dirname(target))
+            self.begin(target)
+
+    def begin(self, target: str) -> None:
+        """Makes the draft of one file."""
+        if os.path.exists(target) and not os.access(target, os.W_OK):
+            raise DatasetError(f"{target}: permission denied")
+        draft = self._draft(target)
+        with naming(target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
+            self.create(draft, target)
+            sync(os.path.dirname(draft), os.path.dirname(target))
+
+    def has_draft(self, draft: str, target: str) -> bool:
+        """Of a file that is about to be written. If it has none, that has been committed."""
+        return os.path.exists(draft)
 
     def sink(self, index: int, writer: str | None = None) -> Sink:
-        target = self._paths.target(index)
-        if os.path.exists(draft := self._draft(target)):
+        draft = self._draft(target := self.paths.target(index))
+        if self.has_draft(draft, target):
             return self.draft_sink(draft, target, writer)
         with closing(self._sink_at(target, writer)) as installed:
             return _Committed(target, installed.done)
 
     def rehearsal(self, index: int) -> Sink | None:
-        draft = self._draft(target := self._paths.target(index))
-        return self.draft_rehearsal(draft, target) if os.path.exists(draft) else None
+        draft = self._draft(target := self.paths.target(index))
+        return self.draft_rehearsal(draft, target) if self.has_draft(draft, target) else None
 
     def commit(self) -> None:
         drafts = {target: self._draft(target) for target in self._targets()}
@@ -57,7 +65,7 @@ class FileReplacement(Replacement):
                 with naming(target):
                     if not os.path.getsize(drafts[target]):
                         self.fill(drafts[target], [*drafts.values(), target])
-            for index, path in self._paths.numbered():
+            for index, path in self.paths.numbered():
                 if index >= self._instances and os.path.realpath(path) not in drafts:
                     with naming(path):
                         self.remove(path)
@@ -107,7 +115,7 @@ class FileReplacement(Replacement):
         os.unlink(path)
 
     def _targets(self) -> list[str]:
-        return list(dict.fromkeys(map(self._paths.target, range(self._instances))))
+        return list(dict.fromkeys(map(self.paths.target, range(self._instances))))
 
     def _draft(self, target: str) -> str:
         folder, name = os.path.split(target)

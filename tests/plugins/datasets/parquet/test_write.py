@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from granules import DatasetError, Runtime, Schedule, dataset
+from granules import DatasetError, GranulesError, Runtime, Schedule, TaskError, dataset
 from granules_plugins.datasets.parquet import sink as sinks
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
 
@@ -287,3 +287,30 @@ def test_instances_on_several_nodes_share_outputs_in_each_mode(tmp_path, read):
     for name, mode in outputs.items():
         found = sorted(read(tmp_path / name), key=lambda row: row["n"])
         assert found == numbered(-1 if mode == "append" else 0, 60)
+
+
+def test_a_new_file_appears_only_if_its_job_has_written_it_and_is_done(tmp_path):
+    def fail(ctx):
+        ctx.write("out", numbered(2))
+        if ctx.index and ctx.round == 2:
+            raise KeyError
+
+    datasets = {"out": dataset("parquet", tmp_path / "a.parquet")}
+    with Runtime(nodes=1, transport="inproc") as rt:
+        with pytest.raises(TaskError):
+            rt.submit(fail, instances=2, schedule=Schedule(count=3), datasets=datasets).result()
+        with pytest.raises(GranulesError, match="no such file"):
+            rt.submit(lambda ctx: ctx.read("out"), datasets=datasets).result()
+        rt.submit(lambda ctx: ctx.finish(), datasets=datasets).result()
+    assert os.listdir(tmp_path) == []
+
+
+def test_jobs_that_make_the_same_file_at_once_both_keep_their_rows(tmp_path, read):
+    path = tmp_path / "a.parquet"
+    jobs = [ParquetDataset(path).creation(name, 1) for name in ("one", "other")]
+    for start, job in enumerate(jobs):
+        with closing(job.sink(0)) as sink:
+            sink.write(numbered(start, start + 1))
+        job.commit()
+    jobs[0].commit()
+    assert read(path) == numbered(2)
