@@ -30,6 +30,11 @@ def rt():
         yield runtime
 
 
+@pytest.fixture(params=["nodes", "no nodes"])
+def anywhere(request):
+    return request.getfixturevalue("rt") if request.param == "nodes" else None
+
+
 def script(text):
     Path("script").write_text(text)
     return "sh script {}"
@@ -50,14 +55,14 @@ def nodes_of(host):
     return psutil.Process(host.pid).children()
 
 
-def test_a_name_is_neither_code_nor_an_option(rt):
+def test_a_name_is_neither_code_nor_an_option(anywhere):
     names = ["a b", "$(touch hit)", "; touch hit", "it's", "-n", "--help", "-", "{}", "*", "x\ny"]
     names.append("\udcff")
     for number, name in enumerate(names):
         Path(name).write_text(str(number))
     for command in "cat {}", "cat", """sh -c 'cat "$1"' sh {}""":
         outcomes = []
-        assert execute(command, names, rt, finished=outcomes.append) == {}
+        assert execute(command, names, anywhere, finished=outcomes.append) == {}
         assert {o.file: int(o.stdout) for o in outcomes} == {n: i for i, n in enumerate(names)}
     assert not Path("hit").exists()
 
@@ -76,20 +81,20 @@ def test_a_command_that_cannot_work_is_refused_before_any_runs():
             execute(command, ["a"])
 
 
-def test_free_workers_take_all_the_rest_while_one_is_busy(rt):
+def test_free_workers_take_all_the_rest_while_one_is_busy(anywhere):
     command = script('case $1 in slow) until [ -e 19 ]; do sleep 0.02; done;; *) : > "$1";; esac')
-    assert execute(command, ["slow", *map(str, range(20))], rt, jobs=2, timeout=30) == {}
+    assert execute(command, ["slow", *map(str, range(20))], anywhere, jobs=2, timeout=30) == {}
 
 
-def test_as_many_run_at_once_as_jobs_says(rt):
+def test_as_many_run_at_once_as_jobs_says(anywhere):
     command = script(': > "$1.on"; until [ $(ls *.on | wc -l) = 6 ]; do sleep 0.02; done')
-    assert execute(command, list("abcdef"), rt, jobs=6, timeout=30) == {}
+    assert execute(command, list("abcdef"), anywhere, jobs=6, timeout=30) == {}
 
 
-def test_a_failure_is_tried_again_and_only_the_last_output_is_kept(rt):
+def test_a_failure_is_tried_again_and_only_the_last_output_is_kept(anywhere):
     command = script('echo x >> "$1"; n=$(wc -l < "$1"); echo $n; [ $n -ge "$1" ]')
     outcomes = []
-    failures = execute(command, ["1", "3", "4"], rt, retries=2, finished=outcomes.append)
+    failures = execute(command, ["1", "3", "4"], anywhere, retries=2, finished=outcomes.append)
     assert failures == {"4": "exit status 1"}
     got = {outcome.file: (outcome.attempts, int(outcome.stdout)) for outcome in outcomes}
     assert got == {"1": (1, 1), "3": (3, 3), "4": (3, 3)}
@@ -113,9 +118,11 @@ def test_outputs_stay_apart_and_failures_are_listed():
     assert done.returncode == 1
 
 
-def test_nothing_outlives_its_command_a_timeout_or_a_cancel(rt, eventually):
+def test_nothing_outlives_its_command_a_timeout_or_a_cancel(anywhere, eventually):
     command = script(FAMILY + '[ "$1" = quick ] || wait')
-    assert execute(command, ["quick", "slow"], rt, timeout=1.5) == {"slow": "timed out after 1.5 s"}
+    assert execute(command, ["quick", "slow"], anywhere, timeout=1.5) == {
+        "slow": "timed out after 1.5 s"
+    }
     assert survivors("quick") == survivors("slow") == []
 
     def give_up(outcome):
@@ -124,18 +131,20 @@ def test_nothing_outlives_its_command_a_timeout_or_a_cancel(rt, eventually):
         raise LookupError
 
     with pytest.raises(LookupError):
-        execute(command, ["quick", "other"], rt, jobs=2, finished=give_up)
+        execute(command, ["quick", "other"], anywhere, jobs=2, finished=give_up)
     assert survivors("other") == []
 
 
-@pytest.mark.parametrize(("end", "status"), [("ctrl-c", 130), ("host", -9), ("node", 1)])
-def test_nothing_outlives_a_job_that_is_ended_by_force(end, status, eventually):
-    command = [*EXEC, script(FAMILY + "wait"), "a", "--nodes", "1"]
+@pytest.mark.parametrize("options", [["--nodes", "1"], []])
+@pytest.mark.parametrize(("end", "status"), [("ctrl-c", 130), ("host", -9), ("child", 1)])
+def test_nothing_outlives_a_job_that_is_ended_by_force(end, status, options, eventually):
+    command = [*EXEC, script(FAMILY + "wait"), "a", *options]
     with subprocess.Popen(command, stderr=PIPE) as host:
         eventually(Path("a.pids").exists)
         assert len(survivors("a")) == 3
-        victim = nodes_of(host)[0] if end == "node" else host
-        victim.send_signal(signal.SIGINT if end == "ctrl-c" else signal.SIGKILL)
+        victim = nodes_of(host)[0] if end == "child" else host
+        fatal = signal.SIGTERM if end == "child" and not options else signal.SIGKILL  # a reaper
+        victim.send_signal(signal.SIGINT if end == "ctrl-c" else fatal)
         assert host.wait() == status
         eventually(lambda: not survivors("a"))
         assert b"Traceback" not in host.stderr.read()

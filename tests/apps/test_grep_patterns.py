@@ -76,6 +76,16 @@ def test_patterns_that_make_re_endless_end(text, word):
     assert Matcher(Pattern(text)).ends(f"/{word * 100_000}!«\n".encode())[0] == []
 
 
+def test_a_long_list_of_words_is_left_to_hyperscan():
+    words = [f"{n * 7919:x}" for n in range(3000)]
+    lines = [f"{a} x{b}\n".encode() for a, b in zip(words[::-9], words, strict=False)]
+    lines += [b"x" + line for line in lines]
+    pattern = Pattern(rf"\b({'|'.join(words)})\b")
+    matcher = Matcher(pattern)
+    assert_matches_as_re(pattern, matcher, lines)
+    assert matcher.ends(b"".join(lines))[1] == 0
+
+
 def test_a_pattern_too_large_for_hyperscan_still_matches():
     pattern = Pattern("^(ab|c){40000}$")
     assert Matcher(pattern).ends(b"ab\n" + b"c" * 40_000 + b"\n")[0] == [40_004]

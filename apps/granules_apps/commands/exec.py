@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import click
 
-from granules_apps.commands.options import checkpoint_options, runtime_options
+from granules_apps.commands.options import Start, checkpoint_options, runtime_options
 from granules_apps.commands.terminal import note, progress, write_through
 from granules_apps.execute import Outcome, execute
 
 if TYPE_CHECKING:
-    from granules import Checkpoint, Runtime
+    from granules import Checkpoint
 
 
 def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -50,7 +50,7 @@ def command(
     timeout: float | None,
     retries: int,
     checkpoint: Checkpoint | None,
-    start: Callable[[], Runtime],
+    start: Start,
 ) -> None:
     """Run a command on each file, whose name replaces {}.
 
@@ -58,7 +58,10 @@ def command(
     failed are listed last.
     """
     try:
-        with start() as runtime, progress("Running", f"of {len(files):,} files") as show:
+        with (
+            start() if start.asked else nullcontext() as runtime,
+            progress("Running", f"of {len(files):,} files") as show,
+        ):
             failures = execute(
                 template,
                 files,

@@ -17,6 +17,7 @@ import sys
 import time
 
 PR_SET_CHILD_SUBREAPER = 36
+ENVIRONMENT = dict(os.environb)  # which is far quicker to pass on than os.environ
 
 
 def serve() -> None:
@@ -50,7 +51,7 @@ def _run(
         pid = os.posix_spawnp(
             arguments[0],
             arguments,
-            os.environ,
+            ENVIRONMENT,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_DUP2, out_end, 1),

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import marshal
-import os
 import select
-import subprocess
-import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from granules import GranulesError, Graph, Schedule, Task
-from granules_apps.execute.template import fill
+from granules import Graph, Schedule, Task
+from granules_apps.execute.runner import Command, Outcome, Runner
+
+__all__ = ["Outcome", "Work", "graph_of"]  # checkpoints may name `Outcome` by this module
 
 if TYPE_CHECKING:
     from granules import Context
 
-REAPER = os.path.join(os.path.dirname(__file__), "reaper.py")
 ROUND_MS = 100
-
-
-class Outcome(NamedTuple):
-    """The last attempt at a file. `failure` says what went wrong, and is None after a success."""
-
-    file: str
-    failure: str | None
-    attempts: int
-    stdout: bytes
-    stderr: bytes
 
 
 class Order(NamedTuple):
@@ -66,55 +52,31 @@ class Work(Task):
     the command starts again. The limits are transient so that a resumed run may have others.
     """
 
-    transient = ("reaper", "busy", "timeout", "retries")
+    transient = ("runner", "timeout", "retries")
 
     def __init__(self, words: list[str], folder: str, timeout: float | None, retries: int) -> None:
         self.words, self.folder = words, folder
         self.timeout, self.retries = timeout, retries
 
     def setup(self, ctx: Context) -> None:
-        self.busy = False
-        self.reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", REAPER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self.runner = Runner(Command(self.words, self.folder, self.timeout, self.retries))
 
     def run(self, ctx: Context) -> None:
         for order in ctx.receive():
-            if (answer := self.attend(order)) is None:
-                ctx.emit(order, to="again")
-                continue
-            failure, stdout, stderr = answer
-            if failure and order.attempt <= self.retries:
-                ctx.emit(order._replace(attempt=order.attempt + 1), to="again")
-            else:
-                ctx.emit((ctx.index, order.number, failure), to="free")
-                ctx.report(Outcome(order.file, failure or None, order.attempt, stdout, stderr))
-
-    def attend(self, order: Order) -> tuple[str, bytes, bytes] | None:
-        """Starts the command unless it runs, and gives the reaper's answer if that comes soon."""
-        requests, answers = self.reaper.stdin, self.reaper.stdout
-        assert requests is not None and answers is not None
-        try:
-            if not self.busy:
-                marshal.dump((fill(self.words, order.file), self.folder, self.timeout), requests)
-                requests.flush()
-                self.busy = True
+            if self.runner.running is None:
+                self.runner.start(order.file, order.attempt)
             waiting = select.poll()
-            waiting.register(answers, select.POLLIN)
+            waiting.register(self.runner, select.POLLIN)
             if not waiting.poll(ROUND_MS):
-                return None
-            answer: tuple[str, bytes, bytes] = marshal.load(answers)
-        except (EOFError, BrokenPipeError):
-            raise GranulesError(f"{order.file}: the process that ran its command died") from None
-        self.busy = False
-        return answer
+                ctx.emit(order, to="again")
+            elif self.runner.command.is_final(outcome := self.runner.outcome()):
+                ctx.emit((ctx.index, order.number, outcome.failure), to="free")
+                ctx.report(outcome)
+            else:
+                ctx.emit(order._replace(attempt=order.attempt + 1), to="again")
 
     def teardown(self, ctx: Context) -> None:
-        with suppress(BrokenPipeError), self.reaper:  # closes its pipes, and waits for it
-            pass
+        self.runner.close()
 
 
 def graph_of(files: list[str], work: Work, jobs: int) -> Graph:

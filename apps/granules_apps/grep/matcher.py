@@ -17,15 +17,17 @@ class Scanner:
     """A compiled `Expression`, which any thread may use."""
 
     def __init__(self, expression: Expression) -> None:
-        self.sees_cr = expression.sees_cr
+        self.sees_cr, self.universal = expression.sees_cr, expression.universal
         self._local = threading.local()
         # What is too large for Hyperscan it can mostly approximate. Else each line is put forward.
-        attempts = (expression.text, 0), (expression.text, hyperscan.HS_FLAG_PREFILTER), (r"\n", 0)
-        for attempt, (text, flags) in enumerate(attempts):
+        texts = [text.encode() for text in expression.texts]
+        self._several = len(texts) > 1
+        attempts = (texts, 0), (texts, hyperscan.HS_FLAG_PREFILTER), ([rb"\n"], 0)
+        for attempt, (tried, flags) in enumerate(attempts):
             self.exact = expression.exact and not attempt
             with suppress(hyperscan.error):
                 database = hyperscan.Database()
-                database.compile([text.encode()], flags=flags | hyperscan.HS_FLAG_MULTILINE)
+                database.compile(tried, flags=flags | hyperscan.HS_FLAG_MULTILINE)
                 self._database = database
                 break
 
@@ -49,7 +51,7 @@ class Scanner:
             self._database.scan(data, found, scratch=self._local.scratch)
         except hyperscan.ScanTerminated:  # what it makes of a Ctrl-C in `found`
             raise KeyboardInterrupt from None
-        return ends
+        return sorted(set(ends)) if self._several else ends
 
 
 class Matcher:
@@ -64,12 +66,12 @@ class Matcher:
 
         `data` is whole lines, each with its LF.
         """
-        wide = not data.isascii()
+        narrow = self._scanner(False)
+        wide = not (narrow.universal or data.isascii())
         scanner = self._scanner(wide)
         ends = scanner.ends(data)
         if scanner.exact or not ends:
             return ends, 0
-        narrow = self._scanner(False)
         matching = set(narrow.ends(data) if wide and narrow.exact else ())
         kept = []
         for end in ends:
