@@ -80,7 +80,9 @@ def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes():
 
 def test_a_terminal_shows_progress_apart_from_the_result():
     ours, theirs = pty.openpty()
-    command = [*GRANULES, "wordcount", "words.txt", "--top", "1"]
+    script = "from granules_apps import cli, commands; import granules_apps.commands.terminal; "
+    script += "commands.terminal.DELAY = 0; cli.main()"
+    command = [sys.executable, "-c", script, "wordcount", "words.txt", "--top", "1"]
     environment = {**os.environ, "TERM": "xterm"}
     with subprocess.Popen(command, stdout=PIPE, stderr=theirs, env=environment) as app:
         os.close(theirs)

@@ -4,11 +4,14 @@ import io
 import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+DELAY = 0.3  # seconds before progress shows, so that a quick command never imports rich
 
 watched = threading.Event()
 """Set under --watch, whose view takes the place of the line of progress."""
@@ -49,6 +52,21 @@ def progress(title: str, unit: str) -> Iterator[Callable[[int], None] | None]:
         yield None
         return
 
+    counts: deque[int] = deque(maxlen=1)
+    done = threading.Event()
+    showing = threading.Thread(target=_show, args=(title, unit, counts, done), daemon=True)
+    showing.start()
+    try:
+        yield counts.append
+    finally:
+        done.set()
+        showing.join()
+
+
+def _show(title: str, unit: str, counts: deque[int], done: threading.Event) -> None:
+    if done.wait(DELAY):
+        return
+
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -56,4 +74,8 @@ def progress(title: str, unit: str) -> Iterator[Callable[[int], None] | None]:
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
         line = display.add_task(title, total=None)
-        yield lambda count: display.update(line, description=f"{title}: {count:,} {unit}")
+        ended = False
+        while not ended:
+            ended = done.wait(0.1)
+            if counts:
+                display.update(line, description=f"{title}: {counts[0]:,} {unit}")
