@@ -59,7 +59,7 @@ class Packer:
             if not met.classes <= self.classes:
                 self._define(self.classes | met.classes)
         self.size = size
-        return (encoded, [*map(self.keep, buffers)]) if type(encoded) is tuple else encoded
+        return encoded if type(encoded) in PLAIN else (encoded, [*map(self.keep, buffers)])
 
     def _is_plain(self, array: Any) -> bool:
         """Whether it is an array of numbers in the host's own memory, which needs no pickle."""
