@@ -52,7 +52,7 @@ class CsvParser:
         for numbers in [self._numbers, {}] if self._has_plain_numbers(text) else [{}]:
             with suppress(pa.ArrowInvalid, Misfit):
                 table = self._parse(text, numbers, multiline)
-                full = any(not table[name].null_count for name in numbers)
+                full = any(all(map(_is_filled, column.chunks)) for column in table.columns)
                 if not full and _has_empty_row(text, dialect.delimiter):
                     return None
                 return table, size
@@ -121,6 +121,19 @@ class CsvParser:
         if self._shape.types.get(name, str) is str:
             return texts
         return self._shape.parse_column(name, texts, self._spelling)
+
+
+def _is_filled(cells: Any) -> bool:
+    """Whether surely no cell is blank. It is the cheap way to see that no row is empty."""
+    if cells.type != pa.string() or not len(cells):
+        return not cells.null_count
+    _, offsets, data = cells.buffers()
+    starts = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    if (starts[1:] == starts[:-1]).any():
+        return False
+    return (
+        not _among(_SPACE_STARTS, " ").take(np.frombuffer(data, np.uint8).take(starts[:-1])).any()
+    )
 
 
 def _has_empty_row(text: bytes, delimiter: str) -> bool:

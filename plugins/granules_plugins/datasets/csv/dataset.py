@@ -85,10 +85,10 @@ class CsvDataset(TableDataset):
 
     def spans(self, instances: int) -> list[Partition]:
         partitions: list[Partition] = []
-        first = None
         for file, offsets in targets(self.paths.files(), instances):
             whole = self.whole(file.path)
-            self._check_alike(whole, first := first or self.judge([whole]))
+            self.columns = self.columns or self.judge([whole])
+            self._check_alike(whole)
             dialect = dialect_of(whole.layout, self._options.quoting)
             cutter = partial(likely_row_starts, whole.file, dialect, whole.start)
             whole.layout["top"] = whole.start
@@ -145,17 +145,17 @@ class CsvDataset(TableDataset):
     def parser(self, span: Span, schema: Any) -> Callable[[bytes], tuple[Any, int] | None]:
         from granules_plugins.datasets.csv.arrow import CsvParser
 
-        self._check_alike(span, self.columns)
+        self._check_alike(span)
         span.file.delimiters = span.layout["delimiter"]
         return CsvParser(span, self._options.quoting, self.shape, schema)
 
-    def _check_alike(self, span: Span, first: Any) -> None:
+    def _check_alike(self, span: Span) -> None:
         if self.shape.arrow and span.layout["names"] and not self.shape.columns:
-            check_alike(span.file.path, span.layout["names"], *first)
+            check_alike(span.file.path, span.layout["names"], *self.columns)
 
     def _layout(self, file: TextFile) -> Layout:
         """`columns` picks among those of a header that has them, and otherwise names them all."""
-        options, failure = self._options, None
+        options, respelled, failure = self._options, self.shape.respelled, None
         if not options.columns or options.header is False:
             return find_layout(file, options)
         wanted, unnamed = set(options.columns), options._replace(columns=None)
@@ -164,11 +164,11 @@ class CsvDataset(TableDataset):
         except DatasetError as error:  # what is above the header may have misled it
             failure = error
         else:
-            if named.rows and not options.header and wanted <= set(named.rows[0].cells):
+            if named.rows and not options.header and wanted <= set(respelled(named.rows[0].cells)):
                 return find_layout(file, unnamed._replace(header=True))
         with suppress(DatasetError):
             headed = find_layout(file, unnamed)
-            names = set(headed.names)
+            names = set(respelled(headed.names))
             # If a wider header has only some of the names, the others are mistyped.
             if (wanted & names and len(names) > len(wanted)) or (
                 wanted == names and not options.header
@@ -179,6 +179,7 @@ class CsvDataset(TableDataset):
         return named
 
     def _span(self, file: TextFile, layout: Layout) -> Span:
+        layout = layout._replace(names=self.shape.respelled(layout.names))
         plain, types = layout.plain(), self.shape.types
         if layout.names:
             self.shape.pick(file.name, layout.names)

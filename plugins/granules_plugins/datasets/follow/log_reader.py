@@ -12,7 +12,7 @@ from granules_plugins.datasets.follow.listing import Stats, signature, watch_pat
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile
 from granules_plugins.datasets.follow.rotation import Tracker
 from granules_plugins.datasets.follow.watcher import Pace, Watch
-from granules_plugins.datasets.lines.blocks import BLOCK, LONGEST_LINE, Excerpt, TextFile
+from granules_plugins.datasets.lines.blocks import LONGEST_LINE, Excerpt, TextFile
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, warn_of_skipped
 from granules_plugins.datasets.paths import Paths
 
@@ -22,6 +22,7 @@ class Format(Protocol):
 
     paths: Paths
     telling_lines: int
+    excerpt_size: int
 
     def text(self, path: str) -> TextFile: ...
 
@@ -57,7 +58,7 @@ class LogReader(Reader):
         )
         self._todo: deque[tuple[Log, int]] = deque()
         self._piece: _Piece | None = None
-        self._size = BLOCK
+        self._size = self._usual = dataset.excerpt_size
         self._layout: Any = None
         self._first_skipped = ""
         self._failure: DatasetError | None = None
@@ -117,7 +118,7 @@ class LogReader(Reader):
         state = os.fstat(file.descriptor)
         if goal < 0:  # a busy file must not hide the others, so it is read to its present end
             self._todo[0] = log, state.st_size
-        elif goal < state.st_size and log.offset >= goal and self._size == BLOCK:
+        elif goal < state.st_size and log.offset >= goal and self._size == self._usual:
             self._todo.popleft()
             self._tracker.again = 0
             return False
@@ -212,10 +213,10 @@ class LogReader(Reader):
             text = self._dataset.text(log.path)
             cause = f"the record is longer than the limit of {LONGEST_LINE >> 20} MiB"
             raise text.error(text.line_number(log.offset), cause)
-        self._size = self._size * 2 if stuck and not last else BLOCK
+        self._size = self._size * 2 if stuck and not last else self._usual
 
     def _start_over(self) -> bool:
         """A file was rotated after the scan, so the order of those in the queue is in doubt."""
         self._todo.clear()
-        self._size, self._tracker.again = BLOCK, 0
+        self._size, self._tracker.again = self._usual, 0
         return False

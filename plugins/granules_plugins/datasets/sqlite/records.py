@@ -43,14 +43,16 @@ class Records:
 
     def _kinds(self, database: Database) -> dict[str, Any]:
         relation = Relation(database, self._request)
-        self._shape.pick(self._place, relation.names)
+        self._shape.pick(self._place, names := self._shape.respelled(relation.names))
         rows = database.rows(*relation.bind(f"SELECT * FROM {relation.sql} LIMIT {SAMPLE}"))
-        kinds = dict.fromkeys(relation.names) | kinds_of(_dicts(relation.names, rows))
+        kinds = dict.fromkeys(names) | kinds_of(_dicts(names, rows))
         sql = "SELECT name, upper(type) FROM pragma_table_xinfo(?)"
         declared = dict(database.rows(sql, [self._request.table]))
         for name, kind in kinds.items():
             if kind is None and len(rows) == SAMPLE:
-                sql = f"SELECT {quote(name)} AS c FROM {relation.sql} WHERE c NOTNULL LIMIT 1"
+                sql = (
+                    f"SELECT {quote(name)} FROM {relation.sql} WHERE {quote(name)} NOTNULL LIMIT 1"
+                )
                 kind = kinds_of([{name: database.value(*relation.bind(sql))}]).get(name)
             meant = next(
                 (k for word, k in _DECLARED.items() if word in declared.get(name, "")), None
@@ -69,7 +71,7 @@ class Records:
     def batch(self, names: Sequence[str], rows: Iterable[Any]) -> Any:
         """The rows may have extra columns at their end."""
         shape = self._shape
-        shape.pick(self._place, names)
+        shape.pick(self._place, names := shape.respelled(names))
         if shape.arrow:
             batch = self._table(names, list(rows))
         else:

@@ -47,6 +47,15 @@ class Shape:
         if self.arrow:
             need_pyarrow(f"dataset({kind!r}, batch='arrow')")
 
+    def respelled(self, names: Sequence[str]) -> tuple[str, ...]:
+        """A file's columns, in the letter case that the options use, where that leaves no doubt."""
+        asked = {n.casefold(): n for n in self.columns or self.types if n not in names}
+        folded = [name.casefold() for name in names] if asked else []
+        return tuple(
+            asked[key] if (key := name.casefold()) in asked and folded.count(key) == 1 else name
+            for name in names
+        )
+
     def pick(self, place: str, names: Sequence[str]) -> tuple[str, ...]:
         """The columns to give, of those that a file has. It raises if the options do not fit."""
         for option, wanted in ("columns", self.columns or ()), ("types", self.types):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
-from granules_plugins.datasets.lines.blocks import Excerpt, TextFile, need_bytewise
+from granules_plugins.datasets.lines.blocks import BLOCK, Excerpt, TextFile, need_bytewise
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, line_starts, split, targets
 from granules_plugins.datasets.options import flag, skips, starts_at_end, text_encoding
 from granules_plugins.datasets.paths import PathArgument, Paths
@@ -18,6 +18,8 @@ class LineDataset(Dataset):
 
     telling_lines = 1
     """How many lines at the top of a file are likely to tell it from others."""
+    excerpt_size = BLOCK
+    """How many bytes of a followed file are parsed at once."""
 
     def __init__(
         self,

@@ -63,6 +63,7 @@ class JsonlDataset(TableDataset):
 
     def spans(self, instances: int) -> list[Partition]:
         if (named := self.shape.columns or self.shape.types) and (keys := self.judge(self.tops())):
+            self.columns = keys
             later = [name for name in named if name not in keys and self._mentions(name)]
             self.shape.pick(self.paths.files()[0].path, [*keys, *later])
         return super().spans(instances)

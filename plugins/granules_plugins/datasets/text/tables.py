@@ -13,6 +13,8 @@ from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.tables.shape import Shape
 from granules_plugins.datasets.text.base import LineDataset
 
+TABLE_EXCERPT = 1 << 20
+
 
 class TableDataset(LineDataset):
     """In Arrow form, the columns are judged at `submit`, and travel in the partitions.
@@ -32,6 +34,7 @@ class TableDataset(LineDataset):
     ) -> None:
         super().__init__(kind, paths, encoding, on_malformed, follow, start)
         self.shape = shape
+        self.excerpt_size = TABLE_EXCERPT if shape.arrow else self.excerpt_size
         self.columns: Any = None
         """What `judge` found."""
         self._schema: Any = None
@@ -55,10 +58,11 @@ class TableDataset(LineDataset):
     def parser(self, span: Span, schema: Any) -> Callable[[bytes], tuple[Any, int] | None]: ...
 
     def partitions(self, instances: int) -> list[Partition]:
-        partitions = super().partitions(instances)
+        self.columns = self._schema = None
+        partitions = super().partitions(instances)  # which may judge them on its way
         if not self.shape.arrow:
             return partitions
-        self.columns, self._schema = self.judge(self.tops()), None
+        self.columns = self.columns or self.judge(self.tops())
         return [p._replace(detail=p.detail | {"columns": self.columns}) for p in partitions]
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:

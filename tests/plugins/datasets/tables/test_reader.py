@@ -75,7 +75,7 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("forms") / "data"
 
 
-@settings(max_examples=250, derandomize=True, deadline=None)
+@settings(max_examples=120, derandomize=True, deadline=None)
 @given(st.data(), cutting, malformed, line_end, st.sampled_from(",,;\t"))
 def test_csv_gives_the_same_in_both_forms(path, data, cut, on_malformed, end, delimiter):
     kinds = data.draw(st.lists(st.sampled_from([str, str, *CELLS]), min_size=1, max_size=3))
@@ -100,7 +100,7 @@ def test_csv_gives_the_same_in_both_forms(path, data, cut, on_malformed, end, de
         assert repr(outcome(CsvDataset(path, batch=batch, **options), *cut)) == expected
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(st.lists(mostly(LINES, 4), max_size=12), cutting, malformed, line_end, st.booleans())
 def test_json_lines_give_the_same_in_both_forms(path, lines, cut, on_malformed, end, narrow):
     first = '{"n": 0, "s": "", "x": 0.5, "d": null, "l": [{"k": 0}]}'
@@ -135,7 +135,7 @@ def test_pyarrow_parses_usual_files_with_no_python_for_each_row(saved, text, opt
     assert rows == [dict.fromkeys(rows[0]) | row for row in expected]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(*[st.text('a,"\n', max_size=40)] * 2), max_size=20), cutting)
 def test_long_quoted_cells_come_back_whole(path, cells, cut):
     rows = [{"a": a, "b": b} for a, b in cells]

@@ -1,5 +1,6 @@
 """`batch=`, `types=`, `columns=` and `source=`, as a task sees them."""
 
+import gzip
 import json
 import sqlite3
 import sys
@@ -101,7 +102,7 @@ def test_an_empty_input_is_an_empty_table(saved, load_all, text, names):
     "text",
     [
         "at,x\n2024-03-01 09:30,1234.5\n2024-03-14 00:00,NA\n",
-        "Prices\n\nat;x\n01.03.2024 09:30;1.234,5\n14.03.2024;\n",
+        "Prices\n\nAt;X\n01.03.2024 09:30;1.234,5\n14.03.2024;\n",
         'at,x\n3/1/2024 9:30 AM,"1,234.5"\n3/14/2024,\n,\n',
         "x\tmore\tat\n1234,5\t\t01/03/2024 09:30\n#N/A\t\t14/03/2024\n",
     ],
@@ -180,6 +181,25 @@ def test_a_value_that_does_not_fit_names_its_row_in_sqlite(tmp_path, rows):
         rows(SqliteDataset, path, table="t", types={"x": int})
     texts = rows(SqliteDataset, path, query="SELECT x FROM t", types={"x": str})
     assert texts == [{"x": "2"}, {"x": "3"}, {"x": "many"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_tables_come_from_packed_files_and_other_encodings(saved, rows, encoding, name):
+    data = ("n,s\n" + '1,"é\né"\n' * 3).encode(encoding)
+    path = saved(gzip.compress(data) if name.endswith("gz") else data, name)
+    assert (
+        rows(CsvDataset, path, encoding=encoding, types={"N": int}) == [{"N": 1, "s": "é\né"}] * 3
+    )
+
+
+def test_a_followed_row_comes_when_its_quote_closes(saved):
+    data = CsvDataset(path := saved('n,s\n1,a\n2,"b\n'), follow=True, batch="arrow")
+    with closing(data.open(data.partitions(1)[0], None, lambda: None)) as reader:
+        assert reader.read(9).records["s"].to_pylist() == ["a"]
+        with path.open("a") as file:
+            file.write('c"\n')
+        assert reader.read(9).records["s"].to_pylist() == ["b\nc"]
 
 
 def test_a_missing_extra_is_named(monkeypatch):
