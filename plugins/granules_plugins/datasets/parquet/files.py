@@ -1,7 +1,7 @@
 """Opening a Parquet file, and reading it in batches of a bounded size."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,8 @@ from granules_plugins.datasets.paths import naming
 
 MAGIC = b"PAR1"
 BATCH_ROWS = 65_536
-BATCH_BYTES = 8 << 20  # as the footer counts them, which is before dictionaries are undone
+BATCH_BYTES = 8 << 20
+FIRST_ROWS = 256  # which show how large rows are; a footer counts a repeated value only once
 READ_AHEAD = 256 << 10  # bytes for each column, in the place of all that a row group has of it
 
 
@@ -69,15 +70,19 @@ def reading(path: str, part: str) -> Iterator[None]:
 
 
 def batches(
-    file: Any, path: str, group: int, names: Sequence[str] | None = None, threads: bool = False
+    file: Any, path: str, groups: Iterable[int], names: Sequence[str], threads: bool = False
 ) -> Iterator[Any]:
-    """The record batches of a row group."""
-    about = file.metadata.row_group(group)
-    rows = min(BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1) + 1, BATCH_ROWS)
-    count = 0
-    with reading(path, f"row group {group + 1}"):
-        for batch in file.iter_batches(rows, [group], names, threads) if about.num_rows else ():
-            count += len(batch)
-            yield batch
-        if count != about.num_rows:
-            raise ValueError(f"it has {count:,} rows instead of {about.num_rows:,}")
+    """The record batches of some row groups. Each is sized by the one before."""
+    rows = FIRST_ROWS
+    for group in groups:
+        about, count = file.metadata.row_group(group), 0
+        most = min(BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1) + 1, BATCH_ROWS)
+        with reading(path, f"row group {group + 1}"):
+            found = file.iter_batches(min(rows, most), [group], names, threads)
+            for batch in found if about.num_rows else ():
+                count += len(batch)
+                rows = BATCH_BYTES * len(batch) // max(batch.get_total_buffer_size(), 1) + 1
+                file.reader.set_batch_size(min(rows, most))
+                yield batch
+            if count != about.num_rows:
+                raise ValueError(f"it has {count:,} rows instead of {about.num_rows:,}")

@@ -39,9 +39,8 @@ class Piece(NamedTuple):
         """Its rows, in batches with that schema."""
         alone = self == Piece.whole(self.file)
         file = open_source(self.file if alone else pa.BufferReader(self.read(0, self.size)))
-        for group in range(file.num_row_groups):
-            for batch in batches(file, place, group, schema.names):
-                yield conformed(batch, schema)
+        for batch in batches(file, place, range(file.num_row_groups), schema.names):
+            yield conformed(batch, schema)
 
 
 def encode(table: Any, compression: str) -> Any:

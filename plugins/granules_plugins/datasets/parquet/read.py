@@ -121,14 +121,13 @@ class GroupReader(Reader):
         file, row, cursor = open_file(self._path), 0, self._cursor
         try:
             names = [name for name in self.schema.names if name not in self._constants]
-            for group in range(file.num_row_groups):
-                if row + (size := file.metadata.row_group(group).num_rows) <= cursor:
-                    row += size
-                    continue
-                for batch in batches(file, self._path, group, names, self._threads):
-                    if row + len(batch) > cursor:
-                        yield batch.slice(0, self._end - row).slice(max(cursor - row, 0))
-                    row += len(batch)
+            groups = range(file.num_row_groups)
+            while groups and row + (size := file.metadata.row_group(groups[0]).num_rows) <= cursor:
+                row, groups = row + size, groups[1:]
+            for batch in batches(file, self._path, groups, names, self._threads):
+                if row + len(batch) > cursor:
+                    yield batch.slice(0, self._end - row).slice(max(cursor - row, 0))
+                row += len(batch)
         finally:
             file.close(force=True)
         raise DatasetError(f"{self._path}: it has lost rows since the job began; run the job again")

@@ -43,7 +43,7 @@ def _rows(names: tuple[str, ...], columns: list[list[Any]]) -> Rows:
 def _is_plain(column: list[Any]) -> bool:
     """Whether `_value` would give each value back."""
     kinds = set(map(type, column))
-    given = list(filter(None, column)) if NoneType in kinds else column
+    given = [value for value in column if value is not None] if NoneType in kinds else column
     kinds -= {NoneType, bool}
     with suppress(OverflowError, UnicodeError, TypeError):
         if kinds == {str}:

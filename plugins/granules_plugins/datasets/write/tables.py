@@ -1,6 +1,7 @@
 """Taking the tables that a task gives to `ctx.write`: Arrow's, pandas' and polars'."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from granules import DatasetError
@@ -23,6 +24,8 @@ def taken(place: str, records: Any) -> Any:
     try:
         if library == "pandas":
             return _from_pandas(records)
+        if library == "polars" and any(kind.is_object() for kind in records.dtypes):
+            return records.to_dicts()  # Arrow would be given their addresses
         table = records.to_arrow() if library == "polars" else records
         return _table(table.column_names, table.columns)
     except (ValueError, pyarrow().ArrowException) as error:
@@ -100,14 +103,32 @@ def _from_pandas(frame: Any) -> Any:
             names.insert(0, index.name)
             columns.insert(0, pandas.Series(index))
     _check_names(names)
-    # pyarrow would force mixed objects into one type, such as a datetime into a date.
-    arrays = [
-        pyarrow().array(column, from_pandas=True)
-        if column.dtype != object or pandas.api.types.infer_dtype(column) in _UNMIXED
-        else None
-        for column in columns
-    ]
+    columns = list(map(_labelled, columns))
+    arrays = list(map(_pandas_array, columns))
     if all(array is not None for array in arrays):
         return _table(names, arrays)
     lists = [column.astype(object).where(column.notna(), None).tolist() for column in columns]
     return [dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True)]
+
+
+def _labelled(column: Any) -> Any:
+    """Periods and intervals, as from `pandas.cut`, become the text that pandas shows for them."""
+    import pandas
+
+    kind = getattr(column.dtype, "categories", column).dtype
+    if isinstance(kind, pandas.PeriodDtype | pandas.IntervalDtype):
+        return column.astype(object).map(str, na_action="ignore").astype("string")
+    return column
+
+
+def _pandas_array(column: Any) -> Any:
+    """None if its values must be taken one by one.
+
+    pyarrow would force mixed objects into one type, such as a datetime into a date.
+    """
+    import pandas
+
+    if column.dtype != object or pandas.api.types.infer_dtype(column) in _UNMIXED:
+        with suppress(ValueError, TypeError, pyarrow().ArrowException):
+            return pyarrow().array(column, from_pandas=True)
+    return None

@@ -81,20 +81,23 @@ def test_a_file_is_split_by_row_group(tmp_path):
     assert [part.weight for part in ParquetDataset(path).partitions(2)] == [16, 16, 8]
 
 
-def test_a_huge_row_group_is_read_in_little_memory(tmp_path):
-    numbers = np.random.default_rng(1).random(4_000_000)
-    path = save(
-        tmp_path / "a.parquet", {"x": numbers}, row_group_size=len(numbers), use_dictionary=False
-    )
+@pytest.mark.parametrize("repeated", [False, True])
+def test_a_huge_row_group_is_read_in_large_batches_and_little_memory(repeated, tmp_path):
+    column = np.random.default_rng(1).random(4_000_000)
+    if repeated:  # 100 MB in memory, and next to nothing in the file
+        column = pa.DictionaryArray.from_arrays(np.zeros(50_000, np.int8), ["x" * 2000])
+    options = {"row_group_size": len(column), "use_dictionary": repeated, "store_schema": False}
+    path = save(tmp_path / "a.parquet", {"x": column}, **options)
     dataset, before = ParquetDataset(path, batch="arrow"), pa.total_allocated_bytes()
     (part,) = dataset.partitions(1)
-    count, more = 0, True
+    sizes, more = [], True
     with closing(dataset.open(part, None, None)) as reader:
         while more:
             table, _, more = reader.read(None)
-            count += len(table)
-            assert pa.total_allocated_bytes() - before < numbers.nbytes / 4
-    assert count == len(numbers)
+            sizes.append(len(table))
+            assert pa.total_allocated_bytes() - before < (40 if repeated else 8) << 20
+    assert sum(sizes) == len(column)
+    assert len(sizes) < 100
 
 
 def test_columns_types_and_source(tmp_path, rows):

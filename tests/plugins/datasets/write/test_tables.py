@@ -130,6 +130,18 @@ def test_each_library_s_table_reads_back_as_its_rows_and_mixes_with_dicts(form, 
     assert repr(load_all(mixed)) == repr(load_all(write(make(), ROWS * 3)))
 
 
+def test_values_that_arrow_has_no_form_for_are_written_as_they_show(make, load_all):
+    months = pd.PeriodIndex(["2024-01", None], freq="M")
+    frame = pd.DataFrame({"bin": pd.cut([1, 9], [0, 5]), "month": months, "mix": [1, "a"]})
+    objects = pl.DataFrame({"bin": pl.Series(["x"], dtype=pl.Object), "month": [1], "mix": [2]})
+    rows = [
+        {"bin": "(0, 5]", "month": "2024-01", "mix": 1},
+        {"bin": None, "month": None, "mix": "a"},
+        {"bin": "x", "month": 1, "mix": 2},
+    ]
+    assert load_all(write(make("tables"), frame, objects)) == load_all(write(make(), rows))
+
+
 def test_many_slices_stay_in_order(make, load_all):
     table = pa.table({"n": np.arange(40_000).astype(str)})
     rows = table.to_pylist()
