@@ -222,7 +222,9 @@ class Job:
 
     def cancel(self) -> None:
         """Ends the job now. It does not wait; `result` does, and then raises `Cancelled`."""
-        self._cluster.do(functools.partial(self._run.fail, Cancelled("the job was cancelled")))
+        self._cluster.check()
+        if not self.done():
+            self._cluster.do(functools.partial(self._run.fail, Cancelled("the job was cancelled")))
 
     def stats(self) -> JobStats:
         """What the job has done, so far or in all."""

@@ -240,8 +240,9 @@ class Runtime:
             audience.start(job)
             if run.finished:
                 audience.end()
-            run.start()
-            if limit is not None:
+            if supervisor is not None or not run.started:
+                run.start()
+            if limit is not None and not run.finished:
                 engine.clock.after(limit, lambda: run.stop(loops=True), run)
             if supervisor is not None:
                 supervisor.start()

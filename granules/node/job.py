@@ -1,7 +1,7 @@
 """One job on one node: its instances, from their building to their end."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import inf
 from threading import Thread
@@ -21,7 +21,7 @@ from granules.node.recovery.pause import Checkpointer
 from granules.node.rounds import Runner
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
-from granules.node.stats import Baseline, counters, delays
+from granules.node.stats import baseline, counters
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
 from granules.wire.bundle import load_task
@@ -40,7 +40,8 @@ class NodeJob(Scope):
         super().__init__(links, plan, script)
         self.console, self.broker, self.reported = console, broker, False
         self.abandoned: list[str] = []
-        self.baseline = Baseline(inf, process_time(), delays(links.pool))
+        self.on_done: Callable[[], None] | None = None
+        self.baseline = baseline(links.pool)
         self.stages = [self._build(number) for number in range(len(plan.stages))]
         self.instances = [instance for stage in self.stages for instance in stage.values()]
         self.alive, self.living = len(self.instances), list(map(len, self.stages))
@@ -237,6 +238,8 @@ class NodeJob(Scope):
         if not self.reported:
             self.reported = True
             self.links.post(HOST, (DONE, self.id, self.counters(spans=True), self.abandoned))
+            if self.on_done is not None:  # later, as the last instance is still ending
+                self.links.pool.at(monotonic(), self.on_done, self.id)
 
 
 def _cause(instance: Runner) -> object:

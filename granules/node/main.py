@@ -14,6 +14,7 @@ from granules.node.affinity import is_thread_bound
 from granules.node.data.bindings import replacement_of, survey
 from granules.node.job import NodeJob
 from granules.node.links import Links
+from granules.node.pool import Worker
 from granules.node.services.broker import NodeBroker
 from granules.node.services.calls import Calls
 from granules.node.services.console import Console
@@ -23,10 +24,10 @@ from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
 from granules.wire import frames, orders
 from granules.wire.codec import attach, decode, encode
-from granules.wire.failure import describe
+from granules.wire.failure import Failure, describe
 from granules.wire.frames import ANSWER, HOST, PONG, Frame
 from granules.wire.plan import JobPlan, Settings, Surroundings
-from granules.wire.script import Script
+from granules.wire.script import Definitions, Script
 from granules.wire.threads import start_afresh
 
 MANY: Final = 2000  # instances on one node
@@ -67,8 +68,8 @@ class Node:
         self.calls = Calls(links, self.jobs, self.console)
         self.errands = Errands(links, self.console, is_thread_bound)
         self.process, self.entering = Process(self.settings), threading.Lock()
-        self.chores = 0
-        self.forgotten: set[int] = set()  # jobs that a chore may still be loading
+        self.loading: dict[int, list[Frame]] = {}  # by job, the frames that came meanwhile
+        self.surroundings: tuple[bytes, Surroundings] | None = None  # the last, and their pickle
         for kind, act in [
             (frames.START, NodeJob.start),
             (frames.STOP, NodeJob.stop),
@@ -77,12 +78,13 @@ class Node:
             (frames.CANCEL, NodeJob.cancel),
             (frames.PROBE, NodeJob.probe),
             (frames.CLOSE, NodeJob.close_cycle),
+            (frames.FORGET, self._forget),
         ]:
             links.on(kind, partial(self._for_job, act))
         links.on(frames.GREET, lambda frame, _: self.say_hello())
         links.on(frames.PEERS, self._on_peers)
         links.on(frames.ASK, self._on_ask)
-        links.on(frames.FORGET, self._on_forget)
+        links.on(frames.DEPLOY, self._on_deploy)
         links.on(frames.PING, self._on_ping)
         links.on(frames.SHARE, self._on_share)
         links.on(frames.QUIT, self._on_quit)
@@ -95,6 +97,8 @@ class Node:
     def _for_job(self, act: Any, frame: Frame, _: Sequence[Any]) -> None:
         if (job := self.jobs.get(frame[1])) is not None:
             act(job, *frame[2:])
+        elif frame[1] in self.loading:
+            self.loading[frame[1]].append(frame)
 
     def _on_quit(self, frame: Frame, _: Sequence[Any]) -> None:
         for job in self.jobs.values():
@@ -104,11 +108,9 @@ class Node:
         self.links.pool.close()
         self.errands.blocks.clear()
 
-    def _on_forget(self, frame: Frame, _: Sequence[Any]) -> None:
-        if (job := self.jobs.pop(frame[1], None)) is not None:
-            job.detach()
-        elif self.chores:
-            self.forgotten.add(frame[1])
+    def _forget(self, job: NodeJob) -> None:
+        job.on_done = None
+        self.jobs.pop(job.id).detach()
 
     def _on_peers(self, frame: Frame, _: Sequence[Any]) -> None:
         for rank, address in pickle.loads(frame[1]).items():
@@ -125,6 +127,13 @@ class Node:
     def _on_ask(self, frame: Frame, buffers: Sequence[Any]) -> None:
         self._chore(frame[1], lambda: self._obey(decode(attach(frame[2], buffers))))
 
+    def _on_deploy(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        self.loading[frame[2]] = []
+        if self.links.pool.has_room():  # so the thread that builds a job can go on to run it
+            self.links.ready.append(_Build(self.links, partial(self._deploy, frame, buffers)))
+        else:
+            _start_chore(partial(self._deploy_apart, frame, buffers))
+
     def _chore(self, ticket: int, work: Callable[[], Any]) -> None:
         """Answers from a thread of its own: this may import or read, and must not queue."""
 
@@ -133,27 +142,24 @@ class Node:
             try:
                 succeeded, (result, _, buffers) = True, encode(work())
             except BaseException as error:
-                place = f"loading the job on {self.settings.name}"
-                succeeded, result, buffers = False, describe(error, place), ()
+                succeeded, result, buffers = False, self._describe(error), ()
             with self.links.lock:
-                self.chores -= 1
-                if not self.chores:
-                    self.forgotten.clear()
                 if not self.links.pool.closing:
                     self.links.post(HOST, (ANSWER, ticket, succeeded, result), buffers)
 
-        self.chores += 1
-        start_afresh(threading.Thread(target=answer, name="granules-chore", daemon=True))
+        _start_chore(answer)
+
+    def _describe(self, error: BaseException) -> Failure:
+        return describe(error, f"loading the job on {self.settings.name}")
 
     def _obey(self, order: Any) -> Any:
         match order:
             case orders.Enter(surroundings):
                 self._enter(surroundings)
-            case orders.Survey(surroundings, maker, mode, instances, digest):
-                script = self._enter(surroundings)
+            case orders.Survey(surroundings, definitions, maker, mode, instances, digest):
+                self._enter(surroundings)
+                script = _announced(definitions)
                 return survey(script.loads(maker)(), mode, instances, self.settings, digest)
-            case orders.Deploy(plan):
-                self._deploy(plan)
             case orders.Replace(id, step, stages):
                 job = self.jobs[id]
                 for number, stage in ((number, job.plan.stages[number]) for number in stages):
@@ -170,28 +176,84 @@ class Node:
                 checkpointer = self.jobs[order.job].checkpointer
                 return checkpointer and checkpointer.obey(order)
 
-    def _enter(self, surroundings: Surroundings) -> Script:
-        """Gives the job's copy of the script, for what belongs to no one instance."""
+    def _enter(self, data: bytes) -> None:
+        """Takes on the host's surroundings. Those of the last time too, as a task may undo them."""
         if not self.settings.in_host:
             with self.entering:
-                self.process.follow(surroundings)
-                self.modules.offer(surroundings.modules)
+                if self.surroundings is None or self.surroundings[0] != data:
+                    self.surroundings = data, pickle.loads(data)
+                    self.modules.offer(self.surroundings[1].modules)
+                self.process.follow(self.surroundings[1])
                 importlib.invalidate_caches()
-                self.console.set_levels(surroundings.levels)
-        script = Script(surroundings.definitions)
-        script.announce()
-        return script
+                self.console.set_levels(self.surroundings[1].levels)
 
-    def _deploy(self, plan: JobPlan) -> None:
-        script = self._enter(plan.surroundings)
+    def _deploy_apart(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        with self.links.lock:
+            self._deploy(frame, buffers)
+            self.links.pool.attend()
+
+    def _deploy(self, frame: Frame, buffers: Sequence[Any]) -> None:
+        """It is called with the lock, and builds the job without it."""
+        _, ticket, id, alone, surroundings, data = frame
+        links, job, failure = self.links, None, None
+        links.lock.release()
+        try:
+            self._enter(surroundings)
+            job = self._build(data, buffers)
+        except BaseException as error:
+            failure = self._describe(error)
+        links.lock.acquire()
+        frames_since = self.loading.pop(id)
+        if links.pool.closing:
+            return
+        if job is not None:
+            self.jobs[id] = job
+            try:
+                job.attach()
+            except Exception as error:
+                failure = self._describe(error)
+        links.post(HOST, (ANSWER, ticket, failure is None, failure))
+        if job is not None and alone:
+            job.on_done = partial(self._forget, job)
+        for one in frames_since:
+            links.handlers[one[0]](one, ())
+        if job is not None and alone and failure is None:
+            job.start()
+
+    def _build(self, data: bytes | None, buffers: Sequence[Any]) -> NodeJob:
+        rest = iter(buffers)
+        plan: JobPlan = pickle.loads(next(rest) if data is None else data, buffers=rest)
+        script = _announced(plan.definitions)
         count = sum(stage.ranks.count(self.links.rank) for stage in plan.stages)
         with _full_collections_postponed(count >= MANY and not self.settings.in_host):
-            job = NodeJob(self.links, plan, script, self.console, self.broker)
-        with self.links.lock:
-            self.jobs[job.id] = job
-            job.attach()
-            if job.id in self.forgotten:
-                self.jobs.pop(job.id).detach()
+            return NodeJob(self.links, plan, script, self.console, self.broker)
+
+
+class _Build:
+    """The building of a job, as an item of the pool. It holds no slot, as it may import or read."""
+
+    worker: Worker
+
+    def __init__(self, links: Links, deploy: Callable[[], None]) -> None:
+        self.links, self.deploy, self.stage = links, deploy, -1
+        self.home: Worker | None = None
+
+    def work(self) -> None:
+        self.links.pool.abandon(self.worker)
+        self.links.pool.fill()
+        self.deploy()
+
+
+def _start_chore(work: Callable[[], None]) -> None:
+    start_afresh(threading.Thread(target=work, name="granules-chore", daemon=True))
+
+
+def _announced(definitions: Definitions) -> Script:
+    """A job's copy of the script, for what belongs to no one instance."""
+    script = Script(definitions)
+    if definitions.pickles:
+        script.announce()
+    return script
 
 
 @contextmanager

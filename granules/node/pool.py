@@ -109,6 +109,11 @@ class Pool:
         while ready and self.running < self.limit and _can_start(ready[0]):
             self._start(ready.popleft(), me)
 
+    def has_room(self) -> bool:
+        """Whether an item that is queued now will start without waiting for any round."""
+        busy = [worker for worker in self.workers if worker.item is not None and not worker.away]
+        return not self.ready and len(busy) < self.limit
+
     def attend(self) -> None:
         """Follows a change that may have come from outside the pool, which then does not know."""
         if not self.dispatching:

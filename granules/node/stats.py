@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from granules.kernel.state import ACTIVATED, INITIALIZE, TERMINATE
 from granules.node.gang.members import Gang
@@ -16,12 +16,29 @@ from granules.node.rounds import Runner
 from granules.wire.plan import EdgePlan
 
 
+BRIEF: Final = 0.005
+"""Seconds for which a reading of `/proc` serves. New ones would be much of a tiny job's time."""
+
+
 class Baseline(NamedTuple):
-    """When a job started, and the node's processor time and `delays` when it was built."""
+    """When a job started, and the node's processor time, `delays` and memory when it was built."""
 
     started: float
     cpu: float
     delays: dict[int | None, int]
+    memory: int
+    read_at: float
+
+
+_latest: dict[int, Baseline] = {}  # by the id of the pool; one at most
+
+
+def baseline(pool: Pool) -> Baseline:
+    last, now = _latest.get(id(pool)), time.monotonic()
+    if last is None or now - last.read_at > BRIEF:
+        _latest.clear()
+        last = _latest[id(pool)] = Baseline(inf, 0.0, delays(pool), _memory(), now)
+    return Baseline(inf, time.process_time(), last.delays, last.memory, last.read_at)
 
 
 def counters(
@@ -34,10 +51,14 @@ def counters(
 ) -> dict[str, Any]:
     instances = [instance for stage in stages for instance in stage.values()]
     now, wall, cpu = job.links.clock(), time.time(), time.process_time() - before.cpu
-    crowded = sum(max(t - before.delays.get(id, 0), 0) for id, t in delays(job.links.pool).items())
+    brief = time.monotonic() - before.read_at <= BRIEF
+    waited, memory = (
+        (before.delays, before.memory) if brief else (delays(job.links.pool), _memory())
+    )
+    crowded = sum(max(t - before.delays.get(id, 0), 0) for id, t in waited.items())
     begun = [(i, _under_way(i)) for i in instances] if spans and job.spans is not None else []
     return {
-        "node": (job.links.number, os.getpid(), cpu, _memory(), crowded / 1e9),
+        "node": (job.links.number, os.getpid(), cpu, memory, crowded / 1e9),
         "epoch": wall - now,  # added to a time of this node, gives one since the epoch
         "instances": [(i.number, *_instance(i, fans, before.started, now)) for i in instances],
         "edges": [_edge(edge, stages, fans, now) for edge in job.plan.edges],

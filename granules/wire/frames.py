@@ -49,6 +49,7 @@ LOOK: Final = 7  # from the host: send STANDING
 # From the host.
 PEERS: Final = 6  # pickled addresses, by rank
 ASK: Final = 7  # ticket, an encoded record of `orders`
+DEPLOY: Final = 53  # ticket, job, whether it is alone, pickles of the surroundings and of the plan
 START: Final = 8  # job
 STOP: Final = 9  # job
 CANCEL: Final = 10  # job

@@ -3,29 +3,24 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from granules.wire.plan import JobPlan, Surroundings
+from granules.wire.script import Definitions
 
 
 class Enter(NamedTuple):
     """Take on the host's surroundings."""
 
-    surroundings: Surroundings
+    surroundings: bytes  # pickled
 
 
 class Survey(NamedTuple):
     """Give a dataset's `Listing`, with the mode that was asked for, and perhaps its digest."""
 
-    surroundings: Surroundings
+    surroundings: bytes
+    definitions: Definitions
     maker: bytes
     mode: str | None
     instances: int
     digest: bool
-
-
-class Deploy(NamedTuple):
-    """Build a job, and do not start it."""
-
-    plan: JobPlan
 
 
 class Replace(NamedTuple):

@@ -60,7 +60,6 @@ class Surroundings(NamedTuple):
     levels: dict[str, int]  # of the host's loggers
     environment: dict[str, str | None]  # the variables that the host has changed or removed
     modules: dict[str, Module]
-    definitions: Definitions
 
 
 class Listing(NamedTuple):
@@ -89,7 +88,7 @@ class DatasetPlan(NamedTuple):
 
 class StagePlan(NamedTuple):
     name: str
-    task: bytes
+    task: Any  # its pickle, as bytes or as a buffer
     ranks: Sequence[int]  # by index
     schedule: Schedule | None
     gang: bool
@@ -128,7 +127,8 @@ class EdgePlan(NamedTuple):
 class JobPlan(NamedTuple):
     id: int
     seed: int
-    surroundings: Surroundings
+    definitions: Definitions
+    modules: Sequence[str]  # the names of the application's own, in a job with checkpoints
     stages: list[StagePlan]
     edges: list[EdgePlan]
     cycles: list[frozenset[int]]

@@ -114,7 +114,7 @@ def class_body(task: Any, leave: Iterable[type]) -> dict[str, Any]:
     Those to `leave` are copied whole. What the code reaches through the class stays with the class.
     """
     found: dict[str, Any] = {}
-    classes = [cls for cls in type(task).__mro__ if not _is_library(cls)]
+    classes = [cls for cls in type(task).__mro__ if not is_library(cls)]
     if set(classes) <= set(leave) or not hasattr(task, "__dict__"):
         return found
     for cls in reversed(classes):
@@ -140,7 +140,7 @@ def _is_generated(function: FunctionType) -> bool:
     return function.__name__ == "__repr__" or (generated and function.__name__ in _GENERATED)
 
 
-def _is_library(cls: type) -> bool:
+def is_library(cls: type) -> bool:
     package = cls.__module__.partition(".")[0]
     return package == "granules" or package in sys.stdlib_module_names
 

@@ -24,7 +24,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.model.errors import GranulesError
-from granules.wire.calls import Packer
+from granules.wire.bundle import Packer
 from granules.wire.codec import attach
 from granules.wire.frames import RECALL, RESULTS, RUN, Frame
 

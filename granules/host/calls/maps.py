@@ -17,7 +17,7 @@ from granules.host.cluster.answers import original, unpack_value
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError
-from granules.wire.calls import Packer, is_reusable
+from granules.wire.bundle import Packer, is_reusable
 from granules.wire.codec import LARGE, PLAIN
 from granules.wire.failure import revive
 

@@ -6,6 +6,7 @@ keeps the source of each that it has imported, so that editing the file changes 
 """
 
 import os
+import pickle
 import site
 import sys
 import sysconfig
@@ -15,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import count, islice, repeat
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from granules.host.cluster.console import levels
 from granules.host.cluster.environment import Environment, is_beside_host
@@ -24,7 +25,6 @@ from granules.model.errors import GranulesError
 from granules.wire.frames import FETCH, SOURCE, Frame
 from granules.wire.orders import Enter
 from granules.wire.plan import Module, Surroundings
-from granules.wire.script import Definitions
 
 MOST_MODULES: Final = 20_000
 _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "granules_transports")
@@ -34,6 +34,14 @@ _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "gr
 def _installed() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return tuple(os.path.join(folder, "") for folder in folders)
+
+
+class Snapshot(NamedTuple):
+    """Pickles of `Surroundings`. The host's variables may hold secrets, so stay on its machine."""
+
+    whole: bytes
+    without_variables: bytes
+    modules: list[str]  # their names
 
 
 class Modules:
@@ -46,32 +54,44 @@ class Modules:
         self._environment, self._lock = Environment(), threading.Lock()
         self._versions = count(1)
         self._entered: object = None  # the mark of what `enter` last sent
+        self._latest: tuple[object, Snapshot] | None = None  # with its mark
+        self._sent: dict[int, Snapshot] = {}  # the last, by rank
         cluster.handlers[FETCH] = self._on_fetch
 
-    def surroundings(self, definitions: Definitions) -> Surroundings:
-        """The host's, as they are now. A node is sent its `part_of` them."""
-        self._entered = None
-        path = [os.path.abspath(entry) for entry in sys.path]
+    def surroundings(self) -> Snapshot:
+        """The host's, as they are now. While nothing changes, it is the same object."""
+        mark = self._mark(), levels()
         with self._lock:
-            changes, modules = self._environment.changes(), self._offer()
-        return Surroundings(path, _directory(), levels(), changes, modules, definitions)
+            # For other machines, the script's folder is listed each time.
+            if self._latest is None or self._latest[0] != mark or self._remote:
+                path = [os.path.abspath(entry) for entry in sys.path]
+                now = Surroundings(
+                    path, _directory(), mark[1], self._environment.changes(), self._offer()
+                )
+                pickles = pickle.dumps(now), pickle.dumps(now._replace(environment={}))
+                self._latest = mark, Snapshot(*pickles, list(now.modules))
+            return self._latest[1]
 
-    def part_of(self, surroundings: Surroundings, rank: int) -> Surroundings:
-        """The host's variables may hold secrets, and paths that mean nothing on another machine."""
+    def part_for(self, surroundings: Snapshot, rank: int) -> bytes:
+        """What to send a node, which from then on counts as having these surroundings."""
         peer = self._cluster.peers.get(rank)
+        self._sent[rank], self._entered = surroundings, None
         beside = peer is not None and is_beside_host(peer.settings)
-        return surroundings if beside else surroundings._replace(environment={})
+        return surroundings.whole if beside else surroundings.without_variables
+
+    def has(self, surroundings: Snapshot, rank: int) -> bool:
+        return self._sent.get(rank) == surroundings
 
     def enter(self, ranks: Iterable[int]) -> None:
         """Has nodes take on the host's surroundings, for calls that belong to no job."""
-        now = self.surroundings(Definitions())
-        mark = self._mark()
-        self._cluster.ask([(rank, Enter(self.part_of(now, rank))) for rank in ranks])
+        now = self.surroundings()
+        mark = self._up(), self._mark()
+        self._cluster.ask([(rank, Enter(self.part_for(now, rank))) for rank in ranks])
         self._entered = mark
 
     def keep_up(self) -> None:
         """Does that again before a call, if they have changed and this thread may wait."""
-        if self._mark() != self._entered and not self._cluster.is_current():
+        if (self._up(), self._mark()) != self._entered and not self._cluster.is_current():
             with suppress(GranulesError):  # the call will meet what has gone wrong
                 self.enter(self._up())
 
@@ -82,7 +102,8 @@ class Modules:
         modules = map(sys.modules.get, list(self._specs))  # this runs for each call, so all in C
         specs = list(map(id, map(getattr, modules, repeat("__spec__"), repeat(None))))
         variables = self._environment.mark()
-        return self._up(), len(sys.modules), specs, sys.path[:], _directory(), variables
+        newest = len(sys.modules), list(islice(reversed(sys.modules), 1))
+        return newest, specs, sys.path[:], _directory(), variables
 
     def _offer(self) -> dict[str, Module]:
         """Nodes on this machine can find most for themselves."""

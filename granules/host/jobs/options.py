@@ -1,7 +1,7 @@
 """Refusing a keyword that a way of submitting does not take, with the one that was meant."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
@@ -11,8 +11,10 @@ from granules.model.graph import Graph
 COUNTS = ("instances", "size", "n", "workers", "processes", "parallelism", "replicas")
 
 
-def check_keywords(given: Iterable[str], submit: Callable[..., Any], gang: bool = False) -> None:
+def check_keywords(given: Collection[str], submit: Callable[..., Any], gang: bool = False) -> None:
     """They must be those of `submit` or of `Graph.add`. A gang's number of members is `size`."""
+    if not given:
+        return
     count = "size" if gang else "instances"
     known = (_keywords(submit) | _keywords(Graph.add) | {count}) - {"gang" if gang else ""}
     for name in given:

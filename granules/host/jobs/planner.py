@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
+from granules.host.jobs.loading import Loading, dump, part_for
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.placement import place, share_out
 from granules.host.jobs.run import Run, Runs
@@ -85,11 +86,11 @@ class Planner:
             for name, spec in stage.datasets.items():
                 self._bind(stage, name, spec or _named(stage, name, named), resources.plugins)
         try:
-            definitions = bundle.definitions()
+            self.definitions = bundle.definitions()
         except Exception as error:
             raise GranulesError(f"a class of this job cannot be pickled: {error}") from error
         self.modules = resources.modules
-        self.surroundings = self.modules.surroundings(definitions)
+        self.surroundings = self.modules.surroundings()
 
     def remember(self, modes: Mapping[tuple[int, str], str]) -> str | None:
         """Takes the directions that a checkpoint has, or says which contradicts the graph's."""
@@ -146,7 +147,8 @@ class Planner:
         plan = JobPlan(
             firsts[0],
             seed,
-            self.surroundings,
+            self.definitions,
+            self.surroundings.modules if self.digests else (),
             stages,
             edges,
             self._cycles(self.edges),
@@ -167,7 +169,10 @@ class Planner:
         folder: Path | None = None,
         drafts: bool = True,
     ) -> None:
-        """Has every node load the job. It does not start it. `folder` is for its checkpoints."""
+        """Has the nodes load the job. `folder` is for its checkpoints.
+
+        It starts the job too, unless something is left to do first: `run.started` tells.
+        """
         cluster = self.runs.cluster
         for number, stage in enumerate(() if run.leases else plan.stages):
             for name, data in stage.datasets.items():
@@ -176,11 +181,19 @@ class Planner:
                     journal = str(folder / file) if folder else None
                     claim = Claim(data.claim, *data.listing.topic, stage.ranks, journal)
                     run.leases.append((number, self.runs.broker.broker().lease(claim)))
+        drafts = drafts and any(stage.replaced for stage in plan.stages)
+        starts = not (plan.checkpointed or drafts or run.leases or self.audience.listeners)
+        if starts and not plan.definitions.pickles:  # which another job's instances may need
+            working = {rank for stage in plan.stages for rank in stage.ranks}
+            ranks = [r for r in ranks if r in working or not self.modules.has(self.surroundings, r)]
+        loading = Loading(run, starts)
+        parts = [(r, self.modules.part_for(self.surroundings, r), *dump(plan, r)) for r in ranks]
         with cluster.lock:
             cluster.check_open()
-            run.attach(_part_for(None, plan), ranks)
+            run.attach(part_for(None, plan), ranks)
+            loading.send(parts)
         try:
-            cluster.ask([(rank, self._order(rank, plan)) for rank in ranks])
+            loading.wait()
             if drafts:
                 run.replace("start")
         except BaseException:
@@ -188,16 +201,14 @@ class Planner:
                 run.detach()
             raise
 
-    def _order(self, rank: int, plan: JobPlan) -> orders.Deploy:
-        surroundings = self.modules.part_of(plan.surroundings, rank)
-        return orders.Deploy(_part_for(rank, plan)._replace(surroundings=surroundings))
-
     def _survey(self, key: tuple[int, str], rank: int) -> Listing:
         if key in self.settled:
             return self.settled[key]
         size = self.stages[key[0]].instances
-        surroundings = self.modules.part_of(self.surroundings, rank)
-        order = orders.Survey(surroundings, self.makers[key], self.modes[key], size, self.digests)
+        surroundings = self.modules.part_for(self.surroundings, rank)
+        order = orders.Survey(
+            surroundings, self.definitions, self.makers[key], self.modes[key], size, self.digests
+        )
         try:
             listing: Listing = self.runs.cluster.ask([(rank, order)])[0]
         except TaskError as error:
@@ -242,7 +253,7 @@ class Planner:
         return self.numbers[edge.source], self.numbers[edge.target]
 
     def _cycles(self, edges: Iterable[Edge]) -> list[frozenset[int]]:
-        return cycles(map(self._ends, edges))
+        return cycles(map(self._ends, edges)) if self.edges else []
 
     def _bind(self, stage: Stage, name: str, spec: DatasetSpec | Items, plugins: Plugins) -> None:
         what, key = f"dataset {name!r} of stage {stage.name!r}", (self.numbers[stage], name)
@@ -275,22 +286,6 @@ class Planner:
 
 def _channels(edge: Edge) -> int:
     return edge.source.instances * (1 if edge.route == "same" else edge.target.instances)
-
-
-def _part_for(rank: int | None, plan: JobPlan) -> JobPlan:
-    """The plan without the tasks and data that belong to other nodes."""
-    stages = []
-    for stage in plan.stages:
-        bound = {
-            name: data._replace(
-                shares={i: share for i, share in data.shares.items() if stage.ranks[i] == rank}
-            )
-            for name, data in stage.datasets.items()
-        }
-        saved = {i: record for i, record in stage.saved.items() if stage.ranks[i] == rank}
-        task = stage.task if rank in stage.ranks else b""
-        stages.append(stage._replace(task=task, datasets=bound, saved=saved))
-    return plan._replace(stages=stages)
 
 
 def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> DatasetSpec:

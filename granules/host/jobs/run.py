@@ -62,6 +62,7 @@ class Run:
         self.job_id = os.urandom(8).hex()
         self.abandoned: list[str] = []
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
+        self.alone = False  # on one node, which starts it and forgets it by itself
         self.submitted, self.started = time(), 0.0
         self.ended: float | None = None
 
@@ -89,7 +90,7 @@ class Run:
     def detach(self) -> None:
         if self.attached:
             self.attached = self.running = False
-            for rank in self.ranks:
+            for rank in self.pending if self.alone else self.ranks:
                 self.cluster.send(rank, (frames.FORGET, self.id))
             self.cluster.timers.forget(self.id)
             self.runs.remove(self)
@@ -99,7 +100,8 @@ class Run:
             return
         self.started, self.running = self.started or time(), True
         self.start_leases()
-        self.tell(frames.START)
+        if not self.alone:
+            self.tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
 
@@ -423,13 +425,15 @@ class Runs:
 
     def add(self, run: Run) -> None:
         self.by_id[run.id] = run
-        self.load += run.load
+        for rank, count in run.load.items():
+            self.load[rank] += count
         self.channels.update({id: (run, kind) for id, kind in _channels(run.plan)})
         self.cluster.keep_watch()
 
     def remove(self, run: Run) -> None:
         del self.by_id[run.id]
-        self.load -= run.load
+        for rank, count in run.load.items():
+            self.load[rank] -= count
         for channel, _ in _channels(run.plan):
             self.channels.pop(channel, None)
 

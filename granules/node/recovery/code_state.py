@@ -210,7 +210,7 @@ class CodeState:
         return found
 
     def _shared(self) -> dict[Slot, Any]:
-        holders = imported_holders(self.task, self.instance.job.plan.surroundings.modules)
+        holders = imported_holders(self.task, self.instance.job.plan.modules)
         if (lender := self.script.lender) is not None:
             holders |= holders_in(lender, list(lender.functions))
         return _read(holders, transient(self.task))

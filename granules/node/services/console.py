@@ -43,7 +43,9 @@ class Console:
 
     def set_levels(self, levels: Mapping[str, int]) -> None:
         for name in {**self.levels, **levels}:
-            logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+            logger, level = logging.getLogger(name), levels.get(name, logging.NOTSET)
+            if logger.level != level:  # setting one walks all the loggers
+                logger.setLevel(level)
         self.levels = levels
 
     def event(self, *fields: Any) -> None:

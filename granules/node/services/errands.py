@@ -17,7 +17,7 @@ from granules.node.services.console import Console
 from granules.node.services.process import end_if_child
 from granules.plugin.transport import Segment
 from granules.wire import frames
-from granules.wire.calls import Initialized, Loader, run_batch
+from granules.wire.bundle import Initialized, Loader, run_batch
 from granules.wire.codec import copy
 from granules.wire.failure import Failure, describe
 from granules.wire.frames import ANSWER, HOST, RESULTS, RETURNED, Frame
