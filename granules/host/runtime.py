@@ -13,27 +13,25 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from granules.host.cluster.clock import Clock
-from granules.host.cluster.interrupts import on_interrupt
-from granules.host.cluster.members import Cluster
-from granules.host.cluster.pump import check_process
-from granules.host.job import Job
-from granules.host.jobs.observers import Audience
+from granules.host.cluster.environment import check_process
 from granules.host.jobs.options import check_keywords
-from granules.host.jobs.planner import Planner
-from granules.host.jobs.run import Run
+from granules.host.launch import MOST_NODES, Launch, Wishes
 from granules.host.mapreduce import Mapper, Result, map_reduce_graph
-from granules.host.resident import Gang
-from granules.host.startup import MOST_NODES, Engine, Wishes
-from granules.host.stream import Stream
 from granules.kernel.schedule import Schedule, seconds
-from granules.model.errors import GranulesError, GraphError, NodeLost
+from granules.model.errors import GranulesError, GraphError
 from granules.model.graph import Graph, Work, check_plain, whole_number
 from granules.model.task import DatasetSpec, Task
 from granules.plugin.launcher import Launcher
 from granules.wire.recipes import Program, Resident
 
+# The rest of the host is imported while the nodes start: see `launch`.
 if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
+    from granules.host.cluster.members import Cluster
+    from granules.host.job import Job
+    from granules.host.resident import Gang
+    from granules.host.startup import Engine
+    from granules.host.stream import Stream
     from granules.model.checkpoint import Checkpoint
 
 T = TypeVar("T")
@@ -86,13 +84,13 @@ class Runtime:
                 target=self._start, args=(wishes, secret), name="granules-start"
             ).start()
         else:
-            self._started = Engine(wishes, secret)
+            self._started = _start_engine(wishes, secret)
             self._starting.set_result(self._started)
         atexit.register(self._at_exit)
 
     def _start(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
         try:
-            self._starting.set_result(Engine(wishes, secret))
+            self._starting.set_result(_start_engine(wishes, secret))
         except BaseException as error:
             self._starting.set_exception(error)
 
@@ -194,6 +192,8 @@ class Runtime:
         loops are cut short. `observer` is one observer, or a list. `trace` records each round.
         """
         engine = self._engine
+        from granules.host.submit import submit
+
         check_keywords(options, Runtime.submit)
         if not isinstance(work, Graph):
             graph = Graph()
@@ -205,50 +205,10 @@ class Runtime:
         seed = None if seed is None else whole_number("seed", seed, 0)
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]
-        audience = Audience([*engine.observers, *(one for one in given if one is not None)])
-        planner = Planner(
-            graph, engine.resources, self._datasets, audience, bool(trace) or audience.traces
+        observers = [one for one in given if one is not None]
+        return submit(
+            engine, graph, self._datasets, observers, bool(trace), seed, limit, metadata, checkpoint
         )
-        launch = partial(self._launch, graph, planner, seed, limit, metadata, checkpoint)
-        return engine.cluster.shield.run(launch)
-
-    def _launch(
-        self,
-        graph: Graph,
-        planner: Planner,
-        seed: int | None,
-        limit: float | None,
-        metadata: Mapping[str, Any] | None,
-        checkpoint: Checkpoint | str | os.PathLike[str] | None,
-    ) -> Job:
-        engine, cluster, audience = self._engine, self._cluster, planner.audience
-        supervisor = None
-        if checkpoint is None:
-            run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
-        else:
-            from granules.host.recovery.fingerprint import Fingerprint
-            from granules.host.recovery.supervisor import Supervisor
-            from granules.model.checkpoint import Checkpoint
-
-            saving = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-            supervisor = Supervisor(planner, saving, Fingerprint(graph, self._datasets), seed)
-            run = supervisor.run
-        graph.freeze()
-        job = Job(run, graph, engine, metadata)
-        on_interrupt(job.cancel)  # nobody will have the job, so nobody else could end it
-        with cluster.lock:
-            audience.start(job)
-            if run.finished:
-                audience.end()
-            if supervisor is not None or not run.started:
-                run.start()
-            if limit is not None and not run.finished:
-                engine.clock.after(limit, lambda: run.stop(loops=True), run)
-            if supervisor is not None:
-                supervisor.start()
-        if supervisor is not None:
-            on_interrupt(supervisor.thread.join)  # which frees the folder for the next try
-        return job
 
     async def asubmit(self, work: Graph | Work, **options: Any) -> Job:
         """As `submit`, without blocking the event loop."""
@@ -302,6 +262,8 @@ class Runtime:
 
         The `options` are those of `submit`, but for a schedule and checkpoints.
         """
+        from granules.host.resident import Gang
+
         if isinstance(model, type):
             raise GraphError(f"pass an object, {model.__name__}(), and not the class")
         check_keywords(options, Runtime.submit, gang=True)
@@ -341,6 +303,8 @@ class Runtime:
 
     def stream(self, topic: str) -> Stream:
         """A topic to publish to."""
+        from granules.host.stream import Stream
+
         return Stream(self._engine.runs, topic)
 
     def executor(
@@ -373,17 +337,17 @@ class Runtime:
         return calibrate(bench, passes)
 
 
-def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:
-    run = planner.new_run(Run)
+def _start_engine(wishes: Wishes, secret: str | os.PathLike[str] | None) -> Engine:
+    launch = Launch(wishes)
     try:
-        planner.deploy(run, *planner.plan(seed))
-    except BaseException as error:
-        with run.cluster.lock:
-            run.release_leases()
-        if tries == 1 or not isinstance(error, NodeLost):  # it may have died while it was idle
-            raise
-        return _deploy(planner, seed, tries - 1)
-    return run
+        launch.warm_up()
+        import granules.host.submit  # noqa: F401 (now, while the nodes are busy starting)
+        from granules.host.startup import Engine
+
+        return Engine(launch, secret)
+    except BaseException:
+        launch.launcher.close()
+        raise
 
 
 def _nodes(nodes: Any) -> int | list[str] | None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from time import monotonic, perf_counter
-from typing import Any, Final, NamedTuple
+from typing import Any
 
 from granules.host.calls.executor import Executors
 from granules.host.cluster.broker import HostBroker, maker
-from granules.host.cluster.clock import Clock
 from granules.host.cluster.cores import usable_cores
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
@@ -19,43 +17,25 @@ from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.host.jobs.planner import Resources
 from granules.host.jobs.run import Runs
+from granules.host.launch import Launch, Wishes, on_this_machine
 from granules.model.errors import Cancelled
-from granules.plugin.launcher import Launcher, Place
-from granules.plugin.registry import Plugins
 from granules.wire.plan import Settings
-
-MOST_NODES: Final = 1024
-
-
-class Wishes(NamedTuple):
-    """The checked options of `Runtime`."""
-
-    nodes: int | Sequence[str] | None
-    threads: int | None
-    transport: str | None
-    launcher: str | Launcher | None
-    plugins: Sequence[object]
-    node_timeout: float
-    clock: Clock
-    streams: Mapping[str, Any] | None
 
 
 class Engine:
-    """Once it is made, its nodes are up."""
+    """Once it is made, its nodes are up. From then on, it is the one to close the launcher."""
 
-    def __init__(self, wishes: Wishes, secret: str | os.PathLike[str] | None) -> None:
-        began, self._closing = perf_counter(), Monitor()
-        self.plugins = Plugins(wishes.plugins)
-        self.observers = self.plugins.observers()
-        transport, self.launcher = self._choose(wishes)
+    def __init__(self, launch: Launch, secret: str | os.PathLike[str] | None) -> None:
+        wishes, self.plugins, self.launcher = launch.wishes, launch.plugins, launch.launcher
+        self._closing, self.observers = Monitor(), self.plugins.observers()
+        transport = self.plugins.load("transport", launch.transport)
         with ExitStack() as on_error:
-            on_error.callback(self.launcher.close)
             self._broker, opened = maker(wishes.streams, self.plugins), None
             if wishes.streams is not None:  # so that a mistake shows before any node starts
                 on_error.callback((opened := self._broker()).close)
                 opened.open()
             places = self.launcher.open(wishes.nodes, secret, wishes.node_timeout)
-            self.places = _on_this_machine(wishes.nodes) if places is None else places
+            self.places = on_this_machine(wishes.nodes) if places is None else places
             self.remote = any(place.remote for place in self.places)
             carrier = partial(transport, **transport.prepare(wishes.node_timeout))
             settings = [self._settings(n, wishes, carrier) for n in range(len(self.places))]
@@ -73,7 +53,7 @@ class Engine:
             self.cluster.start()
             self.cluster.ready()
             on_error.pop_all()
-        self.launch_time = perf_counter() - began
+        self.launch_time = perf_counter() - launch.began
 
     def close(self) -> None:
         """After an interrupt it goes on by itself, and a second call waits for that."""
@@ -110,21 +90,6 @@ class Engine:
                     run.fail(Cancelled(closed))
                     run.finish()
 
-    def _choose(self, wishes: Wishes) -> tuple[Any, Launcher]:
-        launcher, name = wishes.launcher, wishes.transport
-        if launcher is None and isinstance(wishes.nodes, Sequence):
-            launcher = "standalone"
-        elif launcher is None and name in (None, "shm"):
-            launcher = self.plugins.default_launcher()
-        if launcher is None:
-            launcher = self.plugins.load("transport", name or "shm").launcher
-        if not isinstance(launcher, Launcher):
-            launcher = self.plugins.load("launcher", launcher)()
-        assert isinstance(launcher, Launcher)
-        # Shared memory is the default, and between machines that means within each.
-        name = launcher.transport if name in (None, "shm") else name
-        return self.plugins.load("transport", name), launcher
-
     def _settings(self, number: int, wishes: Wishes, carrier: Any) -> Settings:
         place, in_host = self.places[number], self.launcher.in_host
         return Settings(
@@ -142,9 +107,3 @@ class Engine:
             remote=place.remote,
             broker=self._broker,
         )
-
-
-def _on_this_machine(nodes: int | Sequence[str] | None) -> list[Place]:
-    usable = usable_cores()
-    count = usable if nodes is None else nodes if isinstance(nodes, int) else len(nodes)
-    return [Place("localhost", max(1, usable // count), count <= usable)] * count

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import inf
 from threading import Thread
-from time import monotonic, process_time
+from time import monotonic
 from typing import Any
 
 from granules.kernel.ending import expects_more, traffic
@@ -17,7 +16,6 @@ from granules.node.edges.wiring import Wiring
 from granules.node.gang.members import Gang
 from granules.node.instance import Instance, Scope
 from granules.node.links import Links
-from granules.node.recovery.pause import Checkpointer
 from granules.node.rounds import Runner
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
@@ -63,9 +61,11 @@ class NodeJob(Scope):
         for stages, cycle in zip(plan.cycles, wiring.cycles, strict=True):
             for member in (member for stage in stages for member in self.stages[stage].values()):
                 cycle.join(member.life, member.ctx.ballot)
-        self.checkpointer = (
-            Checkpointer(self, self.instances, wiring) if plan.checkpointed else None
-        )
+        self.checkpointer: Any = None
+        if plan.checkpointed:  # it is a tenth of a node's imports
+            from granules.node.recovery.pause import Checkpointer
+
+            self.checkpointer = Checkpointer(self, self.instances, wiring)
 
     def members(self, stage: int) -> Mapping[int, Instance]:
         return self.stages[stage]

@@ -15,7 +15,6 @@ from granules.node.pool import Pool
 from granules.node.rounds import Runner
 from granules.wire.plan import EdgePlan
 
-
 BRIEF: Final = 0.005
 """Seconds for which a reading of `/proc` serves. New ones would be much of a tiny job's time."""
 

@@ -95,9 +95,15 @@ class Launcher(ABC):
         """Takes the runtime's options, and gives each node's place, or None for this machine."""
         return None
 
+    def warm_up(self, order: NodeOrder) -> None:  # noqa: B027 (most have no use for it)
+        """Hears of an order that is likely to come, before `open`. It has no `settings` yet.
+
+        A launcher may start a process now, which imports `entry` while the host gets ready.
+        """
+
     @abstractmethod
     def launch(self, order: NodeOrder) -> NodeHandle:
         """Has `order.serve()` called at its place, for a new node or a replacement, at once."""
 
     def close(self) -> None:  # noqa: B027 (most hold nothing)
-        """Frees what `open` took, even if that failed. Each node has been told to end."""
+        """Frees what `warm_up` and `open` took, even if they failed. Nodes were told to end."""

@@ -1,10 +1,14 @@
 """The host's side of time: waiting for a job, and deadlines. Tests replace it with their own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from granules.host.cluster.interrupts import Monitor
-from granules.host.cluster.members import Cluster
+if TYPE_CHECKING:
+    from granules.host.cluster.interrupts import Monitor
+    from granules.host.cluster.members import Cluster
 
 
 class Clock:

@@ -7,10 +7,8 @@ from pathlib import Path
 
 
 def usable_cores() -> int:
-    """psutil's count, which sees the whole machine, capped by affinity and by cgroup quotas."""
-    import psutil
-
-    limits = [psutil.cpu_count() or 1, *quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    """The machine's count, capped by affinity and by cgroup quotas."""
+    limits = [os.cpu_count() or 1, *quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     return max(1, math.ceil(min(limits)))

@@ -1,11 +1,18 @@
-"""The environment variables that nodes get: caps on native thread pools, and the host's changes."""
+"""The host's process, and what nodes get of it: its path, and its environment variables."""
+
+from __future__ import annotations
 
 import os
-import socket
-from typing import Final
+import sys
+from typing import TYPE_CHECKING, Final
 
-from granules.wire.plan import Settings
+from granules.model.errors import GranulesError
+from granules.plugin.launcher import NodeOrder
 
+if TYPE_CHECKING:
+    from granules.wire.plan import Settings
+
+NODE_MAIN: Final = "granules.node.main:serve"
 _CAPS: Final = (
     "BLIS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -19,14 +26,22 @@ _CAPS: Final = (
 )
 
 
-def thread_caps(settings: Settings) -> dict[str, str]:
-    """A node's share of cores, for each library that would otherwise take the whole machine."""
-    return dict.fromkeys(_CAPS, str(settings.cores))
+def node_order(number: int, cores: int, settings: bytes) -> NodeOrder:
+    """Each library that would otherwise take the whole machine gets the node's share of cores."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return NodeOrder(number, path, dict.fromkeys(_CAPS, str(cores)), settings, NODE_MAIN)
 
 
 def is_beside_host(settings: Settings) -> bool:
     """Whether a node is on the host's machine. No other is told the host's variables."""
-    return not settings.remote and settings.machine in ("localhost", socket.gethostname())
+    return not settings.remote and settings.machine in ("localhost", os.uname().nodename)
+
+
+def check_process(pid: int) -> None:
+    if os.getpid() != pid:
+        raise GranulesError(
+            "this Runtime belongs to the process that forked this one: make a Runtime here"
+        )
 
 
 class Environment:

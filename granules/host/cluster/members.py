@@ -6,9 +6,7 @@ The methods are called with the cluster's lock held, but for those that wait.
 from __future__ import annotations
 
 import logging
-import os
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -17,10 +15,10 @@ from time import monotonic
 from typing import Any, Final
 
 from granules.host.cluster.answers import Answer, own, settle
-from granules.host.cluster.environment import thread_caps
+from granules.host.cluster.environment import node_order
 from granules.host.cluster.pump import Pump
 from granules.model.errors import GranulesError, NodeLost
-from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder
+from granules.plugin.launcher import Launcher, NodeHandle
 from granules.wire import frames
 from granules.wire.code import Pickler
 from granules.wire.codec import attach, by_value, encode
@@ -29,7 +27,6 @@ from granules.wire.frames import HOST, Frame, pack, unpack
 from granules.wire.plan import Settings
 
 BEAT: Final = 1.0
-NODE_MAIN: Final = "granules.node.main:serve"
 START_TIMEOUT: Final = 120.0
 DYING: Final = 0.2
 """Seconds for which a node's links may be closed before it can be asked how it ended."""
@@ -225,9 +222,8 @@ class Cluster(Pump):
         settings = self.settings[number]._replace(rank=rank)
         if not settings.remote:
             settings = settings._replace(host=self.transport.address)
-        path = [os.path.abspath(entry) for entry in sys.path]
         try:
-            order = NodeOrder(number, path, thread_caps(settings), _dumps(settings), NODE_MAIN)
+            order = node_order(number, settings.cores, _dumps(settings))
             handle = self.launcher.launch(order)
         except Exception as error:
             with self.lock:

@@ -21,6 +21,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
+from granules.host.cluster.environment import check_process
 from granules.host.cluster.interrupts import Monitor, Shield, is_interruptible
 from granules.kernel.timers import Timers
 from granules.model.errors import GranulesError
@@ -167,10 +168,3 @@ class Pump(ABC):
             except BaseException:
                 logging.getLogger("concurrent.futures").exception("a future's callback failed")
             del callback
-
-
-def check_process(pid: int) -> None:
-    if os.getpid() != pid:
-        raise GranulesError(
-            "this Runtime belongs to the process that forked this one: make a Runtime here"
-        )

@@ -16,11 +16,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 
 from granules.plugin import Launcher, NodeHandle, NodeOrder
 
 _BOOT = """\
-import fcntl, os, pickle, signal, sys
+import fcntl, gc, os, pickle, signal, sys
 line = int(sys.argv[1])
 os.set_inheritable(line, False)
 fcntl.fcntl(line, fcntl.F_SETOWN, -os.getpid())
@@ -28,8 +29,16 @@ signal.signal(signal.SIGIO, signal.SIG_DFL)
 if hasattr(fcntl, "F_SETSIG"):
     fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGKILL)
 fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC)
-sys.path[:], order = pickle.load(sys.stdin.buffer)
-pickle.loads(order).serve()
+gc.disable()  # imports make little garbage, and what they load need not be walked again
+try:
+    sys.path[:], entry = pickle.load(sys.stdin.buffer)
+    __import__(entry.partition(":")[0])
+    gc.freeze()
+    gc.enable()
+    order = pickle.load(sys.stdin.buffer)
+except EOFError:
+    sys.exit()
+order.serve()
 """
 
 _lifelines: set[int] = set()
@@ -48,14 +57,39 @@ os.register_at_fork(
 
 
 class ProcessLauncher(Launcher):
+    @cached_property
+    def _warm(self) -> dict[int, "_Process"]:
+        return {}
+
+    def warm_up(self, order: NodeOrder) -> None:
+        with suppress(OSError):  # `launch` will meet it again, and report it
+            process = _Process(order)
+            if self._warm.setdefault(order.number, process) is not process:  # another runtime's
+                process.end(0)
+
     def launch(self, order: NodeOrder) -> NodeHandle:
-        return _Process(order)
+        process = self._warm.pop(order.number, None)
+        if process is not None and process.start != _start_of(order):
+            process.end(0)
+            process = None
+        process = process or _Process(order)
+        process.tell(order, last=True)
+        return process
+
+    def close(self) -> None:
+        while self._warm:
+            self._warm.popitem()[1].end(0)
+
+
+def _start_of(order: NodeOrder) -> object:
+    return order.path, order.entry, order.variables(os.environ)
 
 
 class _Process(NodeHandle):
     pid: int
 
     def __init__(self, order: NodeOrder) -> None:
+        self.start = _start_of(order)
         with _launching:
             reader, self._lifeline = os.pipe()
             _lifelines.add(self._lifeline)
@@ -74,9 +108,16 @@ class _Process(NodeHandle):
             finally:
                 os.close(reader)
             self.pid = self._process.pid
-            assert self._process.stdin is not None
-            with suppress(BrokenPipeError), self._process.stdin as pipe:  # `ended` will tell
-                pickle.dump((order.path, pickle.dumps(order)), pipe)
+        self.tell((order.path, order.entry))
+
+    def tell(self, value: object, last: bool = False) -> None:
+        pipe = self._process.stdin
+        assert pipe is not None
+        with suppress(BrokenPipeError):  # `ended` will tell
+            pipe.write(pickle.dumps(value))
+            pipe.flush()
+        if last:
+            self._close_input()
 
     def ended(self) -> str | None:
         if self._process.returncode is None and (status := self._process.poll()) is not None:
@@ -98,6 +139,7 @@ class _Process(NodeHandle):
                 self._process.wait()
             else:
                 time.sleep(0.001)
+        self._close_input()
         self._let_go()
 
     def cpu_time(self) -> float | None:
@@ -107,6 +149,11 @@ class _Process(NodeHandle):
             return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
         except psutil.Error:
             return 0.0
+
+    def _close_input(self) -> None:
+        if self._process.stdin is not None:
+            with suppress(BrokenPipeError):
+                self._process.stdin.close()
 
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
