@@ -1,7 +1,7 @@
 """The code of a job or of a call: the host pickles it as it is then, and a node loads copies.
 
 For the executor, a function and each argument are packed apart, so what repeats is packed once. A
-packed value is a plain value itself, or a pair of its encoding and the blocks with its buffers.
+packed value is an encoded one, with blocks attached in place of any buffers.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any, Final
 from granules.model.task import Task
 from granules.wire.arrays import Region, locate, written_map
 from granules.wire.code import Collector, Describer, Pickler, Witness, token_of
-from granules.wire.codec import PLAIN, Encoded, decode, encode
+from granules.wire.codec import ATTACHED, PLAIN, Encoded, attach, decode, encode, is_tagged
 from granules.wire.script import Definitions, Script, running
 from granules.wire.state import class_body, holds_nothing, is_constant, is_library, is_stateless
 
@@ -148,7 +148,7 @@ class Packer:
             if not met.classes <= self.classes:
                 self._define(self.classes | met.classes)
         self.size = size
-        return (encoded, [*map(self.keep, buffers)]) if type(encoded) is tuple else encoded
+        return attach(encoded, [*map(self.keep, buffers)]) if buffers else encoded
 
     def _is_plain(self, array: Any) -> bool:
         """Whether it is an array of numbers in the host's own memory, which needs no pickle."""
@@ -181,7 +181,7 @@ class Packer:
                 key = os.urandom(12)
                 _stateless[frozenset(classes)] = Witness(met), key, pickles
         encoded, _, buffers = encode((key, pickles))
-        self.classes, self.definitions = classes, (encoded, [*map(self.keep, buffers)])
+        self.classes, self.definitions = classes, attach(encoded, [*map(self.keep, buffers)])
 
 
 def is_reusable(function: Any) -> bool:
@@ -244,7 +244,9 @@ class Loader:
         self.lent: list[Any] = []
 
     def unpack(self, value: Any) -> Any:
-        return decode(value[0], map(self.open, value[1])) if type(value) is tuple else value
+        if is_tagged(value, ATTACHED):
+            return decode(value[1], map(self.open, value[2]))
+        return decode(value)
 
     def begin(self) -> Script:
         """Makes a new copy of the script the current one of this worker."""

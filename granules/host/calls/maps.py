@@ -121,7 +121,7 @@ class Map:
             while done < self.count:
                 values, error = self._await(cluster, done, deadline)
                 done += len(values)
-                yield from map(unpack_value, values) if tuple in map(type, values) else values
+                yield from map(unpack_value, values) if list in map(type, values) else values
                 if error is not None:
                     raise error if isinstance(error, BaseException) else original(revive(error))
             if self.refusal is not None:
@@ -160,14 +160,19 @@ class Map:
                 last[column] = value, self._pack(value)
             return last[column][1]
 
+        group: list[Any] = []
         for row in rows:
             try:
                 packed = tuple(map(pack, row, range(len(row)))) if self.spread else pack(row)
             except GranulesError as error:
                 self.refusal = error
-                return
+                break
             self.count += 1
-            yield (packed,)
+            group.append(packed)
+            if last is None or len(group) * self.largest >= LARGE:  # the next may be long in coming
+                yield group
+                group = []
+        yield group
 
     def _pack(self, value: Any) -> Any:
         if type(value) not in PLAIN or (size := value.__sizeof__()) >= LARGE:
