@@ -67,6 +67,21 @@ class Tally:
             self.counted, self._pile = count(self.counted, self._pile), bytearray()
         return self.counted
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Its form in a checkpoint, which knows a word count by that of an empty tally."""
+        words, numbers = self.count()
+        counts: Counter[bytes] = Counter()
+        dict.update(counts, zip(words.split(b" "), numbers, strict=False))
+        return {"_counts": counts, "_seen": 0, "_piled": 0, "_pile": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        counts = Counter(state["_counts"])
+        # Format 1 has short words in arrays too: in the top bytes of a number, above their length.
+        for code, number in Counter(c for codes in state["_pile"] for c in codes.tolist()).items():
+            counts[code.to_bytes(8, "little")[8 - (code & 7) :]] += number
+        self.counted = Counts(b" ".join([*counts, b""]), array("q", counts.values()))
+        self._pile = bytearray()
+
 
 def load_arrow() -> None:
     """From now on this process counts with pyarrow, if that is installed."""

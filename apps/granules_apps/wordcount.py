@@ -75,6 +75,8 @@ def wordcount(
             for report in job if checkpoint is None else job.result():
                 if isinstance(report, Counts):
                     report.add_to(counts)
+                elif isinstance(report, dict):  # from a checkpoint of format 1
+                    counts.update(report)
                 elif progress:
                     words += report
                     progress(words)

@@ -1,12 +1,16 @@
+import pickle
 import sys
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from granules.host.recovery.describe import describe_as_format_1
 from granules_apps import tally
+from granules_apps.tally import Tally
 
 LETTERS = "aab\0\x08\x0e\x1b!é«…あ\ud800😀  \t\n\r\v\f\x1c\x1f\x85\u2003\u3000"
 WITHOUT_ARROW = {"load_arrow": lambda: None, "sys": mock.Mock(modules={})}
@@ -33,3 +37,19 @@ def test_pyarrow_splits_at_each_character_that_split_does_and_at_no_other():
     assert "pyarrow.compute" in sys.modules
     text = "".join(f"a{chr(code)}" for code in range(0x10100))
     assert counted([text]) == Counter(text.split())
+
+
+def test_a_tally_is_stored_as_checkpoints_of_format_1_have_it():
+    stored = "Tally[[Tally], {'_counts': {}, '_pile': [], '_piled': 0, '_seen': 0}, [], []]"
+    assert describe_as_format_1(Tally()) == stored
+    piled = int.from_bytes(b"\x02\0\0\0\0\0to", "little")
+    state = {
+        "_counts": Counter({b"to": 1, "é".encode(): 2}),
+        "_pile": [np.array([piled] * 3, "u8")],
+    }
+    tally = Tally.__new__(Tally)
+    tally.__setstate__(state)
+    tally.add("to be")
+    counts = Counter()
+    pickle.loads(pickle.dumps(tally)).count().add_to(counts)
+    assert counts == {"to": 5, "é": 2, "be": 1}
