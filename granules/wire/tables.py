@@ -73,7 +73,7 @@ class Keys:
         table, order = _without_views(self.table), numpy.argsort(indices, kind="stable")
         for index, rows in enumerate(numpy.split(order, counts.cumsum()[:-1])):
             if len(rows):
-                yield index, table.take(rows)
+                yield index, _take(table, rows, self.table.schema)
 
     def _distinct_tuples(self) -> tuple[list[Any], Any]:
         import numpy
@@ -105,6 +105,17 @@ def _without_views(table: Any) -> Any:
         if (kind := _unviewed(field.type)) is not None:
             table = table.set_column(at, field.with_type(kind), table[at].cast(kind))
     return table
+
+
+def _take(table: Any, rows: Any, schema: Any) -> Any:
+    """The rows, with their types as in `schema`."""
+    try:
+        part = table.take(rows)
+    except NotImplementedError as error:
+        raise GraphError(
+            f"emit_table: Arrow cannot split a column, so cast it to a plainer type: {error}"
+        ) from None
+    return part if part.schema == schema else part.cast(schema)
 
 
 def _distinct(column: Any) -> tuple[list[Any], Any]:

@@ -1,5 +1,9 @@
 """Sending many values, or a table, in one call."""
 
+import re
+import signal
+import sys
+import time
 from collections import Counter
 from datetime import date
 from operator import add, itemgetter
@@ -11,6 +15,7 @@ import pytest
 from granules import Graph, GraphError, TaskError, dataset
 
 KEYS = ["a", "é", 3, -1, 2**70, ("a", 1), 2.5, b"x", np.int64(9), date(2020, 1, 2), "k" * 999]
+NESTED = pa.array([["a"]] * 9, pa.list_(pa.string_view()))
 
 
 def hear(ctx):
@@ -86,11 +91,13 @@ def test_keys_stay_with_their_values_when_few_are_taken_at_a_time(rt, pair):
         (lambda ctx: ctx.emit_table(pa.table({"k": [float("nan")]}), by="k"), "NaN"),
         (lambda ctx: ctx.emit_table(pa.table({"k": [[1]]}), by="k"), "cannot hold keys"),
         (lambda ctx: ctx.emit_table(7, by="k"), "this int cannot"),
+        (lambda ctx: ctx.emit_table({"k": range(9), "v": NESTED}, by="k"), "cannot split"),
     ],
 )
 def test_a_wrong_call_says_what_is_wrong(rt, pair, call, message):
-    with pytest.raises(TaskError, match=message):
+    with pytest.raises(TaskError) as raised:
         rt.submit(pair(call, hear, 1, 2, route="key")).result()
+    assert re.search(message, str(raised.value))  # `match` would find it in the traceback's source
 
 
 def columns():
@@ -185,3 +192,53 @@ def test_a_batched_mapper_takes_whole_batches(rt, shape):
 
     numbers = [n % 12_000 for n in range(30_000)]
     assert rt.map_reduce(mapper, add, numbers, maps=2, batched=True) == Counter(numbers)
+
+
+def test_a_table_keeps_its_types_when_it_is_split(rt, pair):
+    table = pa.table(columns())
+
+    def target(ctx):
+        for part in ctx.receive():
+            ctx.report(part.schema)
+
+    job = rt.submit(pair(lambda ctx: ctx.emit_table(table, by="row"), target, 1, 3, route="key"))
+    assert job.result() == [table.schema] * 3
+
+
+def test_a_signals_handler_that_uses_the_runtime_loses_no_publish(rt):
+    def listen(ctx):
+        for value in ctx.read("in"):
+            ctx.report(value)
+
+    def interrupt(frame, event, arg):
+        """Python may run a handler after any call into C."""
+        if event == "c_return" and frame.f_code.co_name == "offer":
+            signal.raise_signal(signal.SIGUSR1)
+
+    job = rt.submit(listen, datasets={"in": dataset("stream", "signalled")})
+    handled = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: handled.append(job.wake()))
+    with rt.stream("signalled") as stream:
+        sys.setprofile(interrupt)
+        try:
+            for n in range(20):
+                stream.publish(n)
+        finally:
+            sys.setprofile(None)
+            signal.signal(signal.SIGUSR1, before)
+    assert handled
+    assert job.result() == list(range(20))
+
+
+def test_idle_receivers_take_turns_at_large_values(rt, pair):
+    def source(ctx):
+        for _ in range(6):
+            ctx.emit(bytes(99_000))
+            while any(one.returned < one.emitted for one in ctx.exits()[-1].outlets):
+                time.sleep(0.001)
+
+    def target(ctx):
+        for _ in ctx.receive():
+            ctx.report(ctx.index)
+
+    assert Counter(rt.submit(pair(source, target, 1, 2)).result(30)) == {0: 3, 1: 3}

@@ -42,8 +42,10 @@ class _Offers:
         self.ends, self.size = ends, size  # with that of the offers before these
         self.rooms: dict[str, tuple[int, int]] = {}  # by topic, as the broker gave them
         self.entries: list[Any] = []  # a topic, a key and a packed value, and so on
+        self.sent = False
 
     def __call__(self) -> None:
+        self.sent = True
         entries, self.entries, self.rooms = self.entries, [], {}
         with self.ends.gathering():
             self.ends.broker().send(zip(entries[::3], entries[1::3], entries[2::3], strict=True))
@@ -95,7 +97,8 @@ class HostBroker(Ends):
                 self.cluster.soon(offers)
             if (room := offers.rooms.get(topic)) is None:
                 room = offers.rooms[topic] = self.broker().room(topic)
-            if packed[2] or offers.size >= room[key is None]:
+            # A signal's handler that uses the Runtime sends them, so no call follows this line.
+            if offers.sent or packed[2] or offers.size >= room[key is None]:
                 return False
             offers.size += packed[1]
             offers.entries += topic, key, packed
