@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic, perf_counter
 from typing import Any
 
-from granules.host.calls.executor import Executors
+from granules.host.calls.executors import Executors
 from granules.host.cluster.broker import HostBroker, maker
 from granules.host.cluster.cores import usable_cores
 from granules.host.cluster.interrupts import Monitor

@@ -8,25 +8,24 @@ The batches of a `map` wait in the same queue, and are called back in the same w
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, Final, ParamSpec, TypeVar
+from typing import Any, Final, NamedTuple, ParamSpec, TypeVar
 
 from granules.host.calls.blocks import Blocks, Lease, dumps
+from granules.host.calls.lanes import Call, Lane
 from granules.host.calls.maps import BATCH_SECONDS, Batch, Map
-from granules.host.cluster.answers import Answer, original, own, settle
+from granules.host.cluster.answers import original, settle
 from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.model.errors import GranulesError
 from granules.wire.bundle import Packer
-from granules.wire.codec import attach
-from granules.wire.frames import RECALL, RESULTS, RUN, Frame
+from granules.wire.frames import RECALL, RUN
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,110 +37,27 @@ PATIENCE: Final = 1.0
 """Seconds that a cancel waits to hear whether a call has started. Then it counts as running."""
 
 
-class _Call(Answer[Any]):
-    def __init__(self, cluster: Cluster, call_back: Callable[[_Call], None]) -> None:
-        super().__init__(cluster)
-        self.call_back = call_back
-        self.load: Any = None  # its pickle, its blocks, and what keeps its classes and arrays alive
-        self.lane: _Lane | None = None  # while it is out
-        self.claimed = self.unwanted = self.queued = False
+class Parts(NamedTuple):
+    """What a runtime's executors have in common."""
 
-    def cancel(self) -> bool:
-        while not self.claimed and not self.done():
-            self.call_back(self)
-            self.cancel_here()
-        return self.cancelled()
-
-    def cancel_here(self) -> None:
-        with self.lock:
-            if self.lane is not None:
-                return
-            self.unwanted = not self.claimed  # so it is not sent, though its state is yet to change
-        super().cancel()
-
-    def send(self, lane: _Lane) -> bool:
-        """Says whether it is still wanted."""
-        with self.lock:
-            if not self.unwanted:
-                self.lane = lane
-            return not self.unwanted
-
-    def claim(self) -> bool:
-        """Makes it too late to cancel, unless it has been."""
-        if self.claimed:
-            return not self.cancelled()
-        with self.lock:
-            self.claimed = True
-            return self.set_running_or_notify_cancel()
-
-
-class _Lane:
-    """What is out on one node. The first calls have its `slots`, and the others are ahead."""
-
-    def __init__(self, rank: int, slots: int) -> None:
-        self.rank = rank
-        self.slots = self.depth = slots
-        self.out: dict[int, _Call | Batch] = {}
-        self.ahead: dict[int, _Call | Batch] = {}
-        self.moved = monotonic()
-
-    def started(self, ticket: int) -> None:
-        if isinstance(call := self.ahead.pop(ticket), _Call):
-            call.claim()
-
-
-class Executors:
-    """Makes a runtime's executors, and knows those that have calls to finish."""
-
-    def __init__(self, cluster: Cluster, shares: Shares, modules: Modules) -> None:
-        self.cluster, self.shares, self.modules = cluster, shares, modules
-        self.blocks = Blocks(cluster)
-        self.busy: dict[NodeExecutor, int] = {}  # with its calls and batches that are not settled
-        self.batches: dict[int, tuple[NodeExecutor, Batch]] = {}  # those that are out, by ticket
-        cluster.handlers[RESULTS] = self._on_results
-
-    def make(self, initializer: Callable[..., object] | None, initargs: Sequence[Any]) -> Executor:
-        return NodeExecutor(self, initializer, initargs)
-
-    def _on_results(self, rank: int, frame: Frame, buffers: Sequence[Any]) -> None:
-        _, ticket, values, spare, end = frame
-        executor, batch = self.batches[ticket]
-        if buffers:
-            values[-1] = attach(values[-1], own(buffers))
-        batch.give(values, end and end[1])
-        if end is not None:
-            batch.map.took(batch.answered, end[0])
-            self.cluster.answer(ticket, end[0], None)
-        elif spare:
-            executor.take_back(batch, spare)
-
-    def wait(self) -> None:
-        """Returns when no call is left, nor a callback that could submit one."""
-        while True:
-            with self.cluster.lock:
-                self.cluster.lock.wait_for(lambda: not self.busy)
-            self.cluster.join_callbacks()
-            if not self.busy:
-                return
-
-    def warn_of_unfinished(self) -> None:
-        with self.cluster.lock:
-            count = sum(executor.unanswered() for executor in self.busy)
-        if count:
-            message = "the Runtime was closed before %d of its executors' calls had finished"
-            logging.getLogger("granules").warning(message, count)
+    cluster: Cluster
+    shares: Shares
+    modules: Modules
+    blocks: Blocks
+    busy: dict[NodeExecutor, int]  # with its calls and batches that are not settled
+    batches: dict[int, tuple[NodeExecutor, Batch]]  # those that are out, by ticket
 
 
 class NodeExecutor(Executor):
     def __init__(
         self,
-        executors: Executors,
+        parts: Parts,
         initializer: Callable[..., object] | None,
         initargs: Sequence[Any],
     ) -> None:
-        self._executors, self._cluster, self._busy = executors, executors.cluster, executors.busy
-        self._queue: deque[_Call | Batch] = deque()
-        self._lanes: dict[int, _Lane] = {}
+        self._parts, self._cluster, self._busy = parts, parts.cluster, parts.busy
+        self._queue: deque[Call | Batch] = deque()
+        self._lanes: dict[int, Lane] = {}
         self._shut = self._cancelling = self._recalling = False
         self._recalls = 0  # that a cancel waits for
         self._modules: dict[int, str] | None = None if initializer is None else {}
@@ -149,13 +65,13 @@ class NodeExecutor(Executor):
         if initializer is not None:
             packer = self._initial = self._packer()
             packed = packer.pack((initializer, initargs))
-            self._setup = executors.blocks.keep_apart((packer.definitions, packed))
+            self._setup = parts.blocks.keep_apart((packer.definitions, packed))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         cluster = self._cluster
         cluster.check()
         self._check_open()
-        call = _Call(cluster, self._call_back)
+        call = Call(cluster, self._call_back)
         packer = self._packer()
         packer.stateless = False  # a lone call has no use for knowing
         try:
@@ -209,7 +125,7 @@ class NodeExecutor(Executor):
         out = (call for lane in self._lanes.values() for call in lane.out.values())
         return sum(
             not one.unwanted
-            if isinstance(one, _Call)
+            if isinstance(one, Call)
             else (len(one.rows) - one.answered) * (not one.map.unwanted)
             for one in (*self._queue, *out)
         )
@@ -222,11 +138,11 @@ class NodeExecutor(Executor):
         self._dispatch()
 
     def _packer(self) -> Packer:
-        executors = self._executors
-        executors.modules.keep_up()
-        return Packer(executors.shares.regions, executors.blocks.keep, self._modules)
+        parts = self._parts
+        parts.modules.keep_up()
+        return Packer(parts.shares.regions, parts.blocks.keep, self._modules)
 
-    def _enqueue(self, work: _Call | Batch) -> None:
+    def _enqueue(self, work: Call | Batch) -> None:
         with self._cluster.lock:
             self._check_open()
             if isinstance(work, Batch) and work.queued:
@@ -261,17 +177,17 @@ class NodeExecutor(Executor):
             raise RuntimeError("cannot submit to an executor that has been shut down")
 
     def _cancel_all(self) -> None:
-        def begin() -> list[_Call]:
+        def begin() -> list[Call]:
             self._cancelling = True
             ahead = [call for lane in self._lanes.values() for call in lane.ahead.values()]
             self._recall_batches()
-            return [call for call in (*ahead, *self._queue) if isinstance(call, _Call)]
+            return [call for call in (*ahead, *self._queue) if isinstance(call, Call)]
 
         for call in self._cluster.do(begin):
             call.cancel()
         self._cluster.do(self._dispatch)
 
-    def _call_back(self, call: _Call) -> None:
+    def _call_back(self, call: Call) -> None:
         """Brings a call that is ahead back to the host, or finds that it has started."""
         cluster = self._cluster
 
@@ -319,12 +235,12 @@ class NodeExecutor(Executor):
                 self._send(lane, next(cluster.tickets), head, *head.load[:2])
         cluster.waiters.discard(self._dispatch)
 
-    def _is_unwanted(self, work: _Call | Batch) -> bool:
+    def _is_unwanted(self, work: Call | Batch) -> bool:
         if isinstance(work, Batch):
             return work.map.unwanted or self._cancelling
         return work.unwanted or (self._cancelling and not work.claimed)
 
-    def _refuse(self, work: _Call | Batch, error: GranulesError | None) -> None:
+    def _refuse(self, work: Call | Batch, error: GranulesError | None) -> None:
         """Ends what will not be sent. With no error, it is cancelled."""
         if isinstance(work, Batch):
             work.queued = False
@@ -335,7 +251,7 @@ class NodeExecutor(Executor):
         else:
             self._cluster.later(partial(self._settle, work, None, error))
 
-    def _send_batch(self, lane: _Lane, head: Batch) -> None:
+    def _send_batch(self, lane: Lane, head: Batch) -> None:
         """Sends the first calls of the batch at the head of the queue."""
         batch = head.split(head.map.next_size())
         head.queued = False  # first, as `Map.feed` adds rows without the lock
@@ -348,11 +264,11 @@ class NodeExecutor(Executor):
             self._count_off()
             return
         ticket = next(self._cluster.tickets)
-        self._executors.batches[ticket] = self, batch
+        self._parts.batches[ticket] = self, batch
         self._send(lane, ticket, batch, *batch.map.dumps(batch))
 
     def _send(
-        self, lane: _Lane, ticket: int, work: _Call | Batch, data: bytes, blocks: list[Lease]
+        self, lane: Lane, ticket: int, work: Call | Batch, data: bytes, blocks: list[Lease]
     ) -> None:
         cluster = self._cluster
         if not lane.out:
@@ -361,26 +277,26 @@ class NodeExecutor(Executor):
         lane.out[ticket] = lane.ahead[ticket] = work
         if len(lane.out) <= lane.slots:
             lane.started(ticket)
-        self._executors.blocks.send(lane.rank, blocks)
+        self._parts.blocks.send(lane.rank, blocks)
         size = len(work.rows) if isinstance(work, Batch) else None
         cluster.send(lane.rank, (RUN, ticket, data, size))
 
-    def _freest(self) -> _Lane | None:
+    def _freest(self) -> Lane | None:
         best, least = None, MOST_AHEAD + 2.0
         for rank, peer in self._cluster.peers.items():
             if peer.address and not peer.dying:
                 if (lane := self._lanes.get(rank)) is None:
-                    lane = self._lanes[rank] = _Lane(rank, peer.settings.threads)
+                    lane = self._lanes[rank] = Lane(rank, peer.settings.threads)
                 if len(lane.out) < lane.depth and (load := len(lane.out) / lane.slots) < least:
                     best, least = lane, load
         return best
 
-    def _answered(self, lane: _Lane, ticket: int, result: Any, error: Any) -> None:
+    def _answered(self, lane: Lane, ticket: int, result: Any, error: Any) -> None:
         call, now = lane.out.pop(ticket), monotonic()
         lane.ahead.pop(ticket, None)
-        self._executors.batches.pop(ticket, None)
+        self._parts.batches.pop(ticket, None)
         if result is NotImplemented:  # called back
-            if isinstance(call, _Call):
+            if isinstance(call, Call):
                 call.lane = None
             self._queue.appendleft(call)
             lane.depth = lane.slots
@@ -419,11 +335,11 @@ class NodeExecutor(Executor):
             if lane.ahead:
                 self._cluster.send(rank, (RECALL, list(lane.ahead), None))
 
-    def _drop(self, call: _Call) -> None:
+    def _drop(self, call: Call) -> None:
         call.cancel_here()
         self._settle(call, None, GranulesError("the call was cancelled"))
 
-    def _settle(self, call: _Call, result: Any, error: Any) -> None:
+    def _settle(self, call: Call, result: Any, error: Any) -> None:
         if call.claim():
             settle(call, result, error, original)
         call.load = None
