@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
+from threading import current_thread
 from typing import Any
 
 from granules.kernel.credit import Inlet, Sender
@@ -226,6 +227,14 @@ class Instance(ABC):
         self.waits_for = None
         self.meter.blocked += self.links.clock() - self.waits_since
         self.check_live()
+
+    def give_way(self) -> None:
+        """Lets queued rounds have a turn, unless one could then wait for good on a lock of its."""
+        pool, worker = self.links.pool, self.worker
+        if not pool.capped and worker.item is self and worker.thread is current_thread():
+            began = self.links.clock()
+            pool.give_way(worker)
+            self.meter.blocked += self.links.clock() - began
 
     def changed_outside(self) -> None:
         """Follows a change that a thread made which is not the pool's, or may not be."""

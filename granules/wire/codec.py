@@ -7,6 +7,7 @@ as buffers that still alias the sender's value: the caller must have the transpo
 it returns.
 """
 
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -125,9 +126,23 @@ def is_short_constant(value: Any) -> bool:
 
 
 def _weigh_dict(record: dict[Any, Any]) -> int:
-    if len(record) * _ITEM >= LARGE:
-        return LARGE
-    return _weigh((*record, *record.values()), _DEEPEST)
+    """As `_weigh`. The usual fields are looked at in place, which halves the time for a record."""
+    size = OVERHEAD + 2 * _ITEM * len(record)
+    if size >= LARGE:
+        return size
+    for name, item in record.items():
+        kind = type(item)
+        if type(name) is not str or len(name) > _ITEM * 4:
+            size += _weigh((name, item), _DEEPEST)
+        elif kind is str:
+            text: str = item
+            size += len(text)
+        elif kind is int:
+            number: int = item
+            size += number.bit_length() >> 3
+        elif kind is not float and item is not None:
+            size += _weigh((item,), _DEEPEST)
+    return size
 
 
 def _by_rows(array: Any) -> bool:
@@ -162,8 +177,28 @@ def _stands_alone(item: Any, among: tuple[Any, ...]) -> bool:
     return list(map(id, among)).count(id(item)) == 1
 
 
+def _is_tally(table: dict[Any, Any]) -> bool:
+    """Whether it holds numbers by plain keys, so that nothing in it is worth referring to twice."""
+    for key, value in table.items():
+        if (type(key) is not str and type(key) is not int) or (
+            type(value) is not float and type(value) is not int
+        ):
+            return False
+    return True
+
+
+def pickle_flat(value: Any) -> bytes:
+    """Remembering each of many strings, in case it comes again, takes most of a pickle's time."""
+    pickler = pickle.Pickler(file := io.BytesIO(), 5)
+    pickler.fast = True
+    pickler.dump(value)
+    return file.getvalue()
+
+
 def _plain_pickle(value: Any, found: list[pickle.PickleBuffer], in_host: bool) -> bytes | None:
     """The quick way, or None where that could change the value."""
+    if type(value) is dict and len(value) > 1000 and _is_tally(value):
+        return pickle_flat(value)
     try:
         data = pickle.dumps(value, 5, buffer_callback=found.append)
     except Exception:  # a class that cannot be imported, or what the next try will explain
@@ -239,9 +274,17 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
 
 def decode_all(batch: list[Any]) -> list[Any]:
     """The values of a batch that is the caller's alone. It may be the batch itself."""
-    if list not in map(type, batch):
+    if are_plain(batch):
         return batch
     return [decode(encoded) if type(encoded) is list else encoded for encoded in batch]
+
+
+def are_plain(batch: list[Any]) -> bool:
+    """Whether all stand for themselves."""
+    for encoded in batch:  # noqa: SIM110 (compiled, this loop takes a fifth of the time)
+        if type(encoded) is list:
+            return False
+    return True
 
 
 def again(encoded: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from granules.model.errors import DatasetError, unknown
@@ -15,6 +15,7 @@ SYNONYMS: Final = {
     **dict.fromkeys(("a", "ab", "at", "a+"), "append"),
     **dict.fromkeys(("r", "rb", "rt"), "read"),
 }
+RUN: Final = 4096
 
 
 def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
@@ -37,24 +38,48 @@ def split_mode(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
     return (rest.pop("mode") if rest.get("mode", "") in (*MODES, None) else None), rest
 
 
+def pickle_items(records: Sequence[Any], dumps: Callable[[Any], bytes]) -> list[bytes]:
+    """Pickles of `RUN` records each, which take half the time of one, as they fit in the cache.
+
+    Large records may share what is large, so the last pickle has all from the first of those on.
+    """
+    pickles = []
+    for at in range(0, len(records), RUN):
+        pickles.append(dumps(records[at : at + RUN]))
+        if len(pickles[-1]) > 256 * RUN and at + RUN < len(records):
+            return [*pickles[:-1], dumps(records[at:])]
+    return pickles
+
+
 class HeldItems(Dataset):
-    """Records that came with the job: each partition's detail is a pickle of its own."""
+    """Records that came with the job: each partition's detail is from `pickle_items`."""
 
     def partitions(self, instances: int) -> Sequence[Partition]:
         return []
 
     def open(self, partition: Partition, cursor: Any, notify: object) -> Reader:
-        return _ItemReader(pickle.loads(partition.detail), cursor or 0)
+        return _ItemReader(partition.detail, cursor or 0)
 
 
 class _ItemReader(Reader):
-    def __init__(self, records: Sequence[Any], at: int) -> None:
-        self.records, self.at = records, at
+    def __init__(self, pickles: Sequence[bytes], at: int) -> None:
+        self.pickles, self.at = pickles, at
+        self.loaded = max(min(at // RUN, len(pickles) - 1), 0)  # the pickles that are behind it
+        self.first = self.loaded * RUN  # the number of `records[0]`
+        self.records: list[Any] = []
 
     def read(self, limit: int | None) -> Batch:
-        records = self.records[self.at : self.at + (1024 if limit is None else limit)]
+        end = self.at + (1024 if limit is None else limit)
+        while self.first + len(self.records) < end and self.loaded < len(self.pickles):
+            taken = min(self.at - self.first, len(self.records))
+            del self.records[:taken]
+            self.first += taken
+            self.records += pickle.loads(self.pickles[self.loaded])
+            self.loaded += 1
+        records = self.records[self.at - self.first : end - self.first]
         self.at += len(records)
-        return Batch(records, self.at, self.at < len(self.records))
+        more = self.at < self.first + len(self.records) or self.loaded < len(self.pickles)
+        return Batch(records, self.at, more)
 
     def close(self) -> None:
-        self.records = ()
+        self.records = []

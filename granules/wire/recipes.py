@@ -1,5 +1,6 @@
 """The tasks behind `rt.map_reduce` and `rt.bsp`. The host builds them, and nodes import them."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -7,10 +8,14 @@ from granules.model.context import Context
 from granules.model.errors import GraphError
 from granules.model.keys import index_of, indices_of
 from granules.model.task import Task
+from granules.wire.codec import PLAIN, pickle_flat
 from granules.wire.folding import fold
 
 MOST_KEYS: Final = 200_000
 """A map passes its table on at this size, so that its memory stays flat."""
+
+MANY_KEYS: Final = 20_000
+"""Enough to be worth importing numpy for."""
 
 
 def by_index(key: int, size: int) -> int:
@@ -55,7 +60,10 @@ class Reduce(Task):
 
     def run(self, ctx: Context) -> None:
         for part in ctx.receive():
-            _merge(self.table, part, self.reducer)
+            pairs = (
+                zip(pickle.loads(part[0]), part[1], strict=True) if type(part) is tuple else part
+            )
+            _merge(self.table, pairs, self.reducer)
         if ctx.inputs_ended:
             ctx.report(self.table)
 
@@ -70,15 +78,19 @@ def _merge(table: dict[Any, Any], more: Any, reducer: Callable[[Any, Any], Any])
         fold(table, [more.items() if hasattr(more, "items") else more], iter, reducer)
 
 
-def _split(table: dict[Any, Any], size: int) -> list[dict[Any, Any]]:
-    """Each reducer's keys."""
-    keys = list(table)
-    many = len(keys) > 5000  # and worth importing numpy for
-    indices = indices_of(keys, size).tolist() if many else [index_of(key, size) for key in keys]
-    parts: list[dict[Any, Any]] = [{} for _ in range(size)]
-    for index, key, value in zip(indices, keys, table.values(), strict=True):
-        parts[index][key] = value
-    return parts
+def _split(table: dict[Any, Any], size: int) -> list[Any]:
+    """Each reducer's part: a dict or, of many plain keys, their pickle and a list of the values."""
+    if len(table) < MANY_KEYS or not PLAIN.issuperset(map(type, table)):
+        parts: list[dict[Any, Any]] = [{} for _ in range(size)]
+        for key, value in table.items():
+            parts[index_of(key, size)][key] = value
+        return parts
+    import numpy
+
+    indices = indices_of(list(table), size)
+    keys, values = (numpy.fromiter(each, object, len(table)) for each in (table, table.values()))
+    rows = numpy.split(indices.argsort(kind="stable"), numpy.bincount(indices, None, size).cumsum())
+    return [(pickle_flat(keys[own].tolist()), values[own].tolist()) for own in rows[:size]]
 
 
 class Reported(NamedTuple):

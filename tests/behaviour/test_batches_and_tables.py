@@ -190,7 +190,7 @@ def test_a_batched_mapper_takes_whole_batches(rt, shape):
         assert len(batch) > 1
         return shape(Counter(batch))
 
-    numbers = [n % 12_000 for n in range(30_000)]
+    numbers = [n % 22_000 for n in range(50_000)]
     assert rt.map_reduce(mapper, add, numbers, maps=2, batched=True) == Counter(numbers)
 
 

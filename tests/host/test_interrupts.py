@@ -236,3 +236,19 @@ def test_a_close_can_be_repeated_and_leaves_nothing():
         assert job.state == "cancelled"
         if not was:
             break
+
+
+def test_a_signals_handler_may_use_the_runtime_at_any_point_of_a_call():
+    def handle(frame, event, function):
+        if frame.f_code.co_name == "_hand_over" and event == "c_return":
+            job.stop()
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(lambda ctx: ctx.read("in"), datasets={"in": dataset("stream", "t")})
+        try:
+            sys.setprofile(handle)
+            job.wake()
+        finally:
+            sys.setprofile(None)
+        assert job.result(30) == []
+        assert job.partial

@@ -157,7 +157,7 @@ class Shield:
 
     def run(self, work: Callable[[], T]) -> T:
         """Calls `work` where no interrupt can reach it. The wait for it can be interrupted."""
-        if not is_interruptible():
+        if not is_interruptible() or self._lock.is_mine():  # a signal's handler may find it held
             return work()
         errand = _Errand(work)
         try:

@@ -260,9 +260,10 @@ class Planner:
         maker: Any = datasets.HeldItems
         if isinstance(spec, Items):
             records, size = spec.records, stage.instances
+            dumps = partial(self._dumps, what=what)
             cuts = [len(records) * index // size for index in range(size + 1)]
             partitions = [
-                Partition(str(index), 1, self._dumps(list(records[start:end]), what))
+                Partition(str(index), 1, datasets.pickle_items(list(records[start:end]), dumps))
                 for index, (start, end) in enumerate(pairwise(cuts))
             ]
             self.held.add(key)

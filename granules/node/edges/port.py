@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import Any
+from typing import Any, Final
 
-from granules.kernel.credit import Outlet
+from granules.kernel.credit import BATCH, Outlet
 from granules.kernel.routing import Chooser, Port
 from granules.model.keys import index_of
 from granules.node.instance import Instance
 
+TURN: Final = 384 << 10
+"""Bytes after which a sender lets its node's receivers run, while its records are in the cache."""
+
 
 class EdgePort(Port):
-    __slots__ = ("full_for", "full_since", "instance")
+    __slots__ = ("full_for", "full_since", "instance", "since_turn")
 
     def __init__(self, instance: Instance, name: str, route: str | Chooser) -> None:
         super().__init__(instance.life, name, route, index_of, instance.index)
-        self.instance = instance
+        self.instance, self.since_turn = instance, 0
         self.full_for, self.full_since = 0.0, inf
 
     def connect(self, channel: int, rank: int, capacity: int, width: int = 1) -> Outlet:
@@ -58,3 +61,7 @@ class EdgePort(Port):
             if buffers:
                 links.flush_outlet(chosen, buffers)
             links.pool.fill()
+            self.since_turn += BATCH
+            if self.since_turn >= TURN:
+                self.since_turn = 0
+                instance.give_way()

@@ -7,7 +7,7 @@ from granules.kernel.credit import Inlet
 from granules.model.context import Message
 from granules.node.edges.duplicates import SeenIds
 from granules.node.edges.envelopes import contents, split
-from granules.wire.codec import ENVELOPE, decode, decode_all, is_tagged
+from granules.wire.codec import ENVELOPE, are_plain, decode, decode_all, is_tagged
 
 _make: Any = tuple.__new__  # a `Message` from its fields, without a call of Python
 
@@ -22,7 +22,7 @@ class Opener:
 
     def values(self, inlet: Inlet, batch: list[Any]) -> list[Any]:
         entries = batch if inlet.width == 1 else batch[1::2]
-        if list not in map(type, entries):
+        if are_plain(entries):
             return entries
         found = []
         for entry in entries:
@@ -35,7 +35,7 @@ class Opener:
 
     def messages(self, inlet: Inlet, first: int, batch: list[Any]) -> list[Message]:
         entries = batch if inlet.width == 1 else batch[1::2]
-        if list in map(type, entries) and any(is_tagged(entry, ENVELOPE) for entry in entries):
+        if not are_plain(entries) and any(is_tagged(entry, ENVELOPE) for entry in entries):
             return [message for _, message in self.singly(inlet, first, batch)]
         keys: Any = repeat(None) if inlet.width == 1 else decode_all(batch[::2])
         edge, sender = repeat(inlet.edge), repeat(inlet.sender)
