@@ -9,10 +9,10 @@ from datetime import timedelta
 from functools import partial
 from itertools import islice
 from math import inf
-from os import getpid
 from time import monotonic
 from typing import Any, Final, Self
 
+from granules.host.cluster.environment import check_process
 from granules.host.cluster.interrupts import on_interrupt
 from granules.host.jobs.run import Runs
 from granules.kernel.schedule import seconds
@@ -105,12 +105,8 @@ class Stream:
 
     def _offer(self, value: Any, key: str | int | None) -> bool:
         """Spares the main thread a hand-over, which costs fifty times a small value."""
-        if (
-            self._closed
-            or self._is_pattern
-            or self._cluster.closed
-            or getpid() != self._cluster.pid
-        ):
+        check_process(self._cluster.pid)
+        if self._closed or self._is_pattern:
             self._check_open()
         return self._channels.offer(self.topic, value, key)
 

@@ -74,13 +74,16 @@ def locate(value: Any, shared: Mapping[bytes, Region]) -> Place | None:
     return None
 
 
+def is_polars(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("polars"), "DataFrame", None)
+
+
 def as_arrow(value: Any) -> Any:
     """A polars table as Arrow's, whose buffers a pickle can see. None for any other value."""
-    polars = sys.modules.get("polars")
-    if polars is None or type(value) is not getattr(polars, "DataFrame", None):
+    if not is_polars(value):
         return None
     try:
-        table = value.to_arrow(compat_level=polars.CompatLevel.newest())
+        table = value.to_arrow(compat_level=sys.modules["polars"].CompatLevel.newest())
         return table if from_arrow(table).schema == value.schema else None
     except Exception:  # pyarrow is not installed, or has no type for a column
         return None

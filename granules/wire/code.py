@@ -32,6 +32,11 @@ from granules.wire.state import global_data
 _CACHED: Final = type(lru_cache(id))
 _TRACKER: Final = -2  # the argument by which cloudpickle would find an earlier copy of a class
 
+_LIBRARIES: Final = frozenset({"cloudpickle", "granules", "numpy", "pandas", "pyarrow"})
+
+_by_name: dict[
+    int, Any
+] = {}  # by id, what is theirs and can be imported, which is slow to find out
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()  # those of no `Script`
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _pickles: dict[type, tuple["Witness", bytes]] = {}
@@ -81,11 +86,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in _by_name:
+            return NotImplemented
         kind = type(obj)
-        if issubclass(kind, type):
-            return self._reduce_class(obj)
-        if kind is FunctionType:
-            return self._reduce_function(obj)
+        if kind is FunctionType or issubclass(kind, type):
+            reduced = (
+                self._reduce_function(obj) if kind is FunctionType else self._reduce_class(obj)
+            )
+            if reduced is NotImplemented and str(obj.__module__).partition(".")[0] in _LIBRARIES:
+                _by_name[id(obj)] = obj
+            return reduced
         if kind is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         if kind is cached_property:  # on Python 3.11 it holds a lock

@@ -15,6 +15,7 @@ from typing import Any, Final, TypeAlias
 
 from granules.model.errors import GranulesError
 from granules.wire import code
+from granules.wire.arrays import is_polars
 
 Encoded: TypeAlias = tuple[Any, int, Sequence[Any]]
 """What goes in the frame, the bytes that the value counts for, and its buffers."""
@@ -215,7 +216,8 @@ def _plain_pickle(value: Any, found: list[pickle.PickleBuffer], in_host: bool) -
 
 def _pickled(value: Any, pickler: Callable[..., code.Pickler] | None) -> Encoded:
     found: list[pickle.PickleBuffer] = []
-    data = None if type(value) in _careful else _plain_pickle(value, found, pickler is not None)
+    careful = type(value) in _careful or is_polars(value)
+    data = None if careful else _plain_pickle(value, found, pickler is not None)
     if data is None or (found and any(buffer.raw().readonly for buffer in found)):
         found.clear()
         try:

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from granules.model.errors import GraphError, unknown
 from granules.model.keys import indices_of
-from granules.wire.arrays import Region, is_shared
+from granules.wire.arrays import Region, as_arrow, from_arrow, is_polars, is_shared
 
 SMALL: Final = 1 << 20
 """Bytes up to which copying a table into one piece takes less time than pickling its buffers."""
@@ -128,9 +128,11 @@ def _distinct(column: Any) -> tuple[list[Any], Any]:
 
 
 def reduce_arrow(value: Any, shared: Mapping[bytes, Region]) -> Any:
-    """The recipe for an Arrow table or array, if its own would be slow or hold others' rows."""
+    """The recipe for a table or an Arrow array, if its own would be slow or hold others' rows."""
     if (pyarrow := sys.modules.get("pyarrow")) is None:
         return None
+    if (table := _polars_as_arrow(value)) is not None:
+        return from_arrow, (table,)
     if isinstance(value, pyarrow.Array) and not (shared and is_shared([value], shared)):
         if (kind := _unviewed(value.type)) is not None:
             if value.buffers()[1].size > _VIEW * len(value) * 1.25 + 1024:
@@ -142,6 +144,16 @@ def reduce_arrow(value: Any, shared: Mapping[bytes, Region]) -> Any:
             out.write_table(value)
         return from_stream, (pickle.PickleBuffer(sink.getvalue()),)
     return None
+
+
+def _polars_as_arrow(value: Any) -> Any:
+    """polars pickles a table by writing it out, which takes twenty times as long as copying it."""
+    if not is_polars(value) or (size := value.estimated_size()) < SMALL:
+        return None
+    table, views = as_arrow(value), _VIEW * value.height * value.width
+    return (
+        table if table is not None and table.get_total_buffer_size() < size * 1.25 + views else None
+    )
 
 
 def _bytes_of(rows: Any) -> float:

@@ -196,6 +196,33 @@ def test_a_slice_of_a_table_travels_as_its_rows():
                     assert travel(value, pickler) == value
 
 
+@pytest.fixture(scope="module")
+def pl():
+    """polars, with the descriptors that it keeps from its first query on."""
+    import polars
+    import pyarrow  # noqa: F401 (which carries its tables once it has been imported)
+
+    polars.select(n=polars.int_range(3)).lazy().collect()
+    return polars
+
+
+def test_a_large_polars_table_keeps_its_types_and_a_slice_leaves_the_rest_behind(pl):
+    n = pl.int_range(300_000)
+    whole = pl.select(
+        n=n,
+        text=pl.format("a text that is too long for a view, {}", n),
+        kind=(n % 3).cast(str).cast(pl.Enum(["0", "1", "2"])),
+        group=(n % 5).cast(str).cast(pl.Categorical),
+        at=n.cast(pl.Datetime("ms", "Europe/Oslo")),
+        pair=pl.struct(a=n, b=pl.concat_list(n, n)),
+    )
+    assert len(codec.encode(whole)[2]) > 1
+    for part in (whole, whole[5:30_000], whole.gather_every(10), whole[:3]):
+        got = travel(part)
+        assert (got.schema, got.equals(part)) == (part.schema, True)
+        assert codec.encode(part)[1] < 200 * len(part) + 5000
+
+
 def test_references_within_a_value_survive():
     inner = [1]
     inner.append(inner)

@@ -18,7 +18,7 @@ from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError
 from granules.wire.bundle import Packer, is_reusable
-from granules.wire.codec import LARGE, PLAIN
+from granules.wire.codec import LARGE, PLAIN, are_plain
 from granules.wire.failure import revive
 
 BATCH_SECONDS: Final = 0.004
@@ -121,7 +121,7 @@ class Map:
             while done < self.count:
                 values, error = self._await(cluster, done, deadline)
                 done += len(values)
-                yield from map(unpack_value, values) if list in map(type, values) else values
+                yield from map(unpack_value, values) if not are_plain(values) else values
                 if error is not None:
                     raise error if isinstance(error, BaseException) else original(revive(error))
             if self.refusal is not None:

@@ -37,8 +37,17 @@ def is_beside_host(settings: Settings) -> bool:
     return not settings.remote and settings.machine in ("localhost", os.uname().nodename)
 
 
+def _note_process() -> None:
+    global _pid
+    _pid = os.getpid()  # asking the system each time would cost a publish a third of its time
+
+
+_pid = os.getpid()
+os.register_at_fork(after_in_child=_note_process)
+
+
 def check_process(pid: int) -> None:
-    if os.getpid() != pid:
+    if _pid != pid:
         raise GranulesError(
             "this Runtime belongs to the process that forked this one: make a Runtime here"
         )

@@ -85,7 +85,7 @@ class CsvDataset(TableDataset):
 
     def spans(self, instances: int) -> list[Partition]:
         partitions: list[Partition] = []
-        for file, offsets in targets(self.paths.files(), instances):
+        for file, offsets in targets(self.paths.files(), instances, self.least_piece):
             whole = self.whole(file.path)
             self.columns = self.columns or self.judge([whole])
             self._check_alike(whole)

@@ -22,8 +22,7 @@ def table_rows(arrays: list[Any], speller: Speller) -> bytes:
         cells = [_cells(array, speller) for array in arrays]
         if speller.delimiter not in "\t|" or not any(map(_has_break, cells)):
             cells[0] = columns.mended(cells[0], _empty_rows(cells), _in_quotes)
-            cells[-1] = columns.wrapped("", cells[-1], "\n")
-            return columns.lines(cells, speller.delimiter)
+            return columns.rows(cells, speller.delimiter)
     return speller.rows(list(map(values_of, arrays))).encode()
 
 

@@ -33,10 +33,16 @@ class Span(NamedTuple):
         return {"path": self.file.path, "start": self.start, "end": self.end, "layout": self.layout}
 
 
-def targets(files: Sequence[File], instances: int) -> Iterator[tuple[File, list[int]]]:
-    """Each file, with the offsets in it that cut all the data into equal pieces."""
+def targets(
+    files: Sequence[File], instances: int, least: int = 0
+) -> Iterator[tuple[File, list[int]]]:
+    """Each file, with the offsets in it that cut all the data into equal pieces.
+
+    Of pieces below `least` bytes, each instance gets only one.
+    """
     total = sum(map(_weight, files))
     each = max(min(PIECES_PER_INSTANCE, MOST_PIECES // instances), 1) if instances > 1 else 1
+    each = min(each, total // (instances * least) or 1) if least else each
     pieces = min(instances * each, total)
     before = 0
     for file in files:

@@ -14,7 +14,7 @@ from granules_plugins.datasets.lines.partitions import Span, SpanReader
 from granules_plugins.datasets.tables.arrow import table_of
 from granules_plugins.datasets.tables.shape import Shape
 
-LARGE = 4 << 20  # bytes that pyarrow parses at once
+LARGE = 2 << 20  # bytes that pyarrow parses at once
 SMALL = 64 << 10  # the same, within a large block that it could not take whole
 
 Parser: TypeAlias = Callable[[bytes], tuple[Any, int] | None]

@@ -20,6 +20,8 @@ class LineDataset(Dataset):
     """How many lines at the top of a file are likely to tell it from others."""
     excerpt_size = BLOCK
     """How many bytes of a followed file are parsed at once."""
+    least_piece = 0
+    """The bytes below which a partition costs more to find and to open than it is worth."""
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class LineDataset(Dataset):
     def spans(self, instances: int) -> list[Partition]:
         """The partitions of files that are not followed."""
         partitions: list[Partition] = []
-        for file, offsets in targets(self.paths.files(), instances):
+        for file, offsets in targets(self.paths.files(), instances, self.least_piece):
             text = self.text(file.path)
             partitions += split(Span(text, 0, None), file, offsets, partial(line_starts, text))
         return partitions

@@ -13,6 +13,7 @@ from granules_plugins.datasets.paths import PathArgument
 from granules_plugins.datasets.tables.shape import Shape
 from granules_plugins.datasets.text.base import LineDataset
 
+TABLE_PIECE = 16 << 20
 TABLE_EXCERPT = 1 << 20
 
 
@@ -35,6 +36,7 @@ class TableDataset(LineDataset):
         super().__init__(kind, paths, encoding, on_malformed, follow, start)
         self.shape = shape
         self.excerpt_size = TABLE_EXCERPT if shape.arrow else self.excerpt_size
+        self.least_piece = TABLE_PIECE if shape.arrow else 0
         self.columns: Any = None
         """What `judge` found."""
         self._schema: Any = None

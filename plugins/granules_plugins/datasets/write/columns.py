@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granules_plugins.datasets.tables.lists import (
+    bounds_of,
     bytes_of,
     in_microseconds,
     literal,
@@ -73,10 +74,21 @@ def matching(texts: Any, pattern: str) -> Any:
     return numbers_of(pc.match_substring_regex(texts, pattern).cast(pa.uint8()), np.bool_)
 
 
-def lines(parts: Sequence[Any], between: str = "") -> bytes:
+def lines(parts: Sequence[Any]) -> bytes:
     """The bytes of all rows. A part is a column of text without nulls, or a string for each row."""
+    return bytes_of(_joined(parts, ""))[0]
+
+
+def rows(cells: Sequence[Any], delimiter: str) -> bytes:
+    """As `lines`, with a delimiter of one byte between the columns, and a line end after them."""
+    joined = _joined([*cells, ""], delimiter)
+    np.frombuffer(joined.buffers()[2], np.uint8)[bounds_of(joined)[1:] - 1] = ord("\n")
+    return bytes_of(joined)[0]
+
+
+def _joined(parts: Sequence[Any], between: str) -> Any:
     columns = [literal(part) if isinstance(part, str) else part for part in parts]
-    return bytes_of(pc.binary_join_element_wise(*columns, literal(between)))[0]
+    return pc.binary_join_element_wise(*columns, literal(between))
 
 
 def filled(texts: Any, null: str) -> Any:
