@@ -34,7 +34,7 @@ class Stream:
         self.topic = check_topic(topic)
         self._runs, self._cluster, self._broker = runs, runs.cluster, runs.broker.broker()
         self._channels = runs.broker
-        self._closed, self._is_pattern = False, is_pattern(topic)
+        self._closed, self._shut = False, is_pattern(topic)  # shut: it takes no values
         self._turn_ends = -inf
 
     def __enter__(self) -> Self:
@@ -55,8 +55,12 @@ class Stream:
         It raises `NoSubscriber` if nobody would get it, and `TimeoutError` if none was sent it.
         """
         limit = None if timeout is None else seconds(timeout)
-        if not self._offer(value, key := portable(key)):
-            self._cluster.shield.run(partial(self._publish, [(value, key)], limit))
+        check_process(self._cluster.pid)
+        own = key if type(key) is str and len(key) <= 200 else portable(key)
+        # An offer spares the main thread a hand-over, which costs fifty times a small value.
+        if self._shut or not self._channels.offer(self.topic, value, own):
+            self._check_open()
+            self._cluster.shield.run(partial(self._publish, [(value, portable(key))], limit))
 
     def publish_many(self, values: Iterable[Any], key: Callable[[Any], Any] | None = None) -> None:
         """As one `publish` for each value, and quicker. `key` is a function of the value."""
@@ -79,9 +83,10 @@ class Stream:
         import asyncio
 
         limit = None if timeout is None else seconds(timeout)
-        key = portable(key)
-        send = partial(self._send, [(value, key)])
-        if not self._offer(value, key) and (publishing := self._cluster.shield.run(send)):
+        self._check_open()
+        send = partial(self._send, [(value, key := portable(key))])
+        offered = self._channels.offer(self.topic, value, key)
+        if not offered and (publishing := self._cluster.shield.run(send)):
             try:
                 await asyncio.wait_for(asyncio.wrap_future(publishing), limit)
             except TimeoutError:
@@ -95,7 +100,7 @@ class Stream:
         self._cluster.check()
         if not self._closed and not self._cluster.closed:
             self._cluster.shield.run(self._end)
-        self._closed = True
+        self._closed = self._shut = True
 
     def _end(self) -> None:
         self._runs.release_publishes(self.topic)
@@ -103,18 +108,11 @@ class Stream:
             self._cluster.check_may_wait()
             ending.result()
 
-    def _offer(self, value: Any, key: str | int | None) -> bool:
-        """Spares the main thread a hand-over, which costs fifty times a small value."""
-        check_process(self._cluster.pid)
-        if self._closed or self._is_pattern:
-            self._check_open()
-        return self._channels.offer(self.topic, value, key)
-
     def _check_open(self) -> None:
         self._cluster.check()
         self._cluster.check_open()
-        check_topic(self.topic, published=True)
-        if self._closed:
+        if self._shut:
+            check_topic(self.topic, published=True)
             raise GranulesError(f"the stream {self.topic!r} is closed")
 
     def _send(self, values: Keyed) -> Future[None] | None:

@@ -11,7 +11,7 @@ two where every message has a key, which comes first, and else one. Pairs would 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 UNBOUNDED: Final = 1 << 60
@@ -84,6 +84,11 @@ class Outlet:
             self.listed = True
             self.unsent.append(self)
         return True
+
+    def push_all(self, values: Iterable[Any], size: int) -> None:
+        """Adds messages that have no keys, whatever the room. The caller cuts a batch next."""
+        self.emitted += size
+        self.pending += values
 
     def shortcut(
         self, plain: frozenset[type], most: int, emit: Callable[..., None]

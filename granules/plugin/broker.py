@@ -167,7 +167,10 @@ class Broker(ABC):
         return 0, 0
 
     def send(self, values: Iterable[tuple[str, str | int | None, Packed]]) -> None:  # noqa: B027
-        """With that lock: publishes small values that had `room`, each behind its topic and key."""
+        """With that lock: publishes small values that had `room`, each behind its topic and key.
+
+        Here a key may be any short string.
+        """
 
     def check(self, topic: str, values: Keyed) -> None:  # noqa: B027 (some take anything)
         """Raises what `publish` would, for values that must first wait for a checkpoint."""

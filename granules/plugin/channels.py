@@ -21,6 +21,9 @@ class Channel(Protocol):
 
     def put(self, value: Packed) -> None: ...
 
+    def put_all(self, values: Sequence[Packed]) -> None:
+        """Sends one or more values that have no buffers, together."""
+
     def close(self) -> None: ...
 
 

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from granules.kernel.credit import Listener, Outlet
@@ -26,13 +26,11 @@ def build_broker(cls: Any, options: Mapping[str, Any]) -> Broker:
 class Ends(Channels):
     """Whoever receives frames passes it those whose channel is not a number, and each NOTE.
 
-    A node leaves small values in `unsent` until its next flush. The host has no such moment, and
-    sends each at once unless it is `gathering`.
+    A node leaves small values in `unsent` until its next flush. The host has no such moment.
     """
 
     def __init__(self, rank: int, lock: Any, unsent: deque[Outlet]) -> None:
         self.rank, self.lock, self.unsent = rank, lock, unsent
-        self.prompt = rank == HOST
         self.outlets: dict[Any, Outlet] = {}
         self.handlers: dict[int, Callable[[Frame, Sequence[Any]], None]] = {
             NOTE: lambda frame, _: self.listener.on_note(frame[1], frame[2]),
@@ -48,27 +46,15 @@ class Ends(Channels):
         if values:
             self.send(outlet.rank, (DATA, outlet.id, values, size), buffers)
 
-    def flush_all(self) -> None:
+    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
         while self.unsent:
             self.flush(self.unsent.popleft())
-
-    @contextmanager
-    def gathering(self) -> Iterator[None]:
-        """What is put meanwhile goes in batches."""
-        prompt, self.prompt = self.prompt, False
-        try:
-            yield
-        finally:
-            self.prompt = prompt
-            self.flush_all()
-
-    def tell(self, rank: int, note: tuple[Any, ...]) -> None:
-        self.flush_all()
         self.send(rank, (NOTE, self.rank, note))
 
     def open(self, rank: int, name: Any, capacity: int) -> Channel:
         id = self.rank, name
-        self.outlets[id] = Outlet(id, rank, capacity, Listener(self.changed), self.unsent)
+        unsent = deque[Outlet](maxlen=0) if self.rank == HOST else self.unsent
+        self.outlets[id] = Outlet(id, rank, capacity, Listener(self.changed), unsent)
         return OutletChannel(self, self.outlets[id])
 
     def credit(self, sender: int, name: Any, total: int) -> None:
@@ -117,10 +103,16 @@ class OutletChannel:
     def put(self, value: Packed) -> None:
         outlet, ends, (encoded, size, buffers) = self.outlet, self.ends, value
         outlet.push(again(encoded) if outlet.rank == ends.rank else encoded, size, True)
-        if buffers or outlet.emitted >= outlet.mark:
+        if buffers or outlet.emitted >= outlet.mark or ends.rank == HOST:
             ends.flush(outlet, buffers)
-        if ends.prompt:
-            ends.flush_all()
+
+    def put_all(self, values: Sequence[Packed]) -> None:
+        outlet = self.outlet
+        encoded, sizes = map(itemgetter(0), values), map(itemgetter(1), values)
+        outlet.push_all(
+            map(again, encoded) if outlet.rank == self.ends.rank else encoded, sum(sizes)
+        )
+        self.ends.flush(outlet)
 
     def close(self) -> None:
         del self.ends.outlets[self.outlet.id]

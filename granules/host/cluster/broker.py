@@ -47,8 +47,7 @@ class _Offers:
     def __call__(self) -> None:
         self.sent = True
         entries, self.entries, self.rooms = self.entries, [], {}
-        with self.ends.gathering():
-            self.ends.broker().send(zip(entries[::3], entries[1::3], entries[2::3], strict=True))
+        self.ends.broker().send(zip(entries[::3], entries[1::3], entries[2::3], strict=True))
 
 
 class HostBroker(Ends):

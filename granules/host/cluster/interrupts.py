@@ -9,6 +9,7 @@ waits on a `Monitor`, as `threading.Condition` can be left locked.
 from __future__ import annotations
 
 import _thread
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,13 +50,15 @@ class Monitor(_thread.RLock):  # type: ignore[misc]
     def __init__(self) -> None:
         self._gates: list[threading.Lock] = []
 
-    def __enter__(self) -> bool:  # type: ignore[override]
-        try:  # Python 3.14 lets an interrupt in after an `__enter__` in C, but not after this one
-            return self.acquire()
-        except BaseException:
-            if self._is_owned():
-                self.release()
-            raise
+    if sys.version_info >= (3, 14):  # which lets an interrupt in after an `__enter__` in C
+
+        def __enter__(self) -> bool:
+            try:
+                return self.acquire()
+            except BaseException:
+                if self._is_owned():
+                    self.release()
+                raise
 
     def is_mine(self) -> bool:
         return self._is_owned()

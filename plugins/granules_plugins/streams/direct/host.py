@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -68,15 +69,18 @@ class HostEndpoint(Endpoint):
         return min(keyed for keyed, _ in rooms), min(free for _, free in rooms)
 
     def send(self, values: Iterable[tuple[str, str | int | None, Packed]]) -> None:
-        last, matches = "", Matches()
+        last, matches, boxes = "", Matches(), defaultdict[Channel, list[Packed]](list)
         for topic, key, value in values:
             if topic is not last:
                 last, matches = topic, self.table.matches(topic)
             for target, index in matches:
-                if channel := (index is None and target.known.get(key)) or target.channel(
-                    index, key
-                ):
-                    channel.put(self.channels.with_topic(topic, value) if target.form[0] else value)
+                known = index is None and target.known.get(key)
+                if channel := known or target.channel(index, key):
+                    boxes[channel].append(
+                        self.channels.with_topic(topic, value) if target.form[0] else value
+                    )
+        for channel, box in boxes.items():
+            channel.put_all(box)
 
     def publish_once(
         self, topic: str, values: Keyed, writer: str, first: int

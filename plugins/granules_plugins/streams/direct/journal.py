@@ -15,7 +15,7 @@ import pickle
 import struct
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -166,6 +166,10 @@ class Line:
             )
         self.journal.write(("value", self.index, data), *beside)
         self.keep(data)
+
+    def put_all(self, values: Sequence[Packed]) -> None:
+        for value in values:
+            self.put(value)
 
     def keep(self, data: bytes) -> None:
         self.values.append(data)
