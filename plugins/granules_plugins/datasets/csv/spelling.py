@@ -3,14 +3,13 @@
 import datetime
 import numbers
 import re
-from contextlib import suppress
 from decimal import Decimal
 from pathlib import PurePath
 from types import NoneType
 from typing import Any
 from uuid import UUID
 
-import orjson
+import msgspec
 
 from granules_plugins.datasets.csv.cells import guard
 from granules_plugins.datasets.csv.layout import DELIMITERS
@@ -87,14 +86,13 @@ def _numerals(values: list[Any]) -> list[str] | None:
     kinds = {str} if isinstance(values[0], str) else set(map(type, values))
     if not kinds <= {int, float, NoneType}:
         return None
-    with suppress(orjson.JSONEncodeError):  # an integer past 64 bits
-        # orjson is several times as fast as `str`, and differs only in NaN and in exponents.
-        text = orjson.dumps(values)[1:-1].decode()
-        exponents = float in kinds and ("e" in text or "0.0000" in text)
-        if not exponents and "n" not in text:
-            return text.split(",")
-        if not exponents and text.count("n") == values.count(None):
-            return text.replace("null", "").split(",")
+    # msgspec is several times as fast as `str`, and differs only in NaN and in exponents.
+    text = msgspec.json.encode(values)[1:-1].decode()
+    exponents = float in kinds and ("e" in text or "0.0000" in text)
+    if not exponents and "n" not in text:
+        return text.split(",")
+    if not exponents and text.count("n") == values.count(None):
+        return text.replace("null", "").split(",")
     return ["" if value is None else str(value) for value in values]
 
 

@@ -7,11 +7,10 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-import orjson
+import msgspec
 
 from granules import DatasetError
 from granules.plugin import Partition, Sink
-from granules_plugins.datasets.lines.blocks import Block
 from granules_plugins.datasets.lines.partitions import Span, SpanReader
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
@@ -24,9 +23,7 @@ from granules_plugins.datasets.text.tables import TableDataset
 SAMPLE_BYTES = 16 << 20  # of one file, when its keys are judged
 
 _decode = json.JSONDecoder().decode
-# orjson makes a float of an integer past 64 bits, which takes 20 characters or more.
-_DIGITS = bytes(48 if c in b"-0123456789" else c if c == ord(".") else 32 for c in range(256))
-_HUGE = b" " + b"0" * 20
+_decode_quickly = msgspec.json.Decoder().decode
 
 
 class JsonlDataset(TableDataset):
@@ -107,7 +104,7 @@ def _objects(span: Span) -> Iterator[dict[str, Any]]:
         for block in blocks:
             for line in block.lines():
                 try:
-                    value = _value(line, not _may_have_huge_int(line.encode(errors="replace")))
+                    value = _value(line)
                 except (ValueError, RecursionError):
                     continue
                 if isinstance(value, dict):
@@ -116,20 +113,13 @@ def _objects(span: Span) -> Iterator[dict[str, Any]]:
                 return
 
 
-def _may_have_huge_int(data: bytes) -> bool:
-    digits = data.translate(_DIGITS)
-    return _HUGE in digits or digits.startswith(_HUGE[1:])
-
-
-def _value(line: str, quick: bool) -> Any:
-    """What `json` reads. orjson is faster, but refuses NaN and half a surrogate pair."""
-    if quick:
-        try:
-            return orjson.loads(line)
-        except ValueError:
-            pass
-    # Files that were joined end to end have byte-order marks in the middle.
-    return _decode(line.removeprefix("\ufeff"))
+def _value(line: str) -> Any:
+    """What `json` reads. msgspec is faster, but refuses NaN and half a surrogate pair."""
+    try:
+        return _decode_quickly(line)
+    except (ValueError, msgspec.DecodeError):
+        # Files that were joined end to end have byte-order marks in the middle.
+        return _decode(line.removeprefix("\ufeff"))
 
 
 class ValueReader(LineReader):
@@ -137,18 +127,15 @@ class ValueReader(LineReader):
 
     def __init__(self, span: Span, cursor: int | None, shape: Shape, kinds: dict[str, Any]) -> None:
         super().__init__(span, cursor)
-        self._shape, self._kinds, self._quick = shape, kinds, True
+        self._shape, self._kinds = shape, kinds
         self._shaped = bool(shape.arrow or shape.types or shape.columns or shape.source)
 
-    def begin(self, block: Block) -> None:
-        self._quick = not _may_have_huge_int(block.data)
-
     def records(self, lines: list[str], start: int) -> Any:
-        if self._quick:  # orjson also refuses what did not decode
-            with suppress(ValueError):
-                values = list(map(orjson.loads, filter(None, lines)))
-                values = list(map(self._record, values)) if self._shaped else values
-                return self._shape.label(values, self.file.path)
+        # msgspec also refuses what did not decode.
+        with suppress(ValueError, RecursionError, msgspec.DecodeError):
+            values = list(map(_decode_quickly, filter(None, lines)))
+            values = list(map(self._record, values)) if self._shaped else values
+            return self._shape.label(values, self.file.path)
         return self._shape.label(self._one_by_one(lines, start), self.file.path)
 
     def _record(self, value: Any) -> dict[str, Any]:
@@ -170,7 +157,7 @@ class ValueReader(LineReader):
             if damaged and not self.decoded(line, start, at):
                 continue
             try:
-                value = _value(line, self._quick)
+                value = _value(line)
                 values.append(self._record(value) if self._shaped else value)
             except Misfit as misfit:
                 if not misfit.malformed:

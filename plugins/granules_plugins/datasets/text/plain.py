@@ -57,7 +57,6 @@ class LineReader(SpanReader):
                 self.more = False
                 return []
             self._lines, self._taken = block.lines(), 0
-            self.begin(block)
         lines, first = self._lines, self._taken
         if limit < len(lines) - first:
             self._block, self._taken = block, first + limit
@@ -66,9 +65,6 @@ class LineReader(SpanReader):
         self._block, self._lines = None, []
         self.cursor, self.more = block.end, not block.last
         return self.records(lines[first:] if first else lines, start)
-
-    def begin(self, block: Block) -> None:
-        """The lines of this block are the next to go to `records`."""
 
     def records(self, lines: list[str], start: int) -> list[Any]:
         """The records of the lines that begin at a place."""

@@ -6,8 +6,8 @@ Text is a `large_string` array, and a null stays a null.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -96,9 +96,9 @@ def filled(texts: Any, null: str) -> Any:
 
 
 def _floats(array: Any) -> Any:
-    """Arrow would spell 1.0 as 1. orjson spells as `repr` does, but for the very small or large."""
+    """Arrow would spell 1.0 as 1. msgspec spells as `repr` does, but for the tiny or huge."""
     numbers = numbers_of(array, np.float64)
-    data = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] + b","
+    data = msgspec.json.encode(numbers.tolist())[1:-1] + b","
     commas = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(","))
     texts = texts_of(data.translate(None, b","), commas - np.arange(len(commas)))
     size = np.abs(numbers)

@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from granules_plugins.datasets.tables.lists import bytes_of
 from granules_plugins.datasets.write import columns
-from granules_plugins.datasets.write.json_text import json_lines
+from granules_plugins.datasets.write.json_text import json_line, json_lines
 
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}  # the backslash first
 
@@ -21,7 +20,7 @@ def table_lines(batch: Any) -> bytes:
         texts, quote = _column(array)
         if quote and texts.null_count:
             texts, quote = columns.wrapped(quote, texts, quote), ""
-        parts += [f"{before}{orjson.dumps(name).decode()}:{quote}", columns.filled(texts, "null")]
+        parts += [f"{before}{json_line(name)}:{quote}", columns.filled(texts, "null")]
         before = f"{quote},"
     return columns.lines([*parts, before[:-1] + "}\n"])
 

@@ -1,26 +1,25 @@
 """Records as JSON text, with each value kept or refused.
 
-orjson encodes a whole batch. The standard library takes over where orjson has no answer, as for a
-huge integer, and finds the NaN that orjson would write as null.
+msgspec encodes a whole batch of JSON's own types. It would spell others in ways that do not come
+back, such as bytes, sets and keys that are numbers, so those are left to the standard library.
 """
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, time
 from enum import Enum
-from itertools import chain, repeat
-from operator import is_
+from itertools import chain
+from math import isfinite
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
-import orjson
+import msgspec
 
-_BREAK = orjson.Fragment(b"\n")  # which is found nowhere else in orjson's output
-_EXACT = (
-    orjson.OPT_PASSTHROUGH_DATACLASS
-    | orjson.OPT_PASSTHROUGH_DATETIME
-    | orjson.OPT_PASSTHROUGH_SUBCLASS
-)
+_SCALARS = frozenset({str, int, float, bool, NoneType})
+_OWN = _SCALARS | {dict, list, tuple}
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def json_line(value: object) -> str:
@@ -31,24 +30,28 @@ def json_line(value: object) -> str:
 
 
 def json_lines(records: Sequence[Any]) -> bytes:
-    spaced = [_BREAK] * (2 * len(records) + 1)
-    spaced[1::2] = records
-    try:
-        data = orjson.dumps(spaced, _plain, _EXACT)
-    except orjson.JSONEncodeError:
-        text = "".join([f"{_encode(record)}\n" for record in records])
-        _check_keys(records)
-        return text.encode()
-    if b"null" in data and data.count(b"null") != _nones(records):
-        _encode(records)
-    return (data[3:-1] + b",").replace(b",\n,", b"\n")
+    with suppress(ValueError, TypeError, RecursionError, msgspec.EncodeError):
+        data = _encode_lines(records)  # first, as it finds a value that holds itself
+        if _are_own(records, b"null" in data):
+            return data
+    text = "".join([f"{_encode(record)}\n" for record in records])
+    _check_keys(records)
+    return text.encode()
 
 
-def _nones(records: Sequence[Any]) -> int:
-    """How many of the records, or of their values if all are dicts, are None."""
-    flat = set(map(type, records)) == {dict}
-    values = chain.from_iterable(map(dict.values, records)) if flat else records
-    return sum(map(is_, values, repeat(None)))
+def _are_own(values: Sequence[Any], nulls: bool) -> bool:
+    """Whether JSON has them as they are. msgspec would write NaN as one of the `nulls`."""
+    if not (kinds := set(map(type, values))) <= _OWN:
+        return False
+    if nulls and float in kinds and not all(isfinite(v) for v in values if type(v) is float):
+        return False
+    if kinds <= _SCALARS:
+        return True
+    dicts = values if kinds == {dict} else [one for one in values if type(one) is dict]
+    inner = list(chain.from_iterable(map(dict.values, dicts)))
+    if not kinds.isdisjoint((list, tuple)):
+        inner += chain.from_iterable([one for one in values if type(one) in (list, tuple)])
+    return set(map(type, set().union(*dicts))) <= {str} and _are_own(inner, nulls)
 
 
 def _from_numpy(value: Any) -> Any:
