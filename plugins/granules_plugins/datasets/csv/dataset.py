@@ -15,6 +15,7 @@ from granules_plugins.datasets.lines.blocks import Excerpt, TextFile
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, split, targets
 from granules_plugins.datasets.options import refuse_unknown
 from granules_plugins.datasets.paths import PathArgument
+from granules_plugins.datasets.records import quoted
 from granules_plugins.datasets.tables.dates import day_comes_first
 from granules_plugins.datasets.tables.shape import OPTIONS, Shape, check_alike
 from granules_plugins.datasets.text.tables import TableDataset
@@ -166,6 +167,7 @@ class CsvDataset(TableDataset):
         else:
             if named.rows and not options.header and wanted <= set(respelled(named.rows[0].cells)):
                 return find_layout(file, unnamed._replace(header=True))
+        names: set[str] = set()
         with suppress(DatasetError):
             headed = find_layout(file, unnamed)
             names = set(respelled(headed.names))
@@ -176,6 +178,13 @@ class CsvDataset(TableDataset):
                 return headed
         if failure:
             raise failure
+        if wanted & names and options.header is None and headed.header:
+            has, lacks = quoted(sorted(wanted & names)), quoted(sorted(wanted - names))
+            raise file.error(
+                headed.header.line,
+                f"this row looks like a header with {has}, but lacks {lacks}; mend columns=, "
+                "or pass header=True to rename its columns, or header=False if it is data",
+            )
         return named
 
     def _span(self, file: TextFile, layout: Layout) -> Span:

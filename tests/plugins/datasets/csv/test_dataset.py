@@ -228,3 +228,11 @@ def test_skipping_more_lines_than_there_are_is_an_error(saved, load_all):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(DatasetError, match=f"^{next(iter(options))}"):
         CsvDataset("file", **options)
+
+
+def test_a_header_with_only_some_of_the_columns_is_not_taken_for_data(saved, load_all):
+    path, columns = saved("name,age\nAnn,1\nBob,2\n"), ["name", "size"]
+    with pytest.raises(DatasetError, match=r"line 1: .* header with 'name', but lacks 'size'"):
+        load_all(CsvDataset(path, columns=columns))
+    assert load_all(CsvDataset(path, columns=columns, header=True)) == CLEAN
+    assert load_all(CsvDataset(path, columns=columns, header=False))[1:] == CLEAN
