@@ -38,6 +38,11 @@ def map_reduce_graph(
     """
     if isinstance(data, str | bytes | PathLike):
         raise GraphError(f"data is a dataset or an iterable: try dataset('text', {data!r})")
+    if hasattr(type(data), "columns"):  # a loop over it would give its columns
+        raise GraphError(
+            f"data is a dataset or an iterable of records, not a {type(data).__name__}: "
+            "pass a list of its rows, or save it and pass dataset('parquet', path)"
+        )
     bound = data if isinstance(data, DatasetSpec | None) else Items(list(data))
     graph = Graph()
     task = (MapBatches if batched else Map)(mapper, reducer, reducers)

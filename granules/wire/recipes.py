@@ -70,7 +70,7 @@ class Reduce(Task):
 
 def _merge(table: dict[Any, Any], more: Any, reducer: Callable[[Any, Any], Any]) -> None:
     """`more` is pairs or a mapping."""
-    if hasattr(more, "column_names"):
+    if hasattr(type(more), "columns"):
         raise GraphError("a mapper returns pairs or a mapping, not a table: zip its columns' lists")
     if isinstance(more, dict) and table.keys().isdisjoint(more):
         table.update(more)

@@ -30,12 +30,43 @@ def as_table(table: Any) -> Any:
     if isinstance(table, pyarrow.Table):
         return table
     try:
-        return pyarrow.table(table.to_arrow() if hasattr(table, "to_arrow") else table)
+        objects = _objects(table)
+        if objects and not is_polars(table):  # `table` would refuse UUIDs
+            table = table.assign(**dict.fromkeys(objects))
+        made = pyarrow.table(table.to_arrow() if hasattr(table, "to_arrow") else table)
+        for name, column in objects.items():
+            made = made.set_column(made.column_names.index(name), name, column)
+        return made
     except (TypeError, ValueError) as error:
         raise GraphError(
             f"emit_table takes an Arrow, pandas or polars table, and this {type(table).__name__} "
             f"cannot be made one: {error}"
         ) from error
+
+
+def _objects(table: Any) -> dict[str, Any]:
+    """Arrow arrays of pandas' UUIDs, and of polars' objects, which it would give as addresses."""
+    if is_polars(table):
+        names = [name for name, kind in table.schema.items() if kind.is_object()]
+        return {name: _array(table[name].to_list()) for name in names}
+    if not hasattr(table, "assign"):
+        return {}
+    return {
+        name: _array(column.where(column.notna(), None).tolist())
+        for name, column in table.items()
+        if column.dtype == object and any(map(_is_uuid, column.dropna().head(1)))
+    }
+
+
+def _is_uuid(value: Any) -> bool:
+    return (uuid := sys.modules.get("uuid")) is not None and isinstance(value, uuid.UUID)
+
+
+def _array(values: list[Any]) -> Any:
+    pyarrow = _pyarrow()
+    if all(value is None or _is_uuid(value) for value in values):
+        return pyarrow.array([value and value.bytes for value in values], pyarrow.uuid())
+    return pyarrow.array(values)
 
 
 class Keys:
@@ -87,8 +118,10 @@ class Keys:
 
 
 def _plain(column: Any) -> Any:
-    types = _pyarrow().types
-    return column.cast(column.type.value_type) if types.is_dictionary(column.type) else column
+    if not _pyarrow().types.is_dictionary(column.type):
+        return column
+    values = _unviewed(column.type.value_type) or column.type.value_type
+    return column.cast(_pyarrow().dictionary(column.type.index_type, values)).cast(values)
 
 
 def _unviewed(kind: Any) -> Any:
@@ -120,6 +153,9 @@ def _take(table: Any, rows: Any, schema: Any) -> Any:
 
 def _distinct(column: Any) -> tuple[list[Any], Any]:
     """A column's different values, and each row's place among them."""
+    if column.type == _pyarrow().uuid():
+        values, places = _distinct(column.cast(column.type.storage_type))
+        return _pyarrow().array(values, column.type).to_pylist(), places
     try:
         encoded = column.dictionary_encode("encode").combine_chunks()
     except NotImplementedError:

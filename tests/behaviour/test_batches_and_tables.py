@@ -6,7 +6,9 @@ import sys
 import time
 from collections import Counter
 from datetime import date
+from importlib import import_module
 from operator import add, itemgetter
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -242,3 +244,38 @@ def test_idle_receivers_take_turns_at_large_values(rt, pair):
             ctx.report(ctx.index)
 
     assert Counter(rt.submit(pair(source, target, 1, 2)).result(30)) == {0: 3, 1: 3}
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas", "polars", "views"])
+def test_uuids_and_categories_of_views_are_keys_as_they_are_singly(rt, pair, form):
+    keys = [str(n % 7) if form == "views" else UUID(int=n % 7) for n in range(30)]
+
+    def source(ctx):
+        if form == "arrow":
+            table = pa.table({"k": pa.array([key.bytes for key in keys], pa.uuid())})
+        elif form == "views":
+            table = pa.table({"k": pa.array(keys, pa.string_view()).dictionary_encode()})
+        else:
+            table = import_module(form).DataFrame({"k": keys})
+        ctx.emit_table(table, by="k")
+        ctx.emit_many(keys, key=lambda key: key)
+
+    split, singly = Counter(), Counter()
+    for index, _, _, value in rt.submit(pair(source, hear, 1, 3, route="key")).result():
+        if isinstance(value, pa.Table):
+            split.update((index, key) for key in value["k"].to_pylist())
+        else:
+            singly[index, value] += 1
+    assert split == singly
+    assert split.total() == 30
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "pandas", "polars"])
+def test_map_reduce_takes_no_tables_columns_for_records_or_pairs(rt, library):
+    make = pa.table if library == "pyarrow" else import_module(library).DataFrame
+    table = make({"k": [1, 2], "v": [3, 4]})
+    with pytest.raises(GraphError, match="a list of its rows"):
+        rt.map_reduce(lambda record: [(str(record), 1)], add, table)
+    with pytest.raises(TaskError) as raised:
+        rt.map_reduce(lambda batch: table, add, [1], batched=True)
+    assert "not a table" in str(raised.value)
