@@ -40,7 +40,7 @@ def test_a_stop_that_cuts_a_file_short_keeps_the_old_output(rt, marks, out, chec
     source = dataset("text", out.parent / "in")
     for _ in range(2 if checkpoint else 1):
         assert stop_in_a_round(rt, marks, out, source, checkpoint=checkpoint) == "old\n"
-    assert "'out' was not replaced" in caplog.text
+    assert "'out' was not written" in caplog.text
 
 
 def test_a_stop_after_the_last_record_replaces(rt, marks, out, checkpoint):
@@ -75,7 +75,7 @@ def pipeline(out, good):
 
 def test_a_stage_whose_every_record_fails_fails_the_job_each_time(rt, out, checkpoint):
     for _ in range(2):
-        with pytest.raises(DatasetError, match=r"not replaced.*'parse'.*KeyError: '1'"):
+        with pytest.raises(DatasetError, match=r"not written.*'parse'.*KeyError: '1'"):
             rt.submit(pipeline(out, {}), checkpoint=checkpoint).result(60)
         assert out.read_text() == "old\n"
 
@@ -95,7 +95,7 @@ def test_a_batch_that_fails_at_its_end_is_work_if_it_gave_results(rt, out, good)
 
     bound = {"in": dataset("text", out.parent / "in"), "out": dataset("text", out, mode="replace")}
     job = rt.submit(copy, datasets=bound, on_error="continue")
-    with nullcontext() if good else pytest.raises(DatasetError, match="not replaced"):
+    with nullcontext() if good else pytest.raises(DatasetError, match="not written"):
         job.result(60)
     assert out.read_text() == ("1\n2\n" if good else "old\n")
 

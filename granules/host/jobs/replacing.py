@@ -21,7 +21,7 @@ def may_replace(
     leading = feeders(replacing, [(target, source) for source, target in links], 1)
     tallies = sorted(one for node in nodes for one in node["tallies"] if one[0] in leading)
     names = ", ".join(repr(name) for number in replacing for name in plan.stages[number].replaced)
-    kept = f"dataset {names} was not replaced, and is as it was"
+    kept = f"dataset {names} was not written, and is left as it was before the job"
     working = {number for number, _, worked, _, _ in tallies if worked}
     for number, _, _, error, _ in tallies:
         if error and number not in working:
