@@ -35,6 +35,7 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "packed by zstd; give it a name that ends in .zst",
     **{b"BZh%d1AY&SY" % n: "packed by bzip2; give it a name that ends in .bz2" for n in range(10)},
     b"\x04\x22\x4d\x18": "packed by lz4; unpack it first",
+    b"PAR1\x15": "a Parquet file; read it with dataset('parquet', ...)",
     b"7z\xbc\xaf": "a 7z archive; unpack it first",
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet or another Office file; save it as CSV or text",

@@ -1,6 +1,6 @@
 """Reading Parquet. A partition is a run of row groups, and a cursor the number of a file's row."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from granules_plugins.datasets.tables.shape import Shape, check_alike
 
 HANDY = 2048  # dicts
 PIECES_PER_INSTANCE = 16  # at most, since each piece parses its file's footer
+PANDAS_INDEX = "__index_level_0__"  # row numbers, which pandas stores unless they are a range
 
 
 class Listed(NamedTuple):
@@ -46,6 +47,10 @@ def survey(paths: ParquetPaths, shape: Shape) -> tuple[Any, list[Listed]]:
         names = shape.pick(path, schema.names)
         if twice := [name for name in names if schema.get_field_index(name) < 0]:
             raise DatasetError(f"{path}: two columns are named {twice[0]!r}; pass columns=")
+        if _lacks_index_of(names, kinds):
+            del kinds[PANDAS_INDEX]
+        elif kinds and _lacks_index_of(kinds, dict(zip(schema.names, schema.types, strict=True))):
+            names = tuple(name for name in names if name != PANDAS_INDEX)
         check_alike(path, names, first := first or path, kinds or names)
         for name in names:
             kind = arrow_type(shape.types[name]) if name in shape.types else schema.field(name).type
@@ -57,6 +62,11 @@ def survey(paths: ParquetPaths, shape: Shape) -> tuple[Any, list[Listed]]:
                     f"{first} on; give it one type with types=, or leave it out with columns="
                 ) from None
     return pa.schema(list(kinds.items())), listed
+
+
+def _lacks_index_of(names: Collection[str], kinds: dict[str, Any]) -> bool:
+    """Whether only `kinds` has pandas' row numbers, which are then left out."""
+    return PANDAS_INDEX not in names and pa.types.is_integer(kinds.get(PANDAS_INDEX, pa.null()))
 
 
 def divide(paths: ParquetPaths, shape: Shape, instances: int) -> list[Partition]:

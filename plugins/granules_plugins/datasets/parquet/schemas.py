@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import chain
 from types import NoneType
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -104,6 +105,8 @@ def array_of(name: str, values: list[Any]) -> Any:
         if kinds == {str} and (text := "".join(values)).isascii():
             ends = np.fromiter(map(len, values), np.int64, len(values)).cumsum()
             return texts_of(text.encode(), ends).cast(pa.string())
+        if kinds - {NoneType} == {UUID}:
+            return pa.array([value and value.bytes for value in values], pa.uuid())
         _check_unmixed(values)
         if datetime not in kinds and any(getattr(v, "nanosecond", 0) for v in _moments(values)):
             return pa.array(values, pa.timestamp("ns", pa.array(values).type.tz))

@@ -10,7 +10,9 @@ import pytest
 
 from granules import DatasetError
 from granules.testing import DatasetSuite, Sample
+from granules_plugins.datasets.csv.dataset import CsvDataset
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
+from granules_plugins.datasets.text.jsonl import JsonlDataset
 
 ROWS = [{"id": n, "note": ["a", None, "ünï", ""][n % 4], "x": n / 4} for n in range(40)]
 
@@ -185,3 +187,18 @@ def test_a_missing_extra_names_its_cure(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(DatasetError, match=r'a.parquet: .*pip install "granules\[arrow\]"'):
         ParquetDataset("a.parquet")
+
+
+@pytest.mark.parametrize("indexed", ["a", "b", "ac", "abc"])
+def test_pandas_row_numbers_are_left_out_unless_all_files_have_them(tmp_path, load_all, indexed):
+    index = {"__index_level_0__": 7}
+    for name in "abc":
+        save(tmp_path / f"{name}.parquet", [{"k": name} | (index if name in indexed else {})])
+    expected = [{"k": name} | (index if indexed == "abc" else {}) for name in "abc"]
+    assert load_all(ParquetDataset(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("kind", [CsvDataset, JsonlDataset])
+def test_parquet_that_is_read_as_text_is_named(tmp_path, load_all, kind):
+    with pytest.raises(DatasetError, match=r"a Parquet file; read it with dataset\('parquet'"):
+        load_all(kind(save(tmp_path / "a.parquet", ROWS)))

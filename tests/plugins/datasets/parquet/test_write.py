@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import closing
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -314,3 +315,10 @@ def test_jobs_that_make_the_same_file_at_once_both_keep_their_rows(tmp_path, rea
         job.commit()
     jobs[0].commit()
     assert read(path) == numbered(2)
+
+
+def test_uuids_read_back_as_they_were_written(path, read):
+    rows = [{"id": UUID(int=0)}, {"id": None}, {"id": UUID(int=2**127)}]
+    write(path, [{"id": None}], rows)
+    write(path, pd.DataFrame(rows), pl.DataFrame(rows), rows[:1])
+    assert read(path) == [{"id": None}, *rows * 3, rows[0]]
