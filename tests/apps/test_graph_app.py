@@ -278,3 +278,24 @@ def test_a_matrix_market_file_gives_all_its_vertices_and_both_ways_if_symmetric(
 def test_quoted_numbers_keep_their_grouped_digits(rt):
     path = save('source,target,weight\n1,"2,004","1,200.5"\n')
     assert as_dict(analyse("sssp", path, rt, source=1)) == {1: 0, 2004: 1200.5}
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 2), ("JFK", "LAX")])
+def test_a_year_is_not_taken_as_the_weight_beside_a_distance(rt, a, b):
+    row = f"\n{a},{b},2013,2475\n"
+    path = save("origin,dest,year,Distance (km)" + row)
+    with pytest.raises(DatasetError, match=r"line 1: .*'year' or 'Distance \(km\)'; name"):
+        analyse("sssp", path, rt, source=a)
+    assert as_dict(analyse("bfs", path, rt, source=a))[b] == 1
+    for names, weight in ("year,weight", 2475), ("cost,length", 2013), ("rating,time", 2013):
+        path = save(f"origin,dest,{names}{row}")
+        assert as_dict(analyse("sssp", path, rt, source=a))[b] == weight
+
+
+def test_the_checkpoint_of_another_command_is_refused_in_the_terms_of_the_command_line():
+    command = [*GRAPH, "bfs", save(CLEAN), "--checkpoint=kept", "--transport=inproc"]
+    subprocess.run([*command, "--source=1"], capture_output=True, check=True)
+    done = subprocess.run([*command, "--source=2"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "kept holds a checkpoint of a run with other files, options" in done.stderr
+    assert "stage" not in done.stderr

@@ -37,6 +37,9 @@ _ROLES = (
     re.compile(rf"(target|dst|dest|destination|to){_SUFFIX}", re.IGNORECASE),
     re.compile("weight", re.IGNORECASE),
 )
+_MEASURE = re.compile(
+    r"(?<![a-z])(weight|cost|dist|distance|length|duration|km|mile)s?(?![a-z])", re.IGNORECASE
+)
 _ROW_LABEL = re.compile(r"|#|unnamed: 0|index|row|(edge|link)[ _]?(id|no)?", re.IGNORECASE)
 _BANNER = re.compile(r"%%matrixmarket matrix coordinate (real|integer|pattern) (general|symmetric)")
 
@@ -232,10 +235,24 @@ def _choose(
         if above:
             raise file.error(above[-1].line, str(error)) from None
         return tuple(range(width + weighted))  # they came from a comment, which may be no header
+    if weighted and above and (rival := _rival(headings, places)):
+        raise file.error(
+            above[-1].line,
+            f"the weights may be {headings[places[-1]][:30]!r} or {rival[:30]!r}; "
+            "name their column weight",
+        )
     if not is_leading(places):
         listed = ", ".join(str(place + 1) for place in places)
         note(f"{file.name}: read the columns {listed}, as their names say")
     return places
+
+
+def _rival(names: list[str], places: tuple[int, ...]) -> str | None:
+    """An unread column that is named like a weight, if the one read as the weight is not."""
+    if places[-1] >= len(names) or _MEASURE.search(names[places[-1]]):
+        return None
+    unread = (name for at, name in enumerate(names) if at not in places)
+    return next(filter(_MEASURE.search, unread), None)
 
 
 def _places(names: list[str], width: int, weighted: bool) -> tuple[int, ...]:
