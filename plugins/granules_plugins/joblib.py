@@ -110,6 +110,7 @@ class GranulesBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
         super().__init__(**options)
         self.runtime, self._lock = runtime, threading.RLock()
         self._calls: _Throttle | None = None
+        self._setup: dict[str, Any] = {}
         self._size = self._users = 0  # each `Parallel` in a `parallel_config` block has this object
         if runtime is not None:
             self.default_n_jobs = -1
@@ -122,15 +123,23 @@ class GranulesBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             return n_jobs
         return max((self.runtime.cores if self.runtime else usable_cores()) + 1 + n_jobs, 1)
 
-    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
         self.parallel, size = parallel, self.effective_n_jobs(n_jobs)
         if size == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        options = self.backend_kwargs | options
+        setup = {name: options[name] for name in ("initializer", "initargs") if name in options}
         with self._lock:
             if self._calls is None:
                 runtime = self.runtime or _own.take(size)
                 limit = size if self.runtime and size < runtime.cores else float("inf")
-                self._size, self._calls = size, _Throttle(runtime.executor(), limit)
+                self._size, self._calls = size, _Throttle(runtime.executor(**setup), limit)
+                self._setup = setup
+            elif any(value is not self._setup.get(name) for name, value in setup.items()):
+                raise ValueError(
+                    "another Parallel is open in this parallel_config block, with other "
+                    "initializer or initargs: give each a block of its own"
+                )
             self._users += 1
         return size
 
@@ -159,7 +168,7 @@ class GranulesBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if ensure_ready:  # or else joblib terminates it next
             self.terminate()
-            self.configure(self.parallel.n_jobs, self.parallel)
+            self.configure(self.parallel.n_jobs, self.parallel, **self._setup)
 
 
 register_parallel_backend("granules", GranulesBackend)

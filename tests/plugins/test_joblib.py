@@ -73,3 +73,31 @@ def test_a_grid_search_finds_what_it_finds_in_one_process():
     with Runtime(nodes=1) as rt, joblib.parallel_config("granules", runtime=rt):
         assert scores(2) == pytest.approx(scores(1))
         assert rt.bsp(lambda ctx: "sklearn" in __import__("sys").modules, size=1) == [True]
+
+
+def test_an_initializer_runs_before_the_calls(output):
+    lines = output("""
+        from joblib import Parallel, delayed, parallel_config
+        import granules_plugins.joblib
+
+        model = None
+
+        def load(name):
+            global model
+            model = name
+
+        calls = [delayed(lambda: model)()] * 2
+        with parallel_config("granules", initializer=load, initargs=("a",)):
+            print(*Parallel(2)(calls))
+        with parallel_config("granules"), Parallel(2, initializer=load, initargs=("b",)) as run:
+            try:
+                run([delayed(divmod)(1, 0)])
+            except ZeroDivisionError:
+                print(*run(calls))
+            try:
+                Parallel(2, initializer=load, initargs=("c",))(calls)
+            except ValueError as error:
+                print("a block of its own" in str(error))
+        print(*Parallel(2, backend="granules")(calls))
+    """)
+    assert lines == ["a a", "b b", "True", "None None"]
