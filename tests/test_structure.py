@@ -17,6 +17,8 @@ KERNEL_OBJECTS = {
     "ballot", "barrier", "box", "census", "cycle", "grid", "inlet", "life", "outlet", "port",
 }  # fmt: skip
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+# The standard library has no public parser of patterns, and no other reads them just as `re` does.
+IMPORTED = {("apps/granules_apps/grep/pattern.py", "re"): {"_compiler", "_parser"}}
 OTHERS = {
     "_buffer",
     "_asdict",
@@ -62,7 +64,9 @@ def test_no_file_reads_the_underscore_names_of_another():
         own |= {node.name for node in ast.walk(tree) if isinstance(node, FUNCTIONS)}
         used = {node.attr for node in attributes(tree)} - own - OTHERS
         imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-        used |= {alias.name for node in imports for alias in node.names}
+        for node in imports:
+            allowed = IMPORTED.get((path.as_posix(), node.module), set())
+            used |= {alias.name for alias in node.names} - allowed
         foreign += [f"{path}: {name}" for name in used if name[0] == "_" and name[-2:] != "__"]
     assert foreign == []
 
