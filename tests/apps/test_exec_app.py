@@ -71,6 +71,8 @@ def test_a_command_that_cannot_work_is_refused_before_any_runs():
     for command, cause in [
         ("no-such-program {}", "no-such-program: no such program"),
         ("", "empty"),
+        ("LC_ALL=C sort {}", "write env before LC_ALL=C"),
+        ("ls ~/out/{}", "has ~, but no shell reads it"),
         ("cat '{}", "no closing quotation"),
         ("sort {} > {}.out", "no shell reads it"),
         ("sh -c 'cat {}'", "would read a file's name as code"),

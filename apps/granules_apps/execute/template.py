@@ -20,7 +20,7 @@ def parse(command: str | Sequence[str]) -> list[str]:
             words = shlex.split(command)
         except ValueError as error:
             raise GranulesError(f"the command cannot be split: {str(error).lower()}") from None
-        if found := re.search(r"[|&;<>`$]", _QUOTED.sub("", command)):
+        if found := re.search(r"[|&;<>`$]|(?<!\S)~(?=/)", _QUOTED.sub("_", command)):
             raise GranulesError(
                 f"the command has {found[0]}, but no shell reads it: quote it, or write {_EXAMPLE}"
             )
@@ -29,6 +29,8 @@ def parse(command: str | Sequence[str]) -> list[str]:
     if not words:
         raise GranulesError("the command is empty")
     if "{}" not in words[0] and shutil.which(words[0]) is None:
+        if re.match(r"\w+=", words[0]):
+            raise GranulesError(f"no shell reads the command: write env before {words[0]}")
         cause = "is not executable" if os.path.exists(words[0]) and "/" in words[0] else None
         raise GranulesError(f"{words[0]}: {cause or 'no such program'}")
     if not any("{}" in word for word in words):
