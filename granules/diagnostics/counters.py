@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from granules.wire.plan import JobPlan
+from granules.wire.protocol.plan import JobPlan
 
 
 class JobCounters(NamedTuple):

@@ -21,8 +21,8 @@ from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, whole_number
 from granules.model.keys import index_of
-from granules.wire.failure import revive
-from granules.wire.frames import CALL
+from granules.wire.protocol.failure import revive
+from granules.wire.protocol.frames import CALL
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:

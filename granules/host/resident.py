@@ -12,8 +12,8 @@ from granules.host.cluster.shared import Shares
 from granules.host.job import Job
 from granules.host.jobs.run import Runs
 from granules.model.errors import GranulesError, GraphError, TaskError
-from granules.wire.failure import revive
-from granules.wire.frames import ABORT, GANG, REQUEST
+from granules.wire.protocol.failure import revive
+from granules.wire.protocol.frames import ABORT, GANG, REQUEST
 
 
 class _Call:

@@ -19,7 +19,7 @@ from granules.host.jobs.planner import Resources
 from granules.host.jobs.run import Runs
 from granules.host.launch import Launch, Wishes, on_this_machine
 from granules.model.errors import Cancelled
-from granules.wire.plan import Settings
+from granules.wire.protocol.plan import Settings
 
 
 class Engine:

@@ -93,3 +93,7 @@ class Port(Sender):
             if not least or (step >= _CANDIDATES and least < outlet.capacity):
                 break
         return best
+
+    def step_back(self) -> None:
+        """The last `least` was not used, and must cost nobody a turn."""
+        self.turn -= 1

@@ -29,8 +29,8 @@ from granules.node.gang.resident import Server
 from granules.node.instance import Instance
 from granules.node.services.console import Console
 from granules.wire.codec import encode
-from granules.wire.frames import HOST
-from granules.wire.plan import REPORT_WINDOW
+from granules.wire.protocol.frames import HOST
+from granules.wire.protocol.plan import REPORT_WINDOW
 from granules.wire.recipes import Reported
 
 if TYPE_CHECKING:

@@ -19,9 +19,9 @@ from granules.node.links import Links
 from granules.node.meter import Meter
 from granules.node.pool import Worker
 from granules.wire.codec import attach
-from granules.wire.failure import Failure, describe
-from granules.wire.frames import FAILED, HOST
-from granules.wire.plan import JobPlan, StagePlan
+from granules.wire.protocol.failure import Failure, describe
+from granules.wire.protocol.frames import FAILED, HOST
+from granules.wire.protocol.plan import JobPlan, StagePlan
 from granules.wire.script import Script
 
 

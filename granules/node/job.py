@@ -24,8 +24,8 @@ from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
 from granules.wire.bundle import load_task
 from granules.wire.code import adopt, has_classes
-from granules.wire.frames import COUNTS, DONE, DRAINING, HOST
-from granules.wire.plan import GRACE, JobPlan
+from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST
+from granules.wire.protocol.plan import GRACE, JobPlan
 from granules.wire.script import Script
 
 

@@ -11,7 +11,7 @@ from granules.node.clock import VirtualClock
 from granules.node.pool import Pool
 from granules.plugin.transport import Transport
 from granules.wire.codec import copy
-from granules.wire.frames import (
+from granules.wire.protocol.frames import (
     CREDIT,
     DATA,
     ENDED,
@@ -26,7 +26,7 @@ from granules.wire.frames import (
     pack,
     unpack,
 )
-from granules.wire.plan import Settings
+from granules.wire.protocol.plan import Settings
 
 Handler: TypeAlias = Callable[[Frame, Sequence[Any]], None]
 

@@ -22,11 +22,11 @@ from granules.node.services.errands import Errands
 from granules.node.services.modules import HostModules
 from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
-from granules.wire import frames, orders
 from granules.wire.codec import attach, decode, encode
-from granules.wire.failure import Failure, describe
-from granules.wire.frames import ANSWER, HOST, PONG, Frame
-from granules.wire.plan import JobPlan, Settings, Surroundings
+from granules.wire.protocol import frames, orders
+from granules.wire.protocol.failure import Failure, describe
+from granules.wire.protocol.frames import ANSWER, HOST, PONG, Frame
+from granules.wire.protocol.plan import JobPlan, Settings, Surroundings
 from granules.wire.script import Definitions, Script
 from granules.wire.threads import start_afresh
 

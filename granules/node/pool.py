@@ -28,7 +28,7 @@ from typing import Any, Final
 from granules.kernel.timers import Timers
 from granules.plugin.transport import Arrival, Transport
 from granules.wire import script
-from granules.wire.plan import Settings
+from granules.wire.protocol.plan import Settings
 from granules.wire.threads import start_afresh
 
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer

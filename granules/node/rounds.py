@@ -24,7 +24,7 @@ from granules.node.services import calls, process
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
 from granules.plugin.dataset import Dataset
-from granules.wire.failure import describe, summarise
+from granules.wire.protocol.failure import describe, summarise
 
 
 def _released(ctx: Any) -> None:

@@ -13,7 +13,7 @@ from granules.node.instance import Instance, Scope
 from granules.node.meter import MOST_SPANS
 from granules.node.pool import Pool
 from granules.node.rounds import Runner
-from granules.wire.plan import EdgePlan
+from granules.wire.protocol.plan import EdgePlan
 
 BRIEF: Final = 0.005
 """Seconds for which a reading of `/proc` serves. New ones would be much of a tiny job's time."""

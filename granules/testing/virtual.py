@@ -11,7 +11,7 @@ from granules.host.runtime import Runtime
 from granules.kernel.schedule import seconds
 from granules.kernel.timers import Timers
 from granules.model.task import DatasetSpec
-from granules.wire.orders import Advance
+from granules.wire.protocol.orders import Advance
 
 
 class _VirtualClock(Clock):

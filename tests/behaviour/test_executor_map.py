@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from granules import GranulesError, NodeLost, Runtime
-from granules.wire.frames import KEEP, RUN
+from granules.wire.protocol.frames import KEEP, RUN
 
 
 @pytest.fixture

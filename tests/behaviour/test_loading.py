@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from granules import GranulesError, Runtime, Task, TaskError
-from granules.wire.frames import DEPLOY, PING
-from granules.wire.orders import Count
+from granules.wire.protocol.frames import DEPLOY, PING
+from granules.wire.protocol.orders import Count
 
 
 def test_a_job_on_one_node_takes_one_frame_and_leaves_nothing_there(monkeypatch):

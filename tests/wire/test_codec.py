@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from granules import GranulesError
-from granules.wire import code, codec, frames
+from granules.wire import code, codec
+from granules.wire.protocol import frames
 
 
 def capture(value, pickler=None):
@@ -262,8 +263,8 @@ def test_a_value_that_cannot_be_pickled_is_named():
 
 def test_a_process_that_has_not_imported_numpy_can_decode_arrays():
     script = (
-        "import sys; from granules.wire import codec, frames; assert 'numpy' not in sys.modules;"
-        "scalar, array = codec.decode(frames.unpack(sys.stdin.buffer.read()));"
+        "import sys; from granules.wire import codec; import marshal; assert 'numpy' not in sys.modules;"
+        "scalar, array = codec.decode(marshal.loads(sys.stdin.buffer.read()));"
         "print(scalar.dtype, array.tolist())"
     )
     travel(np.ones(1))

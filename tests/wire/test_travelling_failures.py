@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from granules import TaskError
-from granules.wire import frames
-from granules.wire.failure import describe, revive
+from granules.wire.protocol import frames
+from granules.wire.protocol.failure import describe, revive
 
 
 def travel(error):

@@ -20,7 +20,7 @@ from typing import Any, Final
 
 from granules.host.cluster.members import Cluster
 from granules.plugin.transport import Segment
-from granules.wire.frames import DROP, KEEP
+from granules.wire.protocol.frames import DROP, KEEP
 
 SHARED: Final = 512 << 10
 """From this size, mapping a block costs a call less than copying it."""

@@ -25,7 +25,7 @@ from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.model.errors import GranulesError
 from granules.wire.bundle import Packer
-from granules.wire.frames import RECALL, RUN
+from granules.wire.protocol.frames import RECALL, RUN
 
 P = ParamSpec("P")
 T = TypeVar("T")

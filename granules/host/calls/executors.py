@@ -15,7 +15,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.wire.codec import attach
-from granules.wire.frames import RESULTS, Frame
+from granules.wire.protocol.frames import RESULTS, Frame
 
 
 class Executors:

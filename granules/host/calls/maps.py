@@ -19,7 +19,7 @@ from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError
 from granules.wire.bundle import Packer, is_reusable
 from granules.wire.codec import LARGE, PLAIN, are_plain
-from granules.wire.failure import revive
+from granules.wire.protocol.failure import revive
 
 BATCH_SECONDS: Final = 0.004
 """How long a batch should take: some forty times what it costs to send one and get its results."""

@@ -11,7 +11,7 @@ from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.pump import Pump
 from granules.model.errors import GranulesError, TaskError
 from granules.wire.codec import copy, decode
-from granules.wire.failure import Failure, revive
+from granules.wire.protocol.failure import Failure, revive
 
 T = TypeVar("T")
 

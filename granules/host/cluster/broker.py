@@ -13,9 +13,9 @@ from granules.model.errors import GraphError
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Packed
 from granules.plugin.registry import Plugins
-from granules.wire.channels import Ends, build_broker
 from granules.wire.codec import by_value, encode
-from granules.wire.frames import CREDIT, HOST, NOTE, Frame
+from granules.wire.protocol.channels import Ends, build_broker
+from granules.wire.protocol.frames import CREDIT, HOST, NOTE, Frame
 
 
 def anchor(streams: Any, folder: str | os.PathLike[str]) -> dict[str, Any]:

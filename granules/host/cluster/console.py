@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from granules.host.cluster.members import Cluster
-from granules.wire.frames import CONSOLE, CREDIT, PRINTED, RECORD
+from granules.wire.protocol.frames import CONSOLE, CREDIT, PRINTED, RECORD
 
 
 def levels() -> dict[str, int]:

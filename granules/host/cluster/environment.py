@@ -10,7 +10,7 @@ from granules.model.errors import GranulesError
 from granules.plugin.launcher import NodeOrder
 
 if TYPE_CHECKING:
-    from granules.wire.plan import Settings
+    from granules.wire.protocol.plan import Settings
 
 NODE_MAIN: Final = "granules.node.main:serve"
 _CAPS: Final = (

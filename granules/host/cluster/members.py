@@ -19,12 +19,12 @@ from granules.host.cluster.environment import node_order
 from granules.host.cluster.pump import Pump
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.launcher import Launcher, NodeHandle
-from granules.wire import frames
 from granules.wire.code import Pickler
 from granules.wire.codec import attach, by_value, encode
-from granules.wire.failure import Failure
-from granules.wire.frames import HOST, Frame, pack, unpack
-from granules.wire.plan import Settings
+from granules.wire.protocol import frames
+from granules.wire.protocol.failure import Failure
+from granules.wire.protocol.frames import HOST, Frame, pack, unpack
+from granules.wire.protocol.plan import Settings
 
 BEAT: Final = 1.0
 START_TIMEOUT: Final = 120.0

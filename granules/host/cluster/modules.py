@@ -22,9 +22,9 @@ from granules.host.cluster.console import levels
 from granules.host.cluster.environment import Environment, is_beside_host
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError
-from granules.wire.frames import FETCH, SOURCE, Frame
-from granules.wire.orders import Enter
-from granules.wire.plan import Module, Surroundings
+from granules.wire.protocol.frames import FETCH, SOURCE, Frame
+from granules.wire.protocol.orders import Enter
+from granules.wire.protocol.plan import Module, Surroundings
 
 MOST_MODULES: Final = 20_000
 _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "granules_transports")

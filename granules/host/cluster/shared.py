@@ -23,7 +23,7 @@ from granules.wire import arrays
 from granules.wire.arrays import Place, Region
 from granules.wire.code import Collector, Pickler
 from granules.wire.codec import Encoded, encode
-from granules.wire.frames import SHARE, UNSHARE
+from granules.wire.protocol.frames import SHARE, UNSHARE
 
 T = TypeVar("T")
 ALIGNMENT: Final = 64

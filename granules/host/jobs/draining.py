@@ -7,7 +7,7 @@ other is known to feed it, and then if it has had values, which must have come f
 from collections.abc import Collection, Iterable, Iterator
 
 from granules.plugin.topics import is_pattern, matcher
-from granules.wire.plan import JobPlan
+from granules.wire.protocol.plan import JobPlan
 
 
 class Subscribers:

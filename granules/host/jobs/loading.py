@@ -16,9 +16,9 @@ from granules.host.jobs.run import Run
 from granules.model.errors import Cancelled, GranulesError
 from granules.wire.code import Pickler
 from granules.wire.codec import LARGE
-from granules.wire.failure import Failure, revive
-from granules.wire.frames import DEPLOY
-from granules.wire.plan import JobPlan
+from granules.wire.protocol.failure import Failure, revive
+from granules.wire.protocol.frames import DEPLOY
+from granules.wire.protocol.plan import JobPlan
 
 
 class Loading:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from granules.model.errors import GraphError, NodeLost, unknown
 from granules.model.graph import Stage
 from granules.plugin.dataset import Partition
-from granules.wire.plan import Settings
+from granules.wire.protocol.plan import Settings
 
 
 def place(

@@ -31,9 +31,10 @@ from granules.plugin.broker import Claim
 from granules.plugin.dataset import Partition
 from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
-from granules.wire import datasets, orders
+from granules.wire import datasets
 from granules.wire.bundle import Bundle
-from granules.wire.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan
+from granules.wire.protocol import orders
+from granules.wire.protocol.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan
 from granules.wire.recipes import Program
 
 MOST_CHANNELS: Final = 2_000_000

@@ -6,7 +6,7 @@ from typing import Any
 
 from granules.host.jobs.draining import feeders
 from granules.model.errors import DatasetError
-from granules.wire.plan import JobPlan
+from granules.wire.protocol.plan import JobPlan
 
 
 def may_replace(

@@ -30,12 +30,12 @@ from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.plugin.broker import Lease
 from granules.plugin.topics import matcher
-from granules.wire import frames, orders
 from granules.wire.bundle import Bundle
 from granules.wire.codec import attach
-from granules.wire.failure import Failure
-from granules.wire.frames import Frame
-from granules.wire.plan import GRACE, REPORT_WINDOW, JobPlan
+from granules.wire.protocol import frames, orders
+from granules.wire.protocol.failure import Failure
+from granules.wire.protocol.frames import Frame
+from granules.wire.protocol.plan import GRACE, REPORT_WINDOW, JobPlan
 from granules.wire.threads import start_afresh
 
 FIRST_PAUSE: Final = 0.0002

@@ -12,10 +12,10 @@ from granules.host.recovery.calls import Answer, HeldCalls
 from granules.host.recovery.held import HeldValues
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.topics import matcher
-from granules.wire import frames
 from granules.wire.codec import Encoded, encode
-from granules.wire.failure import Failure
-from granules.wire.plan import BACKLOG, GRACE, JobPlan
+from granules.wire.protocol import frames
+from granules.wire.protocol.failure import Failure
+from granules.wire.protocol.plan import BACKLOG, GRACE, JobPlan
 from granules.wire.saved import freeze
 
 CROWDED: Final = BACKLOG // 4

@@ -12,7 +12,7 @@ import pickle
 from granules.host.recovery.pause import Pauser
 from granules.host.recovery.store import Bookmark, Store
 from granules.model.errors import DatasetError
-from granules.wire.orders import Commit, Refusal
+from granules.wire.protocol.orders import Commit, Refusal
 
 
 class Committer:

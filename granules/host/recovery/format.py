@@ -28,8 +28,8 @@ from granules.host.recovery.migration import from_format_1
 from granules.host.recovery.store import Store
 from granules.model.errors import CheckpointError
 from granules.plugin.dataset import Partition
-from granules.wire.failure import revive
-from granules.wire.plan import DatasetPlan, JobPlan
+from granules.wire.protocol.failure import revive
+from granules.wire.protocol.plan import DatasetPlan, JobPlan
 from granules.wire.saved import Saver, load
 
 Records = Sequence[tuple[int, int, dict[str, Any]]]

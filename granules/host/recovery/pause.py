@@ -12,8 +12,8 @@ from typing import Any, Final
 
 from granules.host.recovery.attempt import CheckpointedRun
 from granules.kernel.ending import Census
-from granules.wire import orders
-from granules.wire.frames import RESUME
+from granules.wire.protocol import orders
+from granules.wire.protocol.frames import RESUME
 
 FIRST_PATIENCE: Final = 1.0
 

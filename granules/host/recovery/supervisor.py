@@ -36,11 +36,11 @@ from granules.model.errors import (
     NoSubscriber,
     TaskError,
 )
-from granules.wire import orders
 from granules.wire.bundle import class_names
 from granules.wire.codec import by_value, encode
-from granules.wire.failure import revive
-from granules.wire.plan import GRACE
+from granules.wire.protocol import orders
+from granules.wire.protocol.failure import revive
+from granules.wire.protocol.plan import GRACE
 from granules.wire.threads import start_afresh
 
 log = logging.getLogger("granules")

@@ -16,8 +16,8 @@ from granules.node.instance import Instance, Scope
 from granules.node.services.broker import NodeBroker
 from granules.plugin.broker import Claimant, Selection, Subscription, TopicDataset
 from granules.plugin.dataset import Dataset, Replacement, Sink
-from granules.wire.failure import describe
-from granules.wire.plan import DatasetPlan, Listing, Settings
+from granules.wire.protocol.failure import describe
+from granules.wire.protocol.plan import DatasetPlan, Listing, Settings
 
 
 def survey(

@@ -9,7 +9,7 @@ from granules.model.errors import CheckpointError, DatasetError
 from granules.node.data.outages import is_outage, outage
 from granules.node.instance import Instance
 from granules.plugin.dataset import Sink
-from granules.wire.plan import BACKLOG
+from granules.wire.protocol.plan import BACKLOG
 from granules.wire.saved import Saver, load
 
 Batch: TypeAlias = tuple[int, bytes]

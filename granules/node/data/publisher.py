@@ -13,8 +13,8 @@ from granules.node.instance import Instance
 from granules.node.services.broker import NodeBroker
 from granules.plugin.broker import Broker
 from granules.plugin.topics import check_topic, portable
-from granules.wire.frames import HOST, PUBLISHES
-from granules.wire.plan import REPORT_WINDOW
+from granules.wire.protocol.frames import HOST, PUBLISHES
+from granules.wire.protocol.plan import REPORT_WINDOW
 
 MOST_TOPICS: Final = 10_000
 

@@ -14,8 +14,8 @@ from granules.model.errors import DatasetError
 from granules.node.data.outages import outage
 from granules.node.instance import Instance
 from granules.plugin.dataset import Dataset, Feed, Partition, Reader
-from granules.wire.failure import Failure, revive
-from granules.wire.plan import DatasetPlan, Settings
+from granules.wire.protocol.failure import Failure, revive
+from granules.wire.protocol.plan import DatasetPlan, Settings
 
 
 @contextmanager

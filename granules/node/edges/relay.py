@@ -10,7 +10,7 @@ from typing import Any
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet, Sender
 from granules.node.links import Links
 from granules.wire.codec import again
-from granules.wire.frames import CREDIT, DATA
+from granules.wire.protocol.frames import CREDIT, DATA
 
 
 class Relay(Sender):

@@ -73,7 +73,7 @@ class Emitter:
         if not buffers and outlet.push(encoded, size, False, key):
             return
         if lane.spreads:
-            lane.port.turn -= 1  # it chooses again, and must skip nobody's turn
+            lane.port.step_back()
         if self._may_send([lane.port]):
             lane.port.put(None if lane.spreads else outlet, encoded, size, buffers, key)
 

@@ -7,7 +7,7 @@ from granules.kernel.ending import Cycle
 from granules.node.edges.port import EdgePort
 from granules.node.edges.relay import Relay, relay_channel
 from granules.node.instance import Scope
-from granules.wire.plan import BACKLOG, CAPACITY, EdgePlan
+from granules.wire.protocol.plan import BACKLOG, CAPACITY, EdgePlan
 
 
 class Wiring:

@@ -24,7 +24,7 @@ from typing import Any, Final
 
 from granules.node.gang.members import Seat
 from granules.node.gang.records import Records
-from granules.wire.frames import BELL
+from granules.wire.protocol.frames import BELL
 
 ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
 

@@ -21,7 +21,7 @@ from granules.node.instance import Instance
 from granules.node.meter import Steps
 from granules.plugin.transport import Segment
 from granules.wire.codec import attach, copy
-from granules.wire.frames import (
+from granules.wire.protocol.frames import (
     ABORT,
     BALLOT,
     GANG,

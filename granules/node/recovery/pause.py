@@ -10,7 +10,7 @@ from granules.node.edges.wiring import Wiring
 from granules.node.instance import Scope
 from granules.node.recovery.snapshot import Snapshot
 from granules.node.rounds import Runner
-from granules.wire import orders
+from granules.wire.protocol import orders
 
 
 class Checkpointer:

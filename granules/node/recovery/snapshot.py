@@ -20,8 +20,8 @@ from granules.node.recovery.attributes import Attributes
 from granules.node.recovery.midround import Midround
 from granules.node.rounds import Runner
 from granules.wire.attributes import attributes, put_back
-from granules.wire.failure import summarise
-from granules.wire.orders import Commit, Refusal
+from granules.wire.protocol.failure import summarise
+from granules.wire.protocol.orders import Commit, Refusal
 from granules.wire.saved import Saved, Saver, load
 
 

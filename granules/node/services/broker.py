@@ -12,9 +12,9 @@ from granules.node.links import Links
 from granules.node.meter import Meter
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Packed
-from granules.wire.channels import Ends
 from granules.wire.codec import encode
-from granules.wire.frames import NOTE, Frame
+from granules.wire.protocol.channels import Ends
+from granules.wire.protocol.frames import NOTE, Frame
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -9,10 +9,10 @@ from granules.node.instance import Instance, Scope
 from granules.node.links import Links
 from granules.node.services.console import Console
 from granules.node.services.process import end_if_child
-from granules.wire import frames
 from granules.wire.codec import attach, decode, encode
-from granules.wire.failure import describe
-from granules.wire.frames import ANSWER, HOST, Frame
+from granules.wire.protocol import frames
+from granules.wire.protocol.failure import describe
+from granules.wire.protocol.frames import ANSWER, HOST, Frame
 
 
 def answer(console: Console, ticket: int, call: Callable[[], Any], *place: Any) -> None:

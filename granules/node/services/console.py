@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from granules.kernel.credit import UNBOUNDED, Outlet, Sender
 from granules.node.links import Links
-from granules.wire.frames import CONSOLE, EVENT, HOST, PRINTED, RECORD
+from granules.wire.protocol.frames import CONSOLE, EVENT, HOST, PRINTED, RECORD
 
 _WINDOW: Final = 4 << 20
 _PLAIN: Final = (str, int, float, bool, type(None))

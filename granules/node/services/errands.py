@@ -16,11 +16,11 @@ from granules.node.services.calls import answer, invoke
 from granules.node.services.console import Console
 from granules.node.services.process import end_if_child
 from granules.plugin.transport import Segment
-from granules.wire import frames
 from granules.wire.bundle import Initialized, Loader, run_batch
 from granules.wire.codec import copy
-from granules.wire.failure import Failure, describe
-from granules.wire.frames import ANSWER, HOST, RESULTS, RETURNED, Frame
+from granules.wire.protocol import frames
+from granules.wire.protocol.failure import Failure, describe
+from granules.wire.protocol.frames import ANSWER, HOST, RESULTS, RETURNED, Frame
 from granules.wire.script import Script
 
 OVERDUE: Final = 0.02

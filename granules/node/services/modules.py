@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from granules.node.links import Links
 from granules.wire.code import retire
-from granules.wire.frames import FETCH, HOST, SOURCE, Frame
-from granules.wire.plan import Module
+from granules.wire.protocol.frames import FETCH, HOST, SOURCE, Frame
+from granules.wire.protocol.plan import Module
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from granules.wire.plan import Settings, Surroundings
+from granules.wire.protocol.plan import Settings, Surroundings
 
 forked = False
 """Whether this process is a fork of the one that imported Granules. It is quicker than a pid."""

@@ -8,7 +8,7 @@ from granules.model.errors import GranulesError
 from granules.node.links import Links
 from granules.plugin.transport import Segment
 from granules.wire.arrays import Region, address_of, regions
-from granules.wire.frames import SHARE, UNSHARE
+from granules.wire.protocol.frames import SHARE, UNSHARE
 
 
 class SharedArrays:

@@ -11,7 +11,7 @@ from granules.plugin.broker import Broker
 from granules.plugin.channels import Channel, Channels, Packed
 from granules.wire import saved
 from granules.wire.codec import TUPLE, again, attach, decode_all
-from granules.wire.frames import CREDIT, DATA, HOST, NOTE, Frame
+from granules.wire.protocol.frames import CREDIT, DATA, HOST, NOTE, Frame
 
 
 def build_broker(cls: Any, options: Mapping[str, Any]) -> Broker:

@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from granules.kernel.schedule import Schedule
 from granules.plugin.dataset import Partition
-from granules.wire.failure import Failure
+from granules.wire.protocol.failure import Failure
 from granules.wire.script import Definitions
 
 CAPACITY: Final = 4 << 20
