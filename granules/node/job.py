@@ -213,7 +213,7 @@ class NodeJob(Scope):
         common = {n: self.dataset(number, n) for n in stage.datasets if indices and n not in apart}
         built = {}
         for index in indices:
-            task, script, body = load_task(stage.task, self.script, number)
+            task, script, body = load_task(stage.task, self.script, number, index == indices[-1])
             datasets = common | {name: self.dataset(number, name, script) for name in apart}
             for shares in (stage.datasets[name].shares for name in apart):
                 shares[index] = adopt(shares.get(index, ()), script)

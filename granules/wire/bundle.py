@@ -9,14 +9,27 @@ import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from granules.model.task import Task
 from granules.wire.arrays import Region, locate, written_map
 from granules.wire.code import Collector, Describer, Pickler, Witness, token_of
-from granules.wire.codec import ATTACHED, PLAIN, Encoded, attach, decode, encode, is_tagged
+from granules.wire.codec import (
+    ATTACHED,
+    LARGE,
+    PLAIN,
+    Encoded,
+    attach,
+    copy,
+    decode,
+    encode,
+    is_tagged,
+)
 from granules.wire.script import Definitions, Script, running
 from granules.wire.state import class_body, holds_nothing, is_constant, is_library, is_stateless
+
+PickledTask: TypeAlias = Sequence[Any]
+"""A pickle, and then its large buffers. In the host those still share the task's memory."""
 
 FEW: Final = 64
 """Past this many instances, classes that hold no state are loaded once on each node."""
@@ -53,19 +66,19 @@ class Bundle:
         """A pickle that can be loaded wherever the `definitions` are."""
         return self._dumps(Collector, value)[0]
 
-    def task(self, task: Any, stage: int, instances: int) -> bytes:
-        """A pickle for `load_task`. As a rule it brings its classes, so each copy has its own."""
-        data, met = self._task(Describer, task)
+    def task(self, task: Any, stage: int, instances: int) -> PickledTask:
+        """What `load_task` takes. As a rule it brings its classes, so each copy has its own."""
+        pickled, met = self._task(Describer, task)
         if met.classes and instances > 1:
             borrows = instances > FEW and is_stateless(met.classes, met.functions)
-            if not borrows and len(data) * instances > MOST_COPIED:
+            if not borrows and sum(map(len, pickled)) * instances > MOST_COPIED:
                 borrows = (
                     len(self._dumps(Describer, list(met.classes))[0]) * instances > MOST_COPIED
                 )
             if borrows:
                 self._borrowers.add(stage)
                 return self._task(Collector, task)[0]
-        return data
+        return pickled
 
     def definitions(self) -> Definitions:
         """All the classes met so far. A value seldom needs a task's, so those are apart."""
@@ -79,15 +92,22 @@ class Bundle:
         names = {name: token_of(cls) for name, cls in class_names(self.classes).items()}
         return Definitions(pickles, names, frozenset(self._borrowers))
 
-    def _task(self, kind: type[Collector | Describer], task: Any) -> tuple[bytes, Pickler]:
+    def _task(self, kind: type[Collector | Describer], task: Any) -> tuple[PickledTask, Pickler]:
         own = [cls for cls in type(task).__mro__ if not is_library(cls)]
         copied = [cls for cls in own if kind is Describer and Pickler.is_by_value(cls)]
         body = class_body(task, copied)
         try:
-            return self._dumps(kind, (task, body), True)
+            return self._dumps_apart(kind, (task, body))
         except Exception:  # what an imported class holds need not travel
             body = {name: value for name, value in body.items() if self._can_travel(value)}
-            return self._dumps(kind, (task, body), True)
+            return self._dumps_apart(kind, (task, body))
+
+    def _dumps_apart(
+        self, kind: type[Collector | Describer], value: Any
+    ) -> tuple[PickledTask, Pickler]:
+        buffers: list[Any] = []
+        data, met = self._dumps(kind, value, large_to(buffers))
+        return [data, *buffers], met
 
     def _can_travel(self, value: Any) -> bool:
         try:
@@ -97,23 +117,43 @@ class Bundle:
         return True
 
     def _dumps(
-        self, kind: type[Collector | Describer], value: Any, code: bool = False
+        self, kind: type[Collector | Describer], value: Any, on_buffer: Any = None
     ) -> tuple[bytes, Pickler]:
-        pickler = kind(shared=self.shared)
-        pickler.modules, pickler.is_code = self._modules, code or kind is Describer
+        pickler = kind((), self.shared, on_buffer)
+        pickler.modules, pickler.is_code = self._modules, bool(on_buffer) or kind is Describer
         data = pickler.dumps(value)
         self.classes |= pickler.classes
         self.arrays += pickler.used
         return data, pickler
 
 
-def load_task(data: Any, job: Script, stage: int) -> tuple[Any, Script, list[str]]:
-    """An instance's task, its copy of the script, and the attributes that are from a class body."""
+def large_to(buffers: list[Any]) -> Callable[[pickle.PickleBuffer], bool]:
+    """A pickler's `buffer_callback`, which keeps the large ones out of the pickle."""
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes >= LARGE:
+            buffers.append(buffer.raw())
+        return buffer.raw().nbytes < LARGE
+
+    return is_small
+
+
+def load_task(
+    pickled: PickledTask, job: Script, stage: int, last: bool
+) -> tuple[Any, Script, list[str]]:
+    """An instance's task, its copy of the script, and the attributes that are from a class body.
+
+    The `last` instance of a node takes the buffers themselves.
+    """
     script = Script(job.definitions, job if stage in job.definitions.borrowers else None)
-    task, body = script.loads(data)
+    task, body = script.loads(pickled[0], [_own(one, last) for one in pickled[1:]])
     if body:
         vars(task).update(body)
     return task, script, list(body)
+
+
+def _own(buffer: Any, last: bool) -> Any:
+    return buffer if last and not memoryview(buffer).readonly else copy(buffer)
 
 
 class Packer:

@@ -263,7 +263,8 @@ def test_a_value_that_cannot_be_pickled_is_named():
 
 def test_a_process_that_has_not_imported_numpy_can_decode_arrays():
     script = (
-        "import sys; from granules.wire import codec; import marshal; assert 'numpy' not in sys.modules;"
+        "import sys; from granules.wire import codec; import marshal;"
+        "assert 'numpy' not in sys.modules;"
         "scalar, array = codec.decode(marshal.loads(sys.stdin.buffer.read()));"
         "print(scalar.dtype, array.tolist())"
     )

@@ -22,7 +22,7 @@ from granules.plugin.transport import Segment
 from granules.wire import arrays
 from granules.wire.arrays import Place, Region
 from granules.wire.code import Collector, Pickler
-from granules.wire.codec import Encoded, encode
+from granules.wire.codec import LARGE, Encoded, encode
 from granules.wire.protocol.frames import SHARE, UNSHARE
 
 T = TypeVar("T")
@@ -64,6 +64,17 @@ class _Placer(Collector):
         place = Place(self.token, self.size, array.shape, strides, dtype)
         self.size += array.nbytes + ALIGNMENT - array.nbytes % ALIGNMENT
         return place
+
+
+def _put(segment: Segment, place: Place, array: Any) -> None:
+    """A write fills new pages in half the time that faulting each of them in takes."""
+    if array.nbytes < LARGE or not array.flags.forc:
+        place.array(segment)[...] = array
+        return
+    left, at = memoryview(array.ravel("K").view("B")), place.offset
+    while left:
+        written = os.pwrite(segment.fd, left, at)
+        left, at = left[written:], at + written
 
 
 def _placed(number: int) -> Any:
@@ -137,7 +148,7 @@ class Shares:
         token, segment = placer.token, Segment.create(placer.size)
         for place, part in placer.placed:
             if place is not None:
-                place.array(segment)[...] = part
+                _put(segment, place, part)
         view = memoryview(segment)
         memory = numpy.frombuffer(view if writable else view.toreadonly(), "B")
         status = os.fstat(segment.fd)

@@ -14,6 +14,7 @@ from typing import Any
 from granules.host.cluster.interrupts import await_gate, on_interrupt
 from granules.host.jobs.run import Run
 from granules.model.errors import Cancelled, GranulesError
+from granules.wire.bundle import large_to
 from granules.wire.code import Pickler
 from granules.wire.codec import LARGE
 from granules.wire.protocol.failure import Failure, revive
@@ -61,13 +62,7 @@ class Loading:
 def dump(plan: JobPlan, rank: int) -> tuple[bytes | None, list[Any]]:
     """The pickle of a node's part, and its buffers. A large pickle is the first of those."""
     buffers: list[Any] = []
-
-    def is_small(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes >= LARGE:
-            buffers.append(buffer.raw())
-        return buffer.raw().nbytes < LARGE
-
-    part = part_for(rank, plan)
+    is_small, part = large_to(buffers), part_for(rank, plan)
     if plan.position is not None or any(stage.datasets or stage.saved for stage in part.stages):
         data = Pickler((), None, is_small).dumps(part)  # a plugin's classes may be the script's
     else:
@@ -86,9 +81,9 @@ def part_for(rank: int | None, plan: JobPlan) -> JobPlan:
             for name, data in stage.datasets.items()
         }
         saved = {i: record for i, record in stage.saved.items() if stage.ranks[i] == rank}
-        task = stage.task if rank in stage.ranks else b""
-        if len(task) >= LARGE:
-            task = pickle.PickleBuffer(task)
+        task = stage.task if rank in stage.ranks else ()
+        if sum(map(len, task)) >= LARGE:
+            task = list(map(pickle.PickleBuffer, task))
         if bound or stage.saved or task is not stage.task:
             stage = stage._replace(task=task, datasets=bound, saved=saved)
         stages.append(stage)

@@ -93,6 +93,10 @@ class Planner:
         self.modules = resources.modules
         self.surroundings = self.modules.surroundings()
 
+    def keep_tasks(self) -> None:
+        """Copies what the tasks' pickles share with the host, for deployments after `submit`."""
+        self.tasks = [[data, *map(bytearray, buffers)] for data, *buffers in self.tasks]
+
     def remember(self, modes: Mapping[tuple[int, str], str]) -> str | None:
         """Takes the directions that a checkpoint has, or says which contradicts the graph's."""
         for key, mode in modes.items():
@@ -275,7 +279,7 @@ class Planner:
             self.modes[key] = datasets.split_mode(spec.options)[0]
         self.makers[key] = self._dumps(maker, what)
 
-    def _dumps(self, value: Any, what: str, stage: Stage | None = None) -> bytes:
+    def _dumps(self, value: Any, what: str, stage: Stage | None = None) -> Any:
         try:
             if stage is not None:
                 return self.bundle.task(value, self.numbers[stage], stage.instances)

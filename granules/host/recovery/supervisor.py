@@ -63,6 +63,7 @@ class Supervisor:
         self.rounds = 0  # that all instances had run by that checkpoint
         self.has_recovered = self.reviving = False
         planner.digests = True
+        planner.keep_tasks()
         self.thread = threading.Thread(target=self._watch, name="granules-checkpoints", daemon=True)
         try:
             content = self.contents.latest(self._damaged)

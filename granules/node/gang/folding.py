@@ -20,7 +20,7 @@ from granules.node.gang.team import Player, own
 from granules.wire.codec import PLAIN
 
 LARGE: Final = 64 << 10  # an array inside a value is reduced by itself from this size
-_FEW: Final = 4  # members, each of which folds all their values
+FEW: Final = 4  # members, each of which folds all their values
 
 
 def alone(value: Any, op: Any) -> Any:
@@ -50,20 +50,29 @@ def fold(
     return divide(total, player.size) if op == "mean" else total
 
 
+def fold_floats(numbers: list[float], kind: type, op: str) -> Any:
+    """As `fold`, once it has every member's number, each of which was of that type."""
+    values: list[Any] = numbers if kind is float else [kind(number) for number in numbers]
+    total = _by_tree(OPS[op].plain, values)
+    return total / len(numbers) if op == "mean" else total
+
+
+def _by_tree(op: Fold, values: list[Any]) -> Any:
+    if len(values) == 2:
+        return op(values[0], values[1])
+    return fold_blocks(op, [((index, 1), one) for index, one in enumerate(values)])
+
+
 def _fold(player: Player, call: int, value: Any, op: Fold, named: bool) -> Any:
     """Of values that travel whole. A `named` operation goes by the tree, and others in a line."""
-    if (island := player.sole) is None or island.size > _FEW:
+    if (island := player.sole) is None or island.size > FEW:
         succeeded, outcome = player.fold(call, value, op, named)
         if not succeeded:
             raise outcome
         return outcome
     found = island.trade(call, [value], island.everyone, False)
     found[island.me] = value if type(value) in PLAIN or (named and _is_flat(value)) else own(value)
-    if island.size == 2:
-        return op(found[0], found[1])
-    if named:
-        return fold_blocks(op, [((index, 1), one) for index, one in enumerate(found)])
-    return reduce(op, found)
+    return _by_tree(op, found) if named else reduce(op, found)
 
 
 def _fold_apart(

@@ -11,11 +11,11 @@ from zlib import crc32
 
 from granules.kernel.state import ACTIVATED
 from granules.model.errors import GraphError, unknown
-from granules.node.gang.folding import alone, divide, fold, for_mean
+from granules.node.gang.folding import FEW, alone, divide, fold, fold_floats, for_mean
 from granules.node.gang.island import NOTHING
 from granules.node.gang.mail import Outbox, wrap
 from granules.node.gang.members import Seat
-from granules.node.gang.records import NUMPY, fill, form_of
+from granules.node.gang.records import NUMPY, fill, float_form, form_of
 from granules.node.gang.reduce import OPS, is_whole_reduction
 from granules.node.gang.rows import fill_rows, lay, take, trade_rows
 from granules.node.gang.team import Player, Team, own
@@ -136,7 +136,12 @@ class Group:
         call = (type(op) is str and _ALLREDUCE.get(op)) or self._reduction("allreduce", op)
         entered = player.seat.enter(call.text, self.key, self._whole)
         total, island = None, player.sole
-        if island is not None and type(op) is str and (code := form_of(value)):
+        if island is None or type(op) is not str:
+            pass
+        elif (code := float_form(value)) and island.size <= FEW:
+            if numbers := island.floats(call.code, value, code):
+                total = fold_floats(numbers, type(value), op)
+        elif code := form_of(value):
             operation = OPS[op]
             if operation.keeps(code) and op != "mean":
                 fits = out is value or (out is not None and form_of(out) == code)

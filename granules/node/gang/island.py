@@ -11,6 +11,8 @@ from typing import Any, Final
 from granules.node.gang.board import Board
 from granules.node.gang.members import Seat
 from granules.node.gang.records import (
+    FLOAT,
+    INTEGER,
     NUMPY,
     aligned,
     fill,
@@ -49,7 +51,8 @@ class Island:
         """Offers one item to all or, with `each`, item i to member i. Gives the `senders`' items.
 
         With `out`, which is indexed as `senders` is, they go there. A slot starts with the end of
-        what its member has to pass through later, and then the code and the place of each item.
+        what its member has to pass through later, and then the code and the place of each item,
+        or in that place the item itself if it is a number.
         """
         board, records, me, seat = self.board, self.records, self.me, self.seat
         words, parity = records.words, board.step & 1
@@ -60,9 +63,12 @@ class Island:
             index = (me + step) % len(items)  # so that all have something to read from the start
             if each and index == me:
                 continue
+            entry = (base >> 3) + 1 + 2 * index
+            if records.put_number(entry, items[index]):
+                seat.sent += 8
+                continue
             code, size, payload = prepare(items[index])
             seat.sent += size
-            entry = (base >> 3) + 1 + 2 * index
             words[entry] = code
             if at + size <= board.slot:
                 records.write(code, payload, base + at, size)
@@ -85,8 +91,12 @@ class Island:
                 waiting = _clear_of(out[len(found)], waiting)
             base = board.place(sender, parity)
             entry = (base >> 3) + 1 + (2 * me if each else 0)
-            code, at = words[entry], words[entry + 1]
-            if at >= board.slot:
+            code = words[entry]
+            if code == FLOAT or code == INTEGER:  # noqa: SIM109
+                value = (records.doubles if code == FLOAT else words)[entry + 1]
+                seat.received += 8
+                found.append(value if out is None else self._put(out, len(found), value))
+            elif (at := words[entry + 1]) >= board.slot:
                 coming = (coming or []) + [(len(found), sender, code, at)]
                 found.append(None)
             elif out is not None and code > 0 and form_of(row := out[len(found)], False) == code:
@@ -114,6 +124,15 @@ class Island:
         if self.size == 2:
             return ufunc(laid.rows[0], laid.rows[1], out=out)
         return fold_rows(ufunc, laid.whole, out)
+
+    def floats(self, call: int, value: float, form: int) -> list[float] | None:
+        """Every member's number, if all gave one of that `form`. Otherwise as `lay`."""
+        board, doubles, parity = self.board, self.records.doubles, self.board.step & 1
+        doubles[board.place(self.me, parity) >> 3] = value
+        if board.meet(self.seat, call, form) != form:
+            return None
+        self.seat.received += 8 * (self.size - 1)
+        return [doubles[board.place(member, parity) >> 3] for member in range(self.size)]
 
     def lay(self, call: int, value: Any, code: int) -> Stack | None:
         """Puts a plain array that fits, or None, in its slot. Gives all slots, if forms are alike.

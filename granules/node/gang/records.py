@@ -2,7 +2,7 @@
 
 A plain array is its bytes alone, and its code, above 0, packs its dtype and shape. Any other value
 is encoded and marshalled, with its large buffers behind that. Its code is minus twice its size,
-less one if it has buffers.
+less one if it has buffers. That leaves two codes for numbers that take one word.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from typing import Any, Final
 
 from granules.model.errors import GraphError
 from granules.wire.codec import PLAIN, Encoded, attach, decode, encode
+
+FLOAT: Final = 0
+INTEGER: Final = -1
 
 _LETTERS: Final = "?bBhHiIlLqQefdFD"
 _BITS: Final = 52  # for all of a shape
@@ -67,6 +70,13 @@ def form_of(value: Any, ordered: bool = True) -> int:
     if ordered and code & 7 > 1 and value.flags.fnc:
         return 0
     return code << 4 | letter
+
+
+def float_form(value: Any) -> int:
+    """A form that no array has, for a float of Python's or a double of numpy's. Or else 0."""
+    if type(value) is float:
+        return 3
+    return 4 if isinstance(value, float) and type(value) in NUMPY.scalars else 0
 
 
 def _pack(shape: tuple[int, ...]) -> int:
@@ -165,6 +175,7 @@ class Records:
         self.memory: Any = memory
         self.bytes: Any = memoryview(memory)
         self.words: Any = self.bytes.cast("q")
+        self.doubles: Any = self.bytes.cast("d")
         self.views: dict[int, tuple[int, Any]] = {}  # by place, the last that was made there
         self.spares: deque[Any] = deque(maxlen=4)
 
@@ -176,6 +187,16 @@ class Records:
             shape, dtype = unpack_form(code)
             found = self.views[at] = code, NUMPY.ndarray(shape, dtype, self.memory, at)
         return found[1]
+
+    def put_number(self, word: int, value: Any) -> bool:
+        """Stores the code and then the value, if that is a number which fits in a word."""
+        if type(value) is float:
+            self.words[word], self.doubles[word + 1] = FLOAT, value
+        elif type(value) is int and value.bit_length() < 62:
+            self.words[word], self.words[word + 1] = INTEGER, value
+        else:
+            return False
+        return True
 
     def write(self, code: int, payload: Any, at: int, size: int) -> None:
         if code > 0:

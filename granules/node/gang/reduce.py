@@ -38,7 +38,9 @@ def _is_numpy(a: Any, b: Any) -> bool:
 
 
 def _sum(a: Any, b: Any) -> Any:
-    if hasattr(a, "dtype") and a.dtype.kind == "b":  # numpy adds booleans with `or`
+    if (
+        type(a) is not float and hasattr(a, "dtype") and a.dtype.kind == "b"
+    ):  # numpy adds booleans with `or`
         a = a.astype(int)
     return a + b
 

@@ -88,7 +88,7 @@ class DatasetPlan(NamedTuple):
 
 class StagePlan(NamedTuple):
     name: str
-    task: Any  # its pickle, as bytes or as a buffer
+    task: Sequence[Any]  # its pickle, and then its large buffers
     ranks: Sequence[int]  # by index
     schedule: Schedule | None
     gang: bool

@@ -2,7 +2,7 @@
 
 import re
 
-from granules_plugins.datasets.tables.numbers import in_ascii
+from granules_plugins.datasets.tables.numbers import in_ascii, is_plain
 from granules_plugins.datasets.tables.numbers import number as number
 
 _MISSING = re.compile(
@@ -24,6 +24,8 @@ def readings(cell: str) -> set[float]:
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell is meant as a number, even as one that is refused, such as `$5` or `5%`."""
+    if is_plain(cell):
+        return True
     if amount := _AMOUNT.fullmatch(in_ascii(cell)):
         return bool(readings(amount[1]))
     return ("e" in cell or "E" in cell or "'" in cell) and bool(readings(cell))

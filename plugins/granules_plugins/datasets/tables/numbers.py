@@ -6,6 +6,8 @@ from math import isfinite
 # The minus sign, and the full-width forms of East Asian keyboards.
 _ASCII_TWINS = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _DIGITS = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+is_plain = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?").fullmatch
+"""The usual spelling, which spares most cells all the other tests."""
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}\s'\u2019]\d{{3}})+([{mark}]\d+)?")
     for mark, other in (".,", ",.")
@@ -14,6 +16,8 @@ _GROUPED = {
 
 def number(cell: str, decimal: str) -> float | None:
     """The finite number that a cell spells with that decimal mark, if any."""
+    if is_plain(cell) and (decimal == "." or "." not in cell):
+        return float(cell)
     text = in_ascii(cell)
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[^-\d{decimal}]", "", text)
