@@ -237,3 +237,20 @@ def test_a_seeded_generator_draws_what_it_would_in_the_host(rt, make):
     for seed in [7] if make is np.random.RandomState else [7, 2**127 + 12345]:
         generator = make(seed)
         assert rt.bsp(lambda ctx, g: g.random(), generator, size=2) == [make(seed).random()] * 2
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_tasks_large_array_is_each_instances_own_and_as_it_was(rt, tmp_path, checkpointed):
+    import numpy as np
+
+    array = np.ones(50_000)
+
+    def member(ctx):
+        array[ctx.index] += 1
+        ctx.sync()
+        ctx.report(float(array.sum()))
+
+    job = rt.submit(member, instances=5, gang=True, checkpoint=tmp_path if checkpointed else None)
+    assert array.sum() == 50_000
+    array[:] = 0
+    assert job.result() == [50_001] * 5

@@ -44,18 +44,19 @@ class Lane:
 class Emitter:
     """One instance's sending. It is called without the node's lock."""
 
-    __slots__ = ("instance", "lanes", "ports")
+    __slots__ = ("instance", "lanes", "lone", "ports")
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
         self.ports: dict[str, EdgePort] = {}
-        self.lanes: dict[Any, Lane] = {}  # by what `to` may be
+        self.lanes: dict[Any, Lane] = {}
+        self.lone: Lane | None = None  # if it has one edge
 
     def open(self) -> Callable[..., None]:
         """The instance may emit from now on. Gives the quickest `emit` for its edges."""
         self.lanes = {name: Lane(port) for name, port in self.ports.items()}
         if len(self.ports) == 1:
-            lane = self.lanes[None] = next(iter(self.lanes.values()))
+            lane = self.lone = next(iter(self.lanes.values()))
             if lane.only is not None:
                 return lane.only.shortcut(PLAIN, LARGE, self.emit)
         return self.emit
@@ -63,8 +64,13 @@ class Emitter:
     def emit(
         self, value: Any, key: Any = None, to: Any = None, final: Any = False, id: Any = None
     ) -> None:
-        lane = self.lanes.get(to)
-        if lane is None or final or id is not None or (outlet := lane.outlet(key)) is None:
+        lane = self.lone if to is None else self.lanes.get(to)
+        if (
+            lane is None
+            or final is not False
+            or id is not None
+            or (outlet := lane.outlet(key)) is None
+        ):
             self._emit_anyhow(value, key, to, bool(final), id)
             return
         encoded, size, buffers = encode(value)

@@ -304,3 +304,23 @@ def test_messages_that_were_dropped_before_a_recovery_are_still_logged(rt, scene
     graph.connect(graph.add(source, schedule=Schedule(every=0.02)), graph.add(target))
     rt.submit(graph, checkpoint=scene.checkpoint()).result(60)
     assert "target ended without taking 4 of the messages" in caplog.text
+
+
+def test_a_recovery_before_any_checkpoint_has_the_array_as_it_was_submitted(tmp_path):
+    import numpy as np
+
+    array, changed, lost = np.ones(50_000), tmp_path / "changed", tmp_path / "lost"
+
+    def task(ctx):
+        while not changed.exists():
+            time.sleep(0.005)
+        if not lost.exists():
+            lost.touch()
+            os._exit(1)
+        ctx.report(float(array.sum()))
+
+    with Runtime(nodes=1) as rt:
+        job = rt.submit(task, checkpoint=tmp_path / "saved")
+        array[:] = 0
+        changed.touch()
+        assert job.result(60) == [50_000]

@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any, NoReturn
 
 from granules_plugins.datasets.csv.cells import MAYBE_GUARDED, unguard
@@ -68,18 +68,17 @@ class RowReader(SpanReader):
         ):
             return None
         quoted = dialect.quoting is not False and '"' in text
-        rows: Iterator[list[str]]
-        if quoted or dialect.padded:
+        rows: Iterator[Any]
+        if parsed := quoted or dialect.padded:
             lines = io.StringIO(text, newline="").readlines()
             rows = filter(None, parse(lines, dialect))
         else:
-            lines = block.lines()
-            rows = map(methodcaller("split", dialect.delimiter), filter(None, lines))
+            rows = filter(None, lines := block.lines())
         if len(lines) > limit:
             return None
-        make = _dict_maker(len(names), tuple(map(names.index, self._picked)))
+        make = _dict_maker(len(names), tuple(map(names.index, self._picked)), parsed)
         try:
-            records = make(rows, _doubt, *self._picked)
+            records = make(rows, dialect.delimiter, _doubt, *self._picked)
             if quoted and len(records) < len(lines) and dialect.may_join_rows:
                 return None
             for name, kind in self._shape.types.items():
@@ -155,16 +154,22 @@ class RowReader(SpanReader):
 
 
 @cache
-def _dict_maker(width: int, picked: tuple[int, ...]) -> Callable[..., list[dict[str, Any]]]:
-    """Makes dicts of rows, twice as fast as `dict(zip(...))`. A row of another width raises
-    `ValueError`, and a blank one calls `doubt`. Only numbers go into the source.
+def _dict_maker(
+    width: int, picked: tuple[int, ...], parsed: bool
+) -> Callable[..., list[dict[str, Any]]]:
+    """Makes dicts of rows, or of lines unless they are `parsed`, twice as fast as `dict(zip(...))`.
+
+    A row of another width raises `ValueError`, and a blank one calls `doubt`. Only numbers go into
+    the source.
     """
     cells = [f"c{n}" for n in range(width)]
     names = ", ".join(f"name{n}" for n in picked)
     items = ", ".join(f"name{n}: c{n}" for n in picked)
     filled = " or ".join(f"{cell}.strip()" for cell in cells)
-    loop = f"for [{', '.join(cells)}] in rows if {filled} or doubt()"
-    maker: Callable[..., Any] = eval(f"lambda rows, doubt, {names}: [{{{items}}} {loop}]", {})
+    row = f"[{', '.join(cells)}]"
+    loop = f"for {row} in rows" if parsed else f"for line in rows for {row} in [line.split(mark)]"
+    loop += f" if {filled} or doubt()"
+    maker: Callable[..., Any] = eval(f"lambda rows, mark, doubt, {names}: [{{{items}}} {loop}]", {})
     return maker
 
 
