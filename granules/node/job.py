@@ -207,6 +207,7 @@ class NodeJob(Scope):
 
     def _build(self, number: int) -> dict[int, Runner]:
         stage = self.plan.stages[number]
+        self.plan.stages[number] = stage._replace(task=())  # whose buffers must go with the tasks
         indices = [index for index, rank in enumerate(stage.ranks) if rank == self.links.rank]
         # A dataset of the script's must give each instance records of that instance's own classes.
         apart = [name for name, data in stage.datasets.items() if has_classes(data.maker)]

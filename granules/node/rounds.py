@@ -95,7 +95,7 @@ class Runner(Instance):
         """Lets go of the user's objects now, as the rest must wait for the collector."""
         self.task, self.run = None, _released
         self.script = self.job.script
-        self.after_setup, self.plan = None, self.plan._replace(task=(), datasets={})
+        self.after_setup, self.plan = None, self.plan._replace(datasets={})
         self.data.sources.clear()
         self.data.outputs.clear()
         self.ctx.leave_gang()
