@@ -13,7 +13,7 @@ from granules_plugins.datasets.options import flag, refuse_unknown, seconds, sta
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
 from granules_plugins.datasets.sqlite.follow import TableFollower, check_followable, cursor_at_end
-from granules_plugins.datasets.sqlite.partitions import divide
+from granules_plugins.datasets.sqlite.partitions import divide, hash_rows
 from granules_plugins.datasets.sqlite.read import RangeReader, RowsReader, SnapshotReader
 from granules_plugins.datasets.sqlite.records import Records
 from granules_plugins.datasets.sqlite.replace import TableReplacement
@@ -109,6 +109,9 @@ class SqliteDataset(Dataset):
 
     def digest(self, partitions: Sequence[Partition]) -> str | None:
         version = partitions[0].version if partitions else ()  # each has that of the whole
+        if version and partitions[0].detail.get("by") == "rowid":
+            with closing(Database(self._request.path)) as database:
+                version = (*version, hash_rows(database, self._request, partitions))
         return None if version is None else repr(version)
 
     def exists(self, instances: int) -> bool:

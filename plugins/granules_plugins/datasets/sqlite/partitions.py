@@ -10,7 +10,7 @@ import marshal
 import pickle
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import pairwise
@@ -26,7 +26,7 @@ _COPY = "temp._granules_rows"
 
 
 class Version(tuple[Any, ...]):
-    """The count of rows, digests of the first `SAMPLE` and of a table's last, and one of them all.
+    """The count of rows, digests of the first `SAMPLE` and perhaps the last, and one of all.
 
     Checkpoints of format 1 lack that last digest, and are compared on the rest.
     """
@@ -45,13 +45,17 @@ def divide(database: Database, request: Request, instances: int) -> list[Partiti
     timeout = request.timeout
     relation = database.patiently(lambda: Relation(database, request), timeout)
     if relation.rowid and not relation.cursor:
-        found = database.patiently(lambda: _by_rowid(database, relation, instances), timeout)
-        whole = _digest(_pages(database, relation, found, timeout))
-        return [each._replace(version=Version((*each.version, whole))) for each in found]
+        return database.patiently(lambda: _by_rowid(database, relation, instances), timeout)
     if re.search(r"(?i)\brandom(blob)?\s*\(", request.query or ""):  # no two runs have one version
         return [Partition("all", 1, {"by": "value", "from": None, "below": None})]
     database.patiently(lambda: _copy(database, relation), timeout)
     return _by_value(database, relation, instances)
+
+
+def hash_rows(database: Database, request: Request, partitions: Sequence[Partition]) -> Any:
+    """What stands for all the rows in ranges of rowids. It reads them, so only checkpoints ask."""
+    relation = database.patiently(lambda: Relation(database, request), request.timeout)
+    return _digest(_pages(database, relation, partitions, request.timeout))
 
 
 def _cuts(count: int, instances: int) -> list[int]:
@@ -81,7 +85,7 @@ def _by_rowid(database: Database, relation: Relation, instances: int) -> list[Pa
 
 
 def _pages(
-    database: Database, relation: Relation, partitions: list[Partition], timeout: float
+    database: Database, relation: Relation, partitions: Sequence[Partition], timeout: float
 ) -> Iterator[list[Any]]:
     """The rows of a table, with no lock held for longer than a page."""
     rowid = relation.rowid

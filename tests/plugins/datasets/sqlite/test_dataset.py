@@ -303,9 +303,10 @@ def test_rows_come_once_while_the_column_that_orders_them_changes(
 
 
 @pytest.mark.parametrize("table", "tvw")
-def test_the_version_changes_with_any_row(table, path, db, rows):
+def test_the_digest_changes_with_any_row(table, path, db, rows):
     def version():
-        return SqliteDataset(path, table=table).partitions(2)[0].version
+        data = SqliteDataset(path, table=table)
+        return data.digest(data.partitions(2))
 
     for name in "tw":
         db.executemany(f"INSERT INTO {name} VALUES (?, 0)", [(n,) for n in range(50, 3000)])
