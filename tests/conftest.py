@@ -7,6 +7,7 @@ import textwrap
 import threading
 import time
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import cloudpickle
@@ -193,3 +194,8 @@ def gone(eventually):
                 process.kill()
 
     return wait
+
+
+def pytest_runtest_setup(item):
+    if "polars" in item.name and not find_spec("polars"):
+        pytest.skip("polars has no build for Python without the GIL")

@@ -10,7 +10,6 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -211,6 +210,8 @@ def test_a_folder_gets_rows_that_have_waited_though_no_more_come(tmp_path, monke
 VICTIM = """
 import itertools, os, signal, sys
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
+
+pl = pytest.importorskip("polars")
 import granules_plugins.datasets.parquet.replace
 
 def job(dataset):

@@ -8,7 +8,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -224,6 +223,8 @@ import sys
 from granules_plugins.datasets.csv.dataset import CsvDataset
 from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 from granules_plugins.datasets.text.jsonl import JsonlDataset
+
+pl = pytest.importorskip("polars")
 
 def write(records):
     for dataset in CsvDataset("a"), JsonlDataset("b"), SqliteDataset("c", table="t"):
