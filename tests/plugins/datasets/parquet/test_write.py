@@ -18,6 +18,8 @@ from granules import DatasetError, GranulesError, Runtime, Schedule, TaskError, 
 from granules_plugins.datasets.parquet import sink as sinks
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
 
+pl = pytest.importorskip("polars")
+
 pl.DataFrame({"n": [1]}).lazy().collect()  # the descriptors that polars opens once are no leak
 
 
@@ -210,8 +212,6 @@ def test_a_folder_gets_rows_that_have_waited_though_no_more_come(tmp_path, monke
 VICTIM = """
 import itertools, os, signal, sys
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
-
-pl = pytest.importorskip("polars")
 import granules_plugins.datasets.parquet.replace
 
 def job(dataset):

@@ -20,6 +20,8 @@ from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 from granules_plugins.datasets.text.jsonl import JsonlDataset
 from granules_plugins.datasets.text.plain import TextDataset
 
+pl = pytest.importorskip("polars")
+
 KINDS = {
     "csv": CsvDataset,
     "jsonl": JsonlDataset,
@@ -223,8 +225,6 @@ import sys
 from granules_plugins.datasets.csv.dataset import CsvDataset
 from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 from granules_plugins.datasets.text.jsonl import JsonlDataset
-
-pl = pytest.importorskip("polars")
 
 def write(records):
     for dataset in CsvDataset("a"), JsonlDataset("b"), SqliteDataset("c", table="t"):
