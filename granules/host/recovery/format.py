@@ -24,7 +24,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from granules.host.recovery.fingerprint import FREE, Fingerprint, Key
-from granules.host.recovery.migration import from_format_1
+from granules.host.recovery.migration import from_format_1, is_cut_elsewhere
 from granules.host.recovery.store import Store
 from granules.model.errors import CheckpointError
 from granules.plugin.dataset import Partition
@@ -178,6 +178,8 @@ class Contents:
                 self.moved.pop((stage, name), None)
             elif (stage, name) in self.moved:
                 self.refuse(self.moved[stage, name])
+            elif content.get("format") == 1 and is_cut_elsewhere(shares, now.shares):
+                pass
             elif not now.listing.followed and (change := _change(shares, digest, now)):
                 raise CheckpointError(
                     f"the input {name!r} of stage {stages[stage].name!r} has changed since "

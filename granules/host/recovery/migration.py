@@ -5,9 +5,11 @@ become records that wait ahead of the stream's own. It had no held publishes, an
 `written` for every dataset, whether or not that was an output.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from granules.host.recovery.store import Store
+from granules.plugin.dataset import Partition
 from granules.wire.saved import Saver, load
 
 
@@ -40,4 +42,23 @@ def from_format_1(old: dict[str, Any], store: Store, names: dict[str, Any]) -> d
         | new
         | {"instances": instances, "replaced": [], "publishes": ([], 0), "published": 0}
         | {"calls": (0, []), "digests": {}, "outputs": [], "program": None}
+    )
+
+
+def is_cut_elsewhere(
+    old: Mapping[int, Sequence[Partition]], new: Mapping[int, Sequence[Partition]]
+) -> bool:
+    """Whether the same files have other partitions. Format 1 knows an input only by those.
+
+    A CSV file is now cut without a scan, which moves a cut that lies deep in a quoted cell.
+    """
+    was, now = ({p.name: p for share in x.values() for p in share} for x in (old, new))
+    kept = [was[name].version for name in was.keys() & now.keys()]
+    return (
+        sum(p.weight for p in was.values()) == sum(p.weight for p in now.values())
+        and all(was[name].version == now[name].version for name in was.keys() & now.keys())
+        and all(
+            (version := (was.get(name) or now[name]).version) is not None and version in kept
+            for name in was.keys() ^ now.keys()
+        )
     )

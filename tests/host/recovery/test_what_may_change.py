@@ -15,7 +15,8 @@ import pytest
 
 from granules import Checkpoint, CheckpointError, GranulesError, Runtime, Schedule, Task, dataset
 from granules.host.recovery.describe import describe, describe_as_format_1, state_of
-from granules.plugin import Dataset, hookimpl
+from granules.host.recovery.migration import is_cut_elsewhere
+from granules.plugin import Dataset, Partition, hookimpl
 
 
 class Cell:
@@ -291,3 +292,16 @@ def test_credentials_may_change_and_appear_in_no_message():
                 submit(**change)
             assert "hush" not in str(caught.value)
         submit(address="db://me:hush-6@here/a", password="hush-7").suspend(30)
+
+
+def test_format_1_takes_the_same_file_cut_elsewhere_and_no_other_file():
+    def cut(at, version="v1", path="a", size=90):
+        return {
+            0: [Partition(f"{path}:0", at, None, version)],
+            1: [Partition(f"{path}:{at}", size - at, None, version)],
+        }
+
+    assert is_cut_elsewhere(cut(50), cut(40))
+    for other in cut(40, version="v2"), cut(40, path="b"), cut(40, size=99), cut(50, version="v2"):
+        assert not is_cut_elsewhere(cut(50), other)
+    assert not is_cut_elsewhere(cut(50, None), cut(40, None))
