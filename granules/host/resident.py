@@ -10,7 +10,7 @@ from granules.host.cluster.answers import unpack_value
 from granules.host.cluster.interrupts import Monitor, await_gate
 from granules.host.cluster.shared import Shares
 from granules.host.job import Job
-from granules.host.jobs.run import Runs
+from granules.host.jobs.runs import Runs
 from granules.model.errors import GranulesError, GraphError, TaskError
 from granules.wire.protocol.failure import revive
 from granules.wire.protocol.frames import ABORT, GANG, REQUEST

@@ -16,7 +16,7 @@ from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.host.jobs.planner import Resources
-from granules.host.jobs.run import Runs
+from granules.host.jobs.runs import Runs
 from granules.host.launch import Launch, Wishes, on_this_machine
 from granules.model.errors import Cancelled
 from granules.wire.protocol.plan import Settings

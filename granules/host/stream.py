@@ -14,7 +14,7 @@ from typing import Any, Final, Self
 
 from granules.host.cluster.environment import check_process
 from granules.host.cluster.interrupts import on_interrupt
-from granules.host.jobs.run import Runs
+from granules.host.jobs.runs import Runs
 from granules.kernel.schedule import seconds
 from granules.model.errors import GranulesError
 from granules.model.keys import check_many
@@ -63,7 +63,7 @@ class Stream:
             self._cluster.shield.run(partial(self._publish, [(value, portable(key))], limit))
 
     def publish_many(self, values: Iterable[Any], key: Callable[[Any], Any] | None = None) -> None:
-        """As one `publish` for each value, and quicker. `key` is a function of the value."""
+        """As one `publish` for each value. `key` is a function of the value."""
         check_many("publish_many", values, key)
         self._check_open()
         keyed = ((value, portable(key(value)) if key else None) for value in values)

@@ -163,7 +163,7 @@ class Context(Group, Protocol):
     def emit_many(
         self, values: Iterable[Any], key: Callable[[Any], Any] | None = None, to: str | None = None
     ) -> None:
-        """As one `emit` for each value, and quicker. `key` is a function of the value."""
+        """As one `emit` for each value. `key` is a function of the value."""
 
     def emit_table(
         self, table: Any, by: str | Sequence[str] | None = None, to: str | None = None

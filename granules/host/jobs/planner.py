@@ -16,7 +16,8 @@ from granules.host.cluster.shared import Shares
 from granules.host.jobs.loading import Loading, dump, part_for
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.placement import place, share_out
-from granules.host.jobs.run import Run, Runs
+from granules.host.jobs.run import Run
+from granules.host.jobs.runs import Runs
 from granules.kernel.ending import cycles
 from granules.model.errors import (
     GranulesError,
