@@ -9,6 +9,8 @@ import pyarrow as pa
 from pyarrow import json
 
 from granules_plugins.datasets.tables.arrow import reading
+from granules_plugins.datasets.tables.kinds import EXACT
+from granules_plugins.datasets.tables.lists import numbers_of
 from granules_plugins.datasets.tables.reader import in_utf8, line_ends
 from granules_plugins.datasets.tables.shape import Shape
 from granules_plugins.datasets.tables.values import Misfit
@@ -40,7 +42,21 @@ def parse_objects(shape: Shape, schema: Any, codec: str, data: bytes) -> tuple[A
             table = table.set_column(schema.get_field_index(name), name, column)
     except (pa.ArrowInvalid, Misfit):
         return None
-    return (table, len(data)) if len(table) == count else None
+    judged = (table[name].chunks for name in table.column_names if name not in shape.types)
+    if len(table) != count or any(_may_be_rounded(one) for chunks in judged for one in chunks):
+        return None
+    return table, len(data)
+
+
+def _may_be_rounded(array: Any) -> bool:
+    """pyarrow makes any integer among floats a float, even one that it has to round for that."""
+    if pa.types.is_struct(array.type):
+        return any(map(_may_be_rounded, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _may_be_rounded(array.values)
+    if not pa.types.is_floating(array.type) or not len(array):
+        return False
+    return bool((np.abs(numbers_of(array, np.float64)) >= EXACT).any())
 
 
 def _may_ignore(shape: Shape, schema: Any) -> bool:
