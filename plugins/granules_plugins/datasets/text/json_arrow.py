@@ -9,11 +9,10 @@ import pyarrow as pa
 from pyarrow import json
 
 from granules_plugins.datasets.tables.arrow import reading
-from granules_plugins.datasets.tables.kinds import EXACT
 from granules_plugins.datasets.tables.lists import numbers_of
 from granules_plugins.datasets.tables.reader import in_utf8, line_ends
 from granules_plugins.datasets.tables.shape import Shape
-from granules_plugins.datasets.tables.values import Misfit
+from granules_plugins.datasets.tables.values import EXACT, Misfit
 
 # Numbers that pyarrow reads and Python's json does not, each with a byte that is quick to look for.
 _NOT_JSON = {b"I": re.compile(rb"Inf\s*[,}\]]"), b"N": re.compile(rb"-NaN")}
