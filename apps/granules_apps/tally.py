@@ -102,12 +102,12 @@ def _count_with_arrow(known: Counts, pile: bytearray) -> Counts:
     import numpy as np
     import pyarrow as pa
 
+    from granules_plugins.datasets.tables.lists import bytes_of, numbers_of
+
     texts = bytearray(known.words), pile
     parts = [_as_words(text, part) for text in texts for part in _slices(text)]
     words, numbers = pa.chunked_array(parts).value_counts().flatten()
-    offsets = np.frombuffer(words.buffers()[1], np.int64, len(words) + 1)
-    text = words.buffers()[2][: offsets[-1]].to_pybytes()
-    counts = np.frombuffer(numbers.buffers()[1], np.int64, len(words)).copy()
+    (text, offsets), counts = bytes_of(words), numbers_of(numbers, np.int64).copy()
     assert text.startswith(known.words), "pyarrow keeps values in the order in which it met them"
     counts[: len(known.numbers)] += np.frombuffer(known.numbers, np.int64) - 1
     for empty in np.flatnonzero(np.diff(offsets) == 1):  # the one word between two spaces

@@ -117,6 +117,12 @@ class Segment(mmap.mmap):
             raise
         return cls(fd)
 
+    def fill(self, data: memoryview, at: int = 0) -> None:
+        """Copies bytes in. Unlike a store, it takes no page faults and does not hold the GIL."""
+        while data:
+            written = os.pwrite(self.fd, data, at)
+            data, at = data[written:], at + written
+
     def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
         if hasattr(self, "fd"):
             close(self.fd)

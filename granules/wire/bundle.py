@@ -131,9 +131,10 @@ def large_to(buffers: list[Any]) -> Callable[[pickle.PickleBuffer], bool]:
     """A pickler's `buffer_callback`, which keeps the large ones out of the pickle."""
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes >= LARGE:
-            buffers.append(buffer.raw())
-        return buffer.raw().nbytes < LARGE
+        if (raw := buffer.raw()).nbytes < LARGE:
+            return True
+        buffers.append(raw)
+        return False
 
     return is_small
 

@@ -40,7 +40,7 @@ class Part(NamedTuple):
     values: Array
     iterations: int
     notes: Sequence[str] = ()
-    """Only a checkpoint of release 0.1.0 has any."""
+    """Only a checkpoint of release 0.1.0 has any. The host now gives its own."""
 
 
 class Iterate(Task):

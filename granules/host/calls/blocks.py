@@ -134,9 +134,7 @@ class Blocks:
         if len(view) >= SHARED:
             with suppress(OSError):  # no room for shared memory, or no descriptor
                 if (segment := self._segment(len(view))) is not None:
-                    done = 0
-                    while done < len(view):  # unlike a store, it takes no page faults and no GIL
-                        done += os.pwrite(segment.fd, view[done:], done)
+                    segment.fill(view)
                     return segment
         return view.tobytes()
 

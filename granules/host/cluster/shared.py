@@ -67,14 +67,10 @@ class _Placer(Collector):
 
 
 def _put(segment: Segment, place: Place, array: Any) -> None:
-    """A write fills new pages in half the time that faulting each of them in takes."""
     if array.nbytes < LARGE or not array.flags.forc:
         place.array(segment)[...] = array
-        return
-    left, at = memoryview(array.ravel("K").view("B")), place.offset
-    while left:
-        written = os.pwrite(segment.fd, left, at)
-        left, at = left[written:], at + written
+    else:
+        segment.fill(memoryview(array.ravel("K").view("B")), place.offset)
 
 
 def _placed(number: int) -> Any:
