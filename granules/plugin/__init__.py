@@ -17,7 +17,16 @@ if TYPE_CHECKING:
         TopicDataset,
     )
     from granules.plugin.channels import Channel, Channels, Packed
-    from granules.plugin.dataset import Batch, Dataset, Feed, Partition, Reader, Replacement, Sink
+    from granules.plugin.dataset import (
+        Batch,
+        Dataset,
+        Feed,
+        Partition,
+        Position,
+        Reader,
+        Replacement,
+        Sink,
+    )
     from granules.plugin.hooks import hookimpl
     from granules.plugin.launcher import Launcher, NodeHandle, NodeOrder, Place
     from granules.plugin.observer import Event, Observer
@@ -46,6 +55,7 @@ __all__ = [
     "Partition",
     "Place",
     "Plugins",
+    "Position",
     "Reader",
     "Replacement",
     "Segment",
@@ -65,7 +75,7 @@ _HOMES = {
     "plugin.atomic": "replacing",
     "plugin.broker": "Broker Claim Claimant Keyed Lease Selection Subscription TopicDataset",
     "plugin.channels": "Channel Channels Packed",
-    "plugin.dataset": "Batch Dataset Feed Partition Reader Replacement Sink",
+    "plugin.dataset": "Batch Dataset Feed Partition Position Reader Replacement Sink",
     "plugin.hooks": "hookimpl",
     "plugin.launcher": "Launcher NodeHandle NodeOrder Place",
     "plugin.observer": "Event Observer",

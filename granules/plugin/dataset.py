@@ -1,7 +1,7 @@
 """The contract of a dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -20,6 +20,14 @@ class Partition(NamedTuple):
     weight: float = 1
     detail: Any = None
     version: Any = None
+
+
+class Position(NamedTuple):
+    """How far a partition has been read. `cursor` is None if it has never been."""
+
+    partition: Partition
+    cursor: Any
+    ended: bool
 
 
 class Batch(NamedTuple):
@@ -44,9 +52,28 @@ class Reader(ABC):
     progress: float = 0.0
     """The share of the partition that it has passed, from 0 to 1, if it can tell."""
 
+    origin: str | None = None
+    """Which of its `origins` the last batch came from."""
+
     @abstractmethod
     def read(self, limit: int | None) -> Batch:
         """At most `limit` records, or with None a batch of a handy size. It never waits."""
+
+    def origins(self) -> Collection[str] | None:
+        """For a partition that mixes sequences, such as files: all that may still give records.
+
+        Event time is kept for each, so those that have not been read yet are among them. A name
+        stays the same across restarts, changes of size and log rotations. It is asked after each
+        read. None means that the partition is one sequence.
+        """
+        return None
+
+    def order_by(self, latest: Callable[[str], float]) -> None:  # noqa: B027 (most are one sequence)
+        """Follows `open` if the dataset has event time. `latest` gives an origin's latest time.
+
+        From then on each batch has one `origin`: of those with records waiting, the one whose
+        latest time is least.
+        """
 
     def committed(self, cursor: Any) -> None:  # noqa: B027 (most keep nothing for a recovery)
         """A checkpoint holds all before `cursor`, so a followed source may let go of that.
@@ -164,6 +191,23 @@ class Dataset(ABC):
 
         A followed partition calls `notify`, from any thread, when there may be more to read.
         """
+
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        """The positions for a stage of a new size, given those of all its old instances, in order.
+
+        Readers that are opened at them give each record that was still to come, once. They are
+        shared out as `partitions` are: if there are exactly `instances`, each goes to the instance
+        of its number. It is called on one node, and changes nothing, since the upgrade may yet be
+        refused. A followed dataset whose partitions depend on the size must override it.
+        """
+        if self.follow:
+            names = [partition.name for partition in self.partitions(instances)]
+            if sorted(names) != sorted(position.partition.name for position in positions):
+                raise DatasetError(
+                    f"a followed {type(self).__name__} cannot move its positions to {instances} "
+                    "instances, since it has no rescale(): keep the stage's size"
+                )
+        return positions
 
     def exists(self, instances: int) -> bool:
         """Whether any of it is there, though it be empty. Without `mode=`, that makes it an input.
