@@ -27,7 +27,14 @@ class DatasetError(GranulesError):
 
 
 class CheckpointError(GranulesError):
-    """A checkpoint cannot be taken, written or resumed from."""
+    """A checkpoint cannot be taken, written or resumed from.
+
+    `other_graph` says that the folder is sound, and was refused for how the graph has changed.
+    """
+
+    def __init__(self, *args: object, other_graph: bool = False) -> None:
+        super().__init__(*args)
+        self.other_graph = other_graph
 
 
 class NodeLost(GranulesError):
