@@ -60,7 +60,7 @@ class Store:
                     raise CheckpointError(f"{folder} is in use by another job or host")
                 time.sleep(0.02)
             (folder / "blobs").mkdir(0o700, exist_ok=True)
-            self._next = max(self._numbers(), default=-1) + 1
+            self._next = max(checkpoint_files(folder), default=-1) + 1
         except OSError as error:
             self.close()
             raise CheckpointError(f"{folder} cannot hold checkpoints: {error.strerror}") from None
@@ -74,7 +74,7 @@ class Store:
 
     def latest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
         """The newest checkpoint that is whole, or None in a new folder."""
-        numbers = sorted(self._numbers(), reverse=True)
+        numbers = sorted(checkpoint_files(self.folder), reverse=True)
         self._sound.clear()
         for number in numbers:
             try:
@@ -186,24 +186,8 @@ class Store:
     def _file(self, number: int) -> Path:
         return self.folder / f"checkpoint-{number:08}"
 
-    def _numbers(self) -> list[int]:
-        names = (re.fullmatch(r"checkpoint-(\d+)", file.name) for file in self.folder.iterdir())
-        return [int(found[1]) for found in names if found]
-
     def _read(self, number: int) -> dict[str, Any]:
-        line, _, data = self._bytes(self._file(number)).partition(b"\n")
-        try:
-            head = json.loads(line)
-            version, checksum = head["format"], head["sha256"]
-        except (ValueError, KeyError, TypeError):
-            raise Damaged("its first line cannot be read") from None
-        whole = next((n for n in range(FORMAT, 0, -1) if _checksum(data, n) == checksum), None)
-        if not whole and version not in range(1, FORMAT + 1):
-            raise CheckpointError(
-                f"{self._file(number)} has format {version}, and this Granules reads up to {FORMAT}"
-            )
-        if version != whole:
-            raise Damaged("its checksum is wrong")
+        version, data = verified(self._file(number), self._bytes(self._file(number)))
         content: dict[str, Any] = pickle.loads(data)
         return content | {"format": version}
 
@@ -228,8 +212,7 @@ class Bookmark:
     def __init__(self, path: Path, identity: str, least: int) -> None:
         self._file = open(path, "r+b", 0, opener=_private)  # noqa: SIM115
         self._prefix = f"{identity} ".encode()
-        stored = self._file.read(100).removeprefix(self._prefix)
-        self.count = max(least, int(stored)) if len(stored) == 20 and stored.isdigit() else least
+        self.count = max(least, count_in(self._file.read(100), identity))
         self.advance(0)
 
     def advance(self, count: int, durable: bool = False) -> None:
@@ -246,6 +229,52 @@ class Bookmark:
     def __del__(self) -> None:
         with suppress(AttributeError):
             self._file.close()
+
+
+def checkpoint_files(folder: Path) -> dict[int, Path]:
+    """By their numbers."""
+    names = (re.fullmatch(r"checkpoint-(\d+)", file.name) for file in folder.iterdir())
+    return {int(found[1]): folder / found[0] for found in names if found}
+
+
+def verified(file: Path, stored: bytes | bytearray) -> tuple[int, bytes | bytearray]:
+    """The format and the pickle in the bytes of a checkpoint's file."""
+    line, _, data = stored.partition(b"\n")
+    try:
+        head = json.loads(line)
+        version, checksum = head["format"], head["sha256"]
+    except (ValueError, KeyError, TypeError):
+        raise Damaged("its first line cannot be read") from None
+    whole = next((n for n in range(FORMAT, 0, -1) if _checksum(data, n) == checksum), None)
+    if not whole and version not in range(1, FORMAT + 1):
+        raise CheckpointError(
+            f"{file} has format {version}, and this Granules reads up to {FORMAT}"
+        )
+    if version != whole:
+        raise Damaged("its checksum is wrong")
+    return version, data
+
+
+def count_in(bookmark: bytes, identity: str) -> int:
+    """The count in the bytes of a `Bookmark`, or 0 if they are not that job's."""
+    stored = bookmark.removeprefix(f"{identity} ".encode())
+    return int(stored) if len(stored) == 20 and stored.isdigit() else 0
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a job holds the folder. It takes no lock."""
+    with _claiming:
+        if (os.getpid(), folder.resolve()) in _in_use:
+            return True  # and to close the file would release this process's lock
+        try:
+            with open(folder / "lock", "rb") as file:
+                try:
+                    os.lockf(file.fileno(), os.F_TEST, 0)
+                except (BlockingIOError, PermissionError):
+                    return True
+        except FileNotFoundError:
+            pass
+        return False
 
 
 def _checksum(data: bytes | bytearray, version: int) -> str:
