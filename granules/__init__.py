@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     )
     from granules.model.graph import Edge, Graph, Stage
     from granules.model.task import DatasetSpec, Task, dataset
+    from granules.model.times import epoch_seconds
 
 __version__ = VERSION
 
@@ -64,6 +65,7 @@ __all__ = [
     "Trigger",
     "Upstream",
     "dataset",
+    "epoch_seconds",
     "map_reduce_graph",
     "usable_cores",
     "write_trace",
@@ -88,6 +90,7 @@ _HOMES = {
     "NoSubscriber TaskError",
     "model.graph": "Edge Graph Stage",
     "model.task": "DatasetSpec Task dataset",
+    "model.times": "epoch_seconds",
 }
 __getattr__ = late_names(globals(), _HOMES)
 

@@ -2,13 +2,17 @@
 
 A round ends with a step of the gang's barrier, which unites the members' votes. So every node
 reaches the same verdict on the next round. If that is to wait, any node whose votes change opens
-the next ballot.
+the next ballot. The bits above the votes carry the members' watermarks.
 """
 
 from collections.abc import Sequence
+from typing import Final
 
 from granules.kernel.barrier import Barrier
 from granules.kernel.life import HELD, RUN, VERDICT, WAIT, Life
+from granules.kernel.watermark import Standing, standing_bits, standing_of
+
+_BITS: Final = (len(VERDICT) - 1).bit_length()
 
 
 class Ballot:
@@ -39,8 +43,13 @@ class Ballot:
         self.between, self.cast = True, self._count(now)
         return self.barrier.enter(self.cast)
 
+    def standing(self, votes: int) -> Standing | None:
+        """The gang's event time in a completed ballot, if any member has a watermark."""
+        return standing_of(votes >> _BITS, self.barrier.size) if votes >= len(VERDICT) else None
+
     def decide(self, votes: int, now: float) -> int:
         """Gives the verdict, to the members too."""
+        votes &= len(VERDICT) - 1
         verdict = VERDICT[votes]
         self.votes, self.ran = votes, verdict == RUN
         if verdict != WAIT:
@@ -54,7 +63,10 @@ class Ballot:
         return verdict
 
     def _count(self, now: float) -> int:
-        votes = 0
+        votes, timed = 0, False
         for life in self.lives:
             votes |= life.votes(now)
+            timed |= life.watermark is not None
+        if timed:
+            votes |= standing_bits([one.watermark for one in self.lives], self.barrier.me) << _BITS
         return votes

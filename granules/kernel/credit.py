@@ -45,7 +45,7 @@ class Outlet:
 
     __slots__ = (
         "capacity", "closed", "count", "dropped", "emitted", "ended", "flushed", "full", "id",
-        "listed", "mark", "pending", "rank", "returned", "sender", "unsent", "width",
+        "listed", "mark", "marks", "pending", "rank", "returned", "sender", "unsent", "width",
     )  # fmt: skip
 
     def __init__(
@@ -61,7 +61,7 @@ class Outlet:
         self.sender, self.unsent = sender, unsent
         self.pending: list[Any] = []
         self.emitted = self.flushed = self.returned = 0
-        self.count = self.dropped = 0
+        self.count = self.dropped = self.marks = 0
         self.mark = min(capacity, BATCH)  # below this, a push needs neither a flush nor room
         self.listed = self.full = False
         self.ended = False  # the sender has no more
@@ -144,6 +144,12 @@ class Outlet:
         """Counts a batch that a relay passes on whole."""
         self.count += count
 
+    def count_mark(self) -> bool:
+        """A watermark is due. Says whether it is to be sent."""
+        is_open = not (self.ended or self.closed)
+        self.marks += is_open
+        return is_open
+
     def credit(self, returned: int) -> None:
         self.returned = returned
         if not (self.ended or self.closed):
@@ -172,7 +178,7 @@ class Inlet:
 
     __slots__ = (
         "arrived", "batches", "capacity", "count", "duplicates", "earlier", "edge", "ended",
-        "finals", "id", "inner", "limit", "owner", "prompt", "rank", "refused", "returned",
+        "finals", "id", "inner", "limit", "marks", "owner", "prompt", "rank", "refused", "returned",
         "sender", "sequence", "taken", "threshold", "unread", "width",
     )  # fmt: skip
 
@@ -196,6 +202,7 @@ class Inlet:
         self.batches: deque[tuple[list[Any], int]] = deque()
         self.arrived = self.taken = self.returned = 0  # bytes
         self.count = self.sequence = 0  # messages that arrived, and that were taken
+        self.marks = 0  # watermarks that arrived
         self.earlier = 0  # of those that arrived, how many did so before a recovery
         self.finals = self.duplicates = self.unread = 0  # of those taken
         self.ended = False
@@ -225,6 +232,9 @@ class Inlet:
         """A message's envelope has been opened or, with a `final` of -1, put back."""
         self.finals += final
         self.duplicates += duplicate
+
+    def count_mark(self) -> None:
+        self.marks += 1
 
     def bypass(self, count: int, ended: bool = False) -> None:
         """Counts what arrives and is not queued here: a relay passes it on, or it is refused."""

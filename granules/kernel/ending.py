@@ -42,9 +42,9 @@ def _search(start: int, neighbours: dict[int, set[int]], seen: set[int]) -> Iter
 
 
 def traffic(outlets: Iterable[Outlet], inlets: Iterable[Inlet]) -> tuple[int, int]:
-    """The messages sent and received. The end of a channel counts as one."""
-    sent = sum(outlet.count + outlet.ended for outlet in outlets)
-    return sent, sum(inlet.count - inlet.earlier + inlet.ended for inlet in inlets)
+    """The messages sent and received. A watermark counts as one, as does a channel's end."""
+    sent = sum(outlet.count + outlet.marks + outlet.ended for outlet in outlets)
+    return sent, sum(inlet.count - inlet.earlier + inlet.marks + inlet.ended for inlet in inlets)
 
 
 def is_passive(life: Life, ballot: Ballot | None, unfed: bool, now: float) -> bool:

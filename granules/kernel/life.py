@@ -6,7 +6,8 @@ that is due makes all run, and one that lacks a message or has input left holds 
 
 Data that waits keeps an instance's input open. If it takes none, and a sender is held or nothing
 new can come, it is given more rounds for as long as its `patience` lasts. Then comes its last
-round, and what is left after that is an error.
+round, and what is left after that is an error. A keyed timer that is still to fire keeps its input
+open too.
 """
 
 from math import inf
@@ -18,6 +19,7 @@ from granules.kernel.credit import Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Grid, Schedule, Trigger
 from granules.kernel.state import DORMANT, DUE, END, INITIALIZE, NEXT, RAN, SET_UP
+from granules.kernel.watermark import Watermark
 
 TIMER: Final = 1  # a tick is due
 DATA: Final = 2  # data waits, and the schedule runs on it
@@ -68,11 +70,44 @@ class Life:
     """
 
     __slots__ = (
-        "alarm", "awaited", "box", "calls_closed", "calls_waited", "cause", "drained", "earliest",
-        "finished", "fixed", "full", "given", "grid", "in_gang", "last", "left", "lingers",
-        "looped", "loops", "next_schedule", "on_data", "orders", "passing", "patience", "paused",
-        "quit", "resumed", "retry", "round", "schedule", "state", "stopped", "stopped_early",
-        "unfinished", "working",
+        "alarm",
+        "awaited",
+        "bell",
+        "box",
+        "calls_closed",
+        "calls_waited",
+        "cause",
+        "drained",
+        "earliest",
+        "finished",
+        "fixed",
+        "full",
+        "given",
+        "grid",
+        "in_gang",
+        "last",
+        "left",
+        "lingers",
+        "looped",
+        "loops",
+        "next_schedule",
+        "on_data",
+        "orders",
+        "passing",
+        "patience",
+        "paused",
+        "quit",
+        "resumed",
+        "retry",
+        "round",
+        "schedule",
+        "state",
+        "stopped",
+        "stopped_early",
+        "timed",
+        "unfinished",
+        "watermark",
+        "working",
     )  # fmt: skip
 
     def __init__(self, schedule: Schedule | None, inputs: bool, in_gang: bool = False) -> None:
@@ -92,6 +127,9 @@ class Life:
         self.grid: Grid | None = None
         self.earliest = -inf
         self.alarm = inf  # when time alone changes the votes
+        self.timed = False  # whether a keyed timer keeps it from ending
+        self.bell = inf  # when the first of those brings a round
+        self.watermark: Watermark | None = None
         self.full = 0  # outputs that hold it back
         self.patience, self.retry = PATIENCE, inf
         self.loops: list[Outlet] = []  # its outlets inside a cycle
@@ -124,6 +162,8 @@ class Life:
         self.retry = now if self.retry != inf else inf
         if not schedule.on_data:
             self.fixed |= STAYS if schedule.every else STAYS | READY
+        if schedule is ONCE and self.round:  # only its timers are left
+            self.fixed &= ~READY
         if not self.left:
             self.fixed |= DONE
         if schedule.at_start and self.resumed is None:
@@ -152,6 +192,8 @@ class Life:
             votes |= OPEN
             if box.whole and (box.lacking or (box.dry and not box.inlets)):
                 votes |= LACKS
+        if self.timed:
+            votes |= READY | OPEN if now >= self.bell else OPEN
         if self.full or self.paused or now < self.earliest:
             votes |= HELD
         if now >= self.alarm:
@@ -234,6 +276,8 @@ class Life:
             if self.last and (self.next_schedule.on_data or self.stopped):
                 self.fixed |= DONE
             self.start(now)
+        elif self.schedule is ONCE and self.timed and not self.in_gang:
+            self.left, self.fixed = 1, self.fixed & ~READY
         elif self.last or not self.left:
             self.fixed |= DONE
         elif (grid := self.grid) and grid.missed == "skip":
@@ -267,7 +311,7 @@ class Life:
     def may_act_later(self) -> bool:
         """Whether a later round may yet take what waits, or a tick send what it has kept back."""
         box = self.box
-        if (
+        if self.bell != inf or (
             self.patience > 0
             and (self.grid or self.retry != inf)
             and (box.stocked or (box.active and not box.whole))
@@ -311,7 +355,25 @@ class Life:
         return self.full > 0 and VERDICT[self.votes(now) & ~HELD] == RUN
 
     def may_wake(self) -> bool:
-        return self.alarm != inf or self.box.live > 0
+        return self.alarm != inf or self.bell != inf or self.box.live > 0
+
+    def stays(self, now: float) -> bool:
+        """Whether its next round would not be its last."""
+        return bool(self.votes(now) & (OPEN | STAYS))
+
+    def keep_time(self, watermark: Watermark) -> None:
+        self.watermark = watermark
+
+    def ring_at(self, bell: float, awaits: bool) -> None:
+        """Takes when its first keyed timer is due, and whether another `awaits` its gang's end."""
+        self.bell, self.timed = bell, awaits or bell != inf
+        if self.schedule is ONCE and self.round and not (self.timed or self.next_schedule):
+            self.fixed |= DONE
+
+    def defer(self, until: float) -> None:
+        """Starts no round before then. Minus infinity lifts that."""
+        if self.grid is None and not self.stopped:
+            self.earliest, self.alarm = until, until if until != -inf else self.retry
 
     def order(self, votes: int) -> None:
         self.orders = votes

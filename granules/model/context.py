@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from granules.kernel.schedule import Schedule, Trigger
@@ -141,6 +142,55 @@ class Context(Group, Protocol):
     def upstream(self) -> list[Upstream]:
         """Each sender, by edge and then by index."""
 
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The names of its stage's input datasets."""
+
+    @property
+    def input_edges(self) -> tuple[str, ...]:
+        """The names of the edges that lead to its stage."""
+
+    @property
+    def output_edges(self) -> tuple[str, ...]:
+        """The names of the edges that leave its stage."""
+
+    @property
+    def watermark(self) -> float:
+        """The event time, in seconds, before which no record is still to come.
+
+        It stays the same during a round, and covers what earlier rounds took. It starts at minus
+        infinity, and is infinite once all inputs have ended.
+        """
+
+    def advance_watermark(self, time: float | datetime) -> None:
+        """Promises that after this round it emits no record of an earlier time."""
+
+    def state(
+        self,
+        name: str,
+        default: Callable[[], Any] | None = None,
+        ttl: float | timedelta | None = None,
+    ) -> MutableMapping[Any, Any]:
+        """A mapping by key that the runtime saves as it changes, and moves with its keys.
+
+        `default` makes the value of a missing key. An entry goes `ttl` after it was last written.
+        """
+
+    def set_timer(
+        self,
+        key: Any,
+        after: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        watermark: float | datetime | None = None,
+    ) -> None:
+        """Brings a round after a while, at a time, or at a watermark. A key has one timer."""
+
+    def cancel_timer(self, key: Any) -> None:
+        """Removes the key's timer, if it has one."""
+
+    def fired(self) -> list[Any]:
+        """Takes the keys whose timers are due, earliest first."""
+
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
         """Takes the values that wait: all, or those of one edge, or at most `limit`."""
 
@@ -174,11 +224,14 @@ class Context(Group, Protocol):
         columns make a tuple for a key. Without `by`, the table goes whole.
         """
 
-    def report(self, value: Any) -> None:
-        """Sends a value to the host, which gets it from the `Job`."""
+    def report(self, value: Any, now: bool = False) -> None:
+        """Sends a value to the host, which gets it from the `Job`.
 
-    def publish(self, topic: str, value: Any, key: Any = None) -> None:
-        """Publishes a value to a stream, once all its subscribers have room."""
+        With `now` it does not wait for a checkpoint, and so may come again after a recovery.
+        """
+
+    def publish(self, topic: str, value: Any, key: Any = None, now: bool = False) -> None:
+        """Publishes a value, once the stream's subscribers have room. `now` is as in `report`."""
 
     def read(self, name: str, limit: int | None = None) -> Any:
         """The next batch of a dataset's records. It is empty if none wait."""

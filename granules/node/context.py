@@ -18,6 +18,7 @@ from granules.kernel.state import ACTIVATED
 from granules.model.context import Message, Upstream
 from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number
+from granules.model.times import epoch_seconds
 from granules.node.data.bindings import Bindings
 from granules.node.data.retries import Tracked
 from granules.node.edges.duplicates import SeenIds
@@ -27,8 +28,9 @@ from granules.node.edges.sending import Emitter
 from granules.node.gang.group import Group
 from granules.node.gang.resident import Server
 from granules.node.instance import Instance
+from granules.node.keyed.keyed import Keyed
 from granules.node.services.console import Console
-from granules.wire.codec import encode
+from granules.wire.codec import ENVELOPE, encode
 from granules.wire.protocol.frames import HOST
 from granules.wire.protocol.plan import REPORT_WINDOW
 from granules.wire.recipes import Reported
@@ -111,6 +113,38 @@ class TaskContext(Group):
                 for inlet in self._box.inlets
             ]
 
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(self._data.sources)
+
+    @property
+    def input_edges(self) -> tuple[str, ...]:
+        return tuple(self.instance.job.sources[self.instance.number])
+
+    @property
+    def output_edges(self) -> tuple[str, ...]:
+        return tuple(self.ports)
+
+    @property
+    def watermark(self) -> float:
+        time: float = self.keyed().watermark.time
+        return time
+
+    def advance_watermark(self, time: Any) -> None:
+        self.keyed().watermark.promise(epoch_seconds(time))
+
+    def state(self, name: Any, default: Any = None, ttl: Any = None) -> Any:
+        return self.keyed().state(name, default, ttl)
+
+    def set_timer(self, key: Any, after: Any = None, at: Any = None, watermark: Any = None) -> None:
+        self.keyed().set_timer(key, after, at, watermark, self._shift)
+
+    def cancel_timer(self, key: Any) -> None:
+        self.keyed().cancel_timer(key)
+
+    def fired(self) -> list[Any]:
+        return [] if self.instance.restoring else list(self.keyed().fired())
+
     def receive(self, edge: Any = None, limit: Any = None) -> list[Any]:
         box, lone = self._box, None
         if self.instance.restoring:
@@ -148,16 +182,21 @@ class TaskContext(Group):
     def emit_table(self, table: Any, by: Any = None, to: Any = None) -> None:
         self._emitter.emit_table(table, by, to)
 
-    def report(self, value: Any) -> None:
+    def report(self, value: Any, now: Any = False) -> None:
         instance = self.instance
         if instance.job.cancelled and instance.life.state is not ACTIVATED:
             return  # the rest of a teardown must still run
         if not instance.restoring:  # or else it has reported this before
             encoded, size, buffers = encode(Reported(value) if self.aside else value)
+            if now and instance.job.plan.checkpointed:  # the host looks at the last of a batch
+                encoded = [ENVELOPE, encoded]
             self.reports.put(self.reports.outlets[0], encoded, size, buffers)
+            if now:
+                with self.lock:
+                    instance.links.flush()
 
-    def publish(self, topic: Any, value: Any, key: Any = None) -> None:
-        self._data.publisher.publish(topic, ((value, key),))
+    def publish(self, topic: Any, value: Any, key: Any = None, now: Any = False) -> None:
+        self._data.publisher.publish(topic, ((value, key),), now)
 
     def read(self, name: Any, limit: Any = None) -> Any:
         limit = None if limit is None else whole_number("limit", limit)
@@ -206,6 +245,20 @@ class TaskContext(Group):
     @property
     def ballot(self) -> Ballot | None:
         return self.seat.gang.ballot if self.seat else None
+
+    def keyed(self) -> Any:
+        """Its `Keyed`. It is called without the node's lock."""
+        if (keyed := self.instance.keyed) is None:
+            with self.lock:
+                keyed = self.start_keyed()
+                if self.instance.life.last:  # or else this round's messages would count as past
+                    keyed.update()
+        return keyed
+
+    def start_keyed(self) -> Any:
+        if self.instance.keyed is None:
+            self.instance.keyed = Keyed(self.instance, self._data, self.ports)
+        return self.instance.keyed
 
     def serve_calls(self, model: Any) -> None:
         assert self.seat is not None

@@ -14,6 +14,7 @@ from typing import Any
 from granules.kernel.credit import Inlet, Sender
 from granules.kernel.life import RUN, SERVE, STOP, Life
 from granules.kernel.state import DORMANT, TERMINATE
+from granules.kernel.watermark import Mark, Standing
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.node.links import Links
 from granules.node.meter import Meter
@@ -41,6 +42,7 @@ class Scope(ABC):
         inputs = (data for stage in plan.stages for data in stage.inputs)
         self.claims = {data.claim for data in inputs if data.listing.topic}
         self.replaces = any(stage.replaced for stage in plan.stages)  # an output
+        self.pace: Any = None  # if it reads finite input with event time
         self.topics: set[tuple[int, str]] = set()  # that stages have published to
 
     def on_rest(self, watcher: Callable[[], bool], cycle: int | None = None) -> None:
@@ -80,6 +82,7 @@ class Instance(ABC):
         "home",
         "index",
         "job",
+        "keyed",
         "life",
         "links",
         "meter",
@@ -110,6 +113,7 @@ class Instance(ABC):
         inputs = bool(job.sources[number] or self.plan.inputs)
         self.life = Life(self.plan.schedule, inputs, self.plan.gang)
         self.meter = Meter()
+        self.keyed: Any = None  # its `Keyed`, once it needs one
         self.review_gang: Callable[[], None] | None = None
         self.work: Callable[[], None] | None = None  # set while it is queued or running
         self.waits_for: Sender | str | None = None
@@ -137,6 +141,14 @@ class Instance(ABC):
     def tell(self, kind: str, detail: object) -> None:
         """Tells the job's observers."""
 
+    @abstractmethod
+    def marked(self, inlet: Inlet, mark: Mark) -> None:
+        """A sender's watermark has arrived."""
+
+    @abstractmethod
+    def unite(self, standing: Standing) -> None:
+        """Takes its gang's watermark."""
+
     def tell_state(self) -> None:
         if self.observed and self.life.state in self.observed:
             self.tell(self.life.state, self.life.round)
@@ -149,6 +161,10 @@ class Instance(ABC):
         life, job = self.life, self.job
         if self.is_busy() or life.state is not DORMANT:
             return
+        if self.keyed is not None:
+            self.keyed.review()
+            if self.is_busy() or life.state is not DORMANT:  # what it sent has come back round
+                return
         if self.review_gang and life.orders is None and not job.cancelled:
             self.review_gang()
             if self.is_busy() or not self.calls:

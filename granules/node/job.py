@@ -61,6 +61,10 @@ class NodeJob(Scope):
         for stages, cycle in zip(plan.cycles, wiring.cycles, strict=True):
             for member in (member for stage in stages for member in self.stages[stage].values()):
                 cycle.join(member.life, member.ctx.ballot)
+        if any(data.listing.timed for stage in plan.stages for data in stage.datasets.values()):
+            from granules.node.keyed.pace import Pace
+
+            self.pace = Pace(self)
         self.checkpointer: Any = None
         if plan.checkpointed:  # it is a tenth of a node's imports
             from granules.node.recovery.pause import Checkpointer
@@ -126,6 +130,9 @@ class NodeJob(Scope):
             supplied = {number for number, one in sources if one.stocked or one.records}
             self.links.flush()
             self.links.post(HOST, (DRAINING, self.id, living, supplied))
+
+    def hear_pace(self, reader: tuple[int, int], time: float) -> None:
+        self.pace.hear(reader, time)
 
     def resume(self) -> None:
         if self.checkpointer is not None:

@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, time
 from typing import Any, TypeAlias
 
 from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
+from granules.kernel.watermark import Mark
 from granules.node.clock import VirtualClock
 from granules.node.pool import Pool
 from granules.plugin.transport import Transport
@@ -18,6 +19,7 @@ from granules.wire.protocol.frames import (
     FORMAT,
     GANG,
     HOST,
+    MARK,
     QUIT,
     REFUSED,
     SUSPECT,
@@ -32,7 +34,7 @@ Handler: TypeAlias = Callable[[Frame, Sequence[Any]], None]
 
 
 class Links:
-    """An inlet's `owner` has `deliver(inlet, values, size, buffers)` and `ended(inlet)`."""
+    """An inlet's `owner` has `deliver`, `marked` and `ended`, as an `Instance` does."""
 
     def __init__(self, settings: Settings, transport: Transport) -> None:
         self.settings, self.transport = settings, transport
@@ -45,16 +47,19 @@ class Links:
         self.outlets: dict[int, Outlet] = {}
         self.gangs: dict[int, Callable[[int, Any, Sequence[Any]], None]] = {}
         self.clock: Callable[[], float] = monotonic  # that schedules follow
+        self.wall: Callable[[], float] = time
         self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
         self.virtual = VirtualClock(self.pool)
         if settings.virtual:
             self.clock, self.at = self.virtual.read, self.virtual.timers.add
+            self.wall = self.virtual.read
         self.handlers: dict[int, Handler] = {
             DATA: self._on_data,
             GANG: self._on_gang,
             CREDIT: self._on_credit,
             ENDED: self._on_ended,
             REFUSED: self._on_refused,
+            MARK: self._on_mark,
         }
         self.on_named: Handler = lambda frame, buffers: None  # DATA and CREDIT of the broker
 
@@ -109,6 +114,11 @@ class Links:
             outlet.end()
             self.send(outlet.rank, (ENDED, outlet.id))
 
+    def mark(self, outlet: Outlet, mark: Mark) -> None:
+        """Sends a watermark. What it covers must have been flushed."""
+        if outlet.count_mark():
+            self.send(outlet.rank, (MARK, outlet.id, mark))
+
     def refuse(self, inlet: Inlet) -> None:
         if inlet.refuse():
             self.send(inlet.rank, (REFUSED, inlet.id))
@@ -138,6 +148,11 @@ class Links:
     def _on_ended(self, frame: Frame, _: Sequence[Any]) -> None:
         if (inlet := self.inlets.get(frame[1])) is not None:
             inlet.owner.ended(inlet)
+
+    def _on_mark(self, frame: Frame, _: Sequence[Any]) -> None:
+        if (inlet := self.inlets.get(frame[1])) is not None:
+            inlet.count_mark()
+            inlet.owner.marked(inlet, frame[2])
 
     def _on_refused(self, frame: Frame, _: Sequence[Any]) -> None:
         if (outlet := self.outlets.get(frame[1])) is not None:

@@ -75,6 +75,7 @@ class Node:
             (frames.STOP, NodeJob.stop),
             (frames.DRAIN, NodeJob.drain),
             (frames.RESUME, NodeJob.resume),
+            (frames.PACE, NodeJob.hear_pace),
             (frames.CANCEL, NodeJob.cancel),
             (frames.PROBE, NodeJob.probe),
             (frames.CLOSE, NodeJob.close_cycle),

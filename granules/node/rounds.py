@@ -10,8 +10,10 @@ from math import inf
 from time import thread_time, time
 from typing import Any
 
+from granules.kernel.credit import Inlet
 from granules.kernel.life import TIMER
 from granules.kernel.state import INITIALIZE, TERMINATE
+from granules.kernel.watermark import Mark, Standing
 from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task
 from granules.node.affinity import is_thread_bound
@@ -50,6 +52,8 @@ class Runner(Instance):
         self.ctx = TaskContext(self, self.data, console)
         self.after_setup: Callable[[], None] | None = None
         self.failures, self.was_set_up = 0, False
+        if any(data.listing.timed for data in self.plan.inputs):
+            self.ctx.start_keyed()
 
     def start(self) -> None:
         # It may be an input that is missing, which only a read will show.
@@ -68,6 +72,14 @@ class Runner(Instance):
     def tell(self, kind: str, detail: object) -> None:
         if self.observed is not None:
             self.console.event(self.job.id, kind, time(), self.number, self.index, detail)
+
+    def marked(self, inlet: Inlet, mark: Mark) -> None:
+        if not self.is_over():
+            self.ctx.start_keyed().watermark.arrive(inlet, mark)
+            self.review()
+
+    def unite(self, standing: Standing) -> None:
+        self.ctx.start_keyed().united(standing)
 
     def stop(self) -> None:
         for name, source in self.data.sources.items():
@@ -93,7 +105,7 @@ class Runner(Instance):
 
     def release(self) -> None:
         """Lets go of the user's objects now, as the rest must wait for the collector."""
-        self.task, self.run = None, _released
+        self.task, self.run, self.keyed = None, _released, None
         self.script = self.job.script
         self.after_setup, self.plan = None, self.plan._replace(datasets={})
         self.data.sources.clear()
@@ -103,6 +115,8 @@ class Runner(Instance):
         self.calls.clear()
 
     def serve_calls(self) -> None:
+        if self.keyed is not None:
+            self.keyed.expire()
         calls.serve(self, self.console)
         self.work = None
         self.life.served(self.links.clock())
@@ -111,6 +125,8 @@ class Runner(Instance):
     def run_round(self) -> None:
         life, links, job = self.life, self.links, self.job
         now = links.clock()
+        if self.keyed is not None:
+            self.keyed.begin()
         if not life.begin(now, job.cancelled):
             self.work = None
             self.review()
@@ -153,6 +169,8 @@ class Runner(Instance):
             meter.off_cpu += end - now - min(max(used, 0), end - now)
         if job.spans is not None:
             self._span(life.round, now)
+        if self.keyed is not None:
+            self.keyed.end(now)
         life.end(end)
         self.work = None
         if self.observed:
@@ -184,6 +202,8 @@ class Runner(Instance):
         self.life.set_up()
         self.tell_state()
         self.ctx.allow_emitting()
+        if self.keyed is not None:
+            self.keyed.update()
         if (seat := self.ctx.seat) is not None and not self.job.cancelled:
             seat.gang.returned(seat)
         else:
@@ -248,6 +268,8 @@ class Runner(Instance):
                     links.end_outlet(outlet)
             for inlet in self.life.box.inlets:
                 links.refuse(inlet)
+        if self.job.pace is not None:
+            self.job.pace.note(self, 0, inf)
         self.ctx.reports.outlets[0].end()
         self.job.ended(self)
 

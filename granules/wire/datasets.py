@@ -3,8 +3,10 @@
 import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from math import inf
+from typing import Any, Final, NamedTuple
 
+from granules.kernel.schedule import seconds
 from granules.model.errors import DatasetError, unknown
 from granules.plugin.dataset import Batch, Dataset, Partition, Reader
 from granules.plugin.options import check_options
@@ -16,6 +18,15 @@ SYNONYMS: Final = {
     **dict.fromkeys(("r", "rb", "rt"), "read"),
 }
 RUN: Final = 4096
+_TIMING: Final = "granules event time"
+
+
+class EventTime(NamedTuple):
+    """The options of any dataset that are the runtime's, unless its plugin has their names."""
+
+    time: Any
+    lateness: float
+    idle: float
 
 
 def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Dataset:
@@ -27,9 +38,34 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
     if "mode" in options and "mode" not in inspect.signature(cls).parameters:
         cause = unknown("mode", options["mode"], MODES, SYNONYMS)
         raise DatasetError(f"dataset({kind!r}): {cause}")
+    timing = None
+    if not options.keys().isdisjoint(EventTime._fields):
+        ours = (options.keys() & EventTime._fields) - inspect.signature(cls).parameters.keys()
+        timing = _event_time(kind, **{name: options.pop(name) for name in ours})
     check_options(f"dataset({kind!r})", cls, options, args)
     dataset: Dataset = cls(*args, **options)
+    if timing is not None:
+        vars(dataset)[_TIMING] = timing
     return dataset
+
+
+def event_time(dataset: Dataset) -> EventTime | None:
+    return vars(dataset).get(_TIMING)
+
+
+def _event_time(
+    kind: str, time: Any = None, lateness: Any = None, idle: Any = None
+) -> EventTime | None:
+    what = f"dataset({kind!r})"
+    if time is None and (lateness or idle is not None):
+        raise DatasetError(f"{what}: lateness= and idle= need time=, a column or a function")
+    if not (time is None or callable(time) or isinstance(time, str | int)):
+        raise DatasetError(f"{what}: time= is a column or a function of the record, not {time!r}")
+    try:
+        spans = seconds(lateness or 0), inf if idle is None else seconds(idle)
+    except (TypeError, ValueError) as error:
+        raise DatasetError(f"{what}: in lateness= or idle=, {error}") from None
+    return None if time is None else EventTime(time, *spans)
 
 
 def split_mode(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

@@ -63,8 +63,15 @@ def _named(
     )
 
 
-def share_out(partitions: Sequence[Partition], instances: int) -> dict[int, Sequence[Partition]]:
-    """Runs of neighbours, of about equal weight: each goes where its middle falls."""
+def share_out(
+    partitions: Sequence[Partition], instances: int, dealt: bool = False
+) -> dict[int, Sequence[Partition]]:
+    """Runs of neighbours, of about equal weight: each goes where its middle falls.
+
+    If they are `dealt`, the instances take them in turn.
+    """
+    if dealt:
+        return {i: partitions[i::instances] for i in range(min(instances, len(partitions)))}
     if len(partitions) <= instances:
         return {index: [partition] for index, partition in enumerate(partitions)}
     weights = [partition.weight for partition in partitions]

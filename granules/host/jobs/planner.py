@@ -142,7 +142,8 @@ class Planner:
         stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
         for key, maker in self.makers.items():
             listing, size = self._survey(key, placed[key[0]][0]), self.stages[key[0]].instances
-            shares, listing = share_out(listing.partitions, size), listing._replace(partitions=())
+            shares = share_out(listing.partitions, size, listing.timed)
+            listing = listing._replace(partitions=())
             data = DatasetPlan(maker, listing, shares, key in self.held, self.claims[key])
             stages[key[0]].datasets[key[1]] = data
         streams = any(data.listing.topic for stage in stages for data in stage.datasets.values())

@@ -1,6 +1,7 @@
 """A job with checkpoints, as the pump sees it. Its supervisor does all that takes time."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -12,7 +13,7 @@ from granules.host.recovery.calls import Answer, HeldCalls
 from granules.host.recovery.held import HeldValues
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.topics import matcher
-from granules.wire.codec import Encoded, encode
+from granules.wire.codec import ENVELOPE, Encoded, encode, is_tagged
 from granules.wire.protocol import frames
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.plan import BACKLOG, GRACE, JobPlan
@@ -37,6 +38,8 @@ class CheckpointedRun(Run):
         self.suspending = self.loops = self.replay = self.wound_up = False
         self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
         self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
+        self.given = self.taken = 0  # reports, to and by the application
+        self.unheld: deque[int] = deque()  # the places among those of the ones sent with `now`
         self.slow = False  # whether long rounds put checkpoints off
         self.to_repeat: dict[int, tuple[int, int | None, str | None, Encoded]] = {}  # at the start
 
@@ -136,11 +139,24 @@ class CheckpointedRun(Run):
             frame = frames.CALL, ticket, self.id, stage, index, method, encoded
             cluster.send(rank, frame, buffers)
 
+    def release(self, values: list[Any], size: int, held: bool = True) -> None:
+        with self.news:
+            self.unheld += [] if held else [self.given]
+            self.given += len(values)
+            super().release(values, size)
+
     def took(self, count: int) -> None:
+        self.taken += count
+        while self.unheld and self.unheld[0] < self.taken:  # no checkpoint counts those
+            self.unheld.popleft()
+            count -= 1
         self.held_reports.took(count, keep=self.replay)
 
     def receive(self, published: bool, values: list[Any], size: int) -> None:
-        (self.held_publishes if published else self.held_reports).incoming.put(values, size)
+        if is_tagged(values[-1], ENVELOPE):
+            self.release([values.pop()[1]], size, held=False)
+        if values:
+            (self.held_publishes if published else self.held_reports).incoming.put(values, size)
         if published and self.feeds:
             self.hurry()
 

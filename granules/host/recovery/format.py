@@ -9,7 +9,8 @@ outputs       the same, for those that it appends to, or that had no mode and we
 digests       by stage and name, what stands for each input's records
 calls         the number of the next call to be logged, and those before it that it lacks
 replaced      by stage and name, the outputs that go to a draft
-instances     by stage and index, what its node saved, with each large block as a blob's name
+instances     by stage and index, what its node saved, with each large block as a blob's name,
+              and under `keyed` the log of its keyed state
 partitions    by stage and dataset, each instance's partitions, for those that have been read
 reports       the stored reports not yet taken, and the count of all; `taken` counts those taken
 publishes     the same of what it published; `published` counts those that the broker has
@@ -23,6 +24,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from granules.host.recovery import keyed
 from granules.host.recovery.fingerprint import FREE, Fingerprint, Key
 from granules.host.recovery.migration import from_format_1, is_cut_elsewhere
 from granules.host.recovery.store import Store
@@ -54,6 +56,8 @@ class Contents:
         self.added: list[list[str]] = []  # by stage, the attributes that tasks have gained
         self.finished = False
         self.mended = False  # whether the program is not the checkpoint's
+        self.logs: dict[tuple[int, int], keyed.Log] = {}  # of the last checkpoint that was stored
+        self.behind = False  # whether the nodes have saved one since
         fresh = int.from_bytes(os.urandom(16)) if seed is None else seed
         self.own: dict[str, Any] = {"id": os.urandom(8).hex(), "seed": fresh}
 
@@ -119,9 +123,12 @@ class Contents:
 
     def build(self, instances: Records, **rest: Any) -> dict[str, Any]:
         """Stores the blobs of a checkpoint, and returns the rest."""
-        records, partitions, put = {}, {}, self.store.put_saved
+        records: dict[tuple[int, int], dict[str, Any]] = {}
+        partitions, put = {}, self.store.put_saved
         for stage, index, record in instances:
             records[stage, index] = record | {p: put(record[p]) for p in ("engine", "attributes")}
+            log = self.logs.get((stage, index), [])
+            records[stage, index]["keyed"] = keyed.edited(log, record["keyed"], self.store)
             for key in [(stage, name) for name in record["read"]]:
                 if key not in partitions and not (data := self.shares[key]).held:
                     shares = {n: [tuple(p) for p in share] for n, share in data.shares.items()}
@@ -134,6 +141,7 @@ class Contents:
             name for stored in (*pickles, *partitions.values()) if stored for name in stored[1]
         }
         blobs |= {blob for kind in ("reports", "publishes") for _, _, blob in rest[kind][0]}
+        blobs.update(*(keyed.blobs(record["keyed"]) for record in records.values()))
         return content | {
             "replaced": replaced,
             "outputs": [key for key, mode in directions.items() if mode in ("new", "append")],
@@ -146,11 +154,18 @@ class Contents:
             "blobs": sorted(blobs),
         }
 
+    def follow(self, content: Mapping[str, Any] | None) -> None:
+        """That checkpoint is stored, and is the last that the nodes know of."""
+        records = content["instances"] if content else {}
+        self.logs = {key: record.get("keyed", []) for key, record in records.items()}
+        self.behind = False
+
     def fill_in(self, plan: JobPlan, content: Mapping[str, Any] | None) -> JobPlan:
         """Gives a plan the saved instances, and the partitions that their cursors belong to."""
         position = self.own.setdefault("position", plan.position)
         if (position is None) != (plan.position is None):
             self.refuse(f"its streams were {'built in' if position is None else 'on a broker'}")
+        self.follow(content)
         if content is not None:
             self._restore(plan, content)
         self.shares = {
@@ -162,8 +177,10 @@ class Contents:
 
     def _restore(self, plan: JobPlan, content: Mapping[str, Any]) -> None:
         get, stages = self.store.get_saved, plan.stages
+        segments: dict[str, Any] = {}
         for (stage, index), record in content["instances"].items():
             parts = {part: get(record[part]) for part in ("engine", "attributes")}
+            parts["keyed"] = keyed.opened(record.get("keyed", []), self.store, segments)
             added = self.added[stage] if content["number"] <= self.found else []
             stages[stage].saved[index] = record | parts | {"added": added}
         for stage, name in content["outputs"] if self.finished else ():

@@ -213,7 +213,8 @@ class Supervisor:
         reports, publishes = run.held_reports, run.held_publishes
         try:
             self.pauser.pause()
-            instances = [one for part in self.pauser.ask(orders.Save(run.id)) for one in part]
+            save, self.contents.behind = orders.Save(run.id, self.contents.behind), True
+            instances = [one for part in self.pauser.ask(save) for one in part]
             with run.changed:
                 if run.loss is not None or run.finished:  # its calls were told that they are undone
                     raise Interrupted
@@ -238,6 +239,7 @@ class Supervisor:
                 publishes=publishes.write(),
             )
             self.number = self.store.write(content)
+            self.contents.follow(content)
         except Exception as error:
             with self.cluster.lock:
                 run.held_calls.waiting[:0] = answers

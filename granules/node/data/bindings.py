@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 from granules.model.errors import DatasetError, GraphError, unknown
 from granules.node.data.outages import is_outage, outage
@@ -15,9 +15,13 @@ from granules.node.data.tally import Tally
 from granules.node.instance import Instance, Scope
 from granules.node.services.broker import NodeBroker
 from granules.plugin.broker import Claimant, Selection, Subscription, TopicDataset
-from granules.plugin.dataset import Dataset, Replacement, Sink
+from granules.plugin.dataset import Dataset, Partition, Replacement, Sink
+from granules.wire.datasets import event_time
 from granules.wire.protocol.failure import describe
 from granules.wire.protocol.plan import DatasetPlan, Listing, Settings
+
+PIECE: Final = 1 << 20  # of weight, which for a file is bytes
+MOST_CUTTERS: Final = 256
 
 
 def survey(
@@ -30,16 +34,26 @@ def survey(
     if mode not in (None, "read"):
         return Listing("append" if mode == "write" else mode, topic=topic)
     mode = "read" if mode or dataset.follow or dataset.exists(instances) else "new"
+    timed = event_time(dataset) is not None
     try:
         with located(settings):
             partitions = list(dataset.partitions(instances))
+            if timed and not dataset.follow and instances > 1:
+                partitions = _finer(dataset, partitions, instances)
             digest = dataset.digest(partitions) if digested and not dataset.follow else None
     except Exception as error:
         failure = describe(error, f"listing a {type(dataset).__name__}")
         if mode == "new" and dataset.creation("", instances) is not None:
             mode = "replace"
         return Listing(mode, (), failure, bool(dataset.follow), topic)
-    return Listing(mode, partitions, None, bool(dataset.follow), topic, digest)
+    return Listing(mode, partitions, None, bool(dataset.follow), topic, digest, timed)
+
+
+def _finer(dataset: Dataset, partitions: list[Partition], instances: int) -> list[Partition]:
+    """Small partitions, so that instances which take them in turn stay near each other in time."""
+    mean = sum(partition.weight for partition in partitions) / max(len(partitions), 1)
+    as_if = min(int(mean / PIECE + 1) * instances, MOST_CUTTERS)
+    return list(dataset.partitions(as_if)) if as_if > instances else partitions
 
 
 def replacement_of(dataset: Dataset, listing: Listing, name: str, instances: int) -> Replacement:

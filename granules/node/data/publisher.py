@@ -33,7 +33,7 @@ class Publisher:
             self.port = EdgePort(instance, "publishes", "same")
             self.port.connect(instance.stage + instance.size + instance.index, HOST, REPORT_WINDOW)
 
-    def publish(self, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
+    def publish(self, topic: str, values: Sequence[tuple[Any, Any]], now: Any = False) -> None:
         """It is called without the node's lock."""
         instance, ends = self.instance, self.broker
         if topic != self.topic:
@@ -47,7 +47,7 @@ class Publisher:
             keyed = [(value, portable(key)) for value, key in values]
         tally.meter, handled = instance.meter, sys.exception()
         try:
-            if self.port is not None:
+            if self.port is not None and not now:
                 broker.check(topic, keyed)
                 for value, key in keyed:
                     self.port.put(self.port.outlets[0], *ends.pack((topic, value, key)))

@@ -2,20 +2,27 @@
 
 import sys
 import time
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from math import inf
 from operator import mul
-from typing import Any
+from typing import Any, Final
 
 from granules.kernel.state import DORMANT
+from granules.kernel.watermark import UNKNOWN, Mark
 from granules.model.errors import DatasetError
 from granules.node.data.outages import outage
+from granules.node.data.timeline import Timeline
 from granules.node.instance import Instance
 from granules.plugin.dataset import Dataset, Feed, Partition, Reader
+from granules.wire.datasets import event_time
 from granules.wire.protocol.failure import Failure, revive
 from granules.wire.protocol.plan import DatasetPlan, Settings
+
+MOST_OPEN: Final = 64  # partitions of a finite dataset that are read side by side
 
 
 @contextmanager
@@ -70,6 +77,12 @@ class Source:
         self.was_read = self.cut = self.stopped = self.stocked = self.live = False
         self.announced = self.dry = False
         self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
+        self.timeline: Timeline | None = None
+        self.by_time = False  # whether `todo` is in the order of its partitions' watermarks
+        self.opened: dict[_Part, None] = {}  # then, those with readers
+        if (timing := event_time(dataset)) is not None:
+            names = [part.partition.name for part in self.parts]
+            self.timeline = Timeline(name, timing, names, instance.links.clock())
 
     def open(self) -> None:
         """Its job is now on the node."""
@@ -85,6 +98,8 @@ class Source:
         self._check_readable()
         if self.pending:
             return self._take_pending(limit)
+        if self.timeline and not (self.by_time or self.dataset.follow or self.cut):
+            self._order_by_time(self.timeline)
         while self.todo and not self.cut:
             if len(records := self._next(limit)):
                 return records
@@ -103,6 +118,23 @@ class Source:
         except Exception as error:
             outage(error)
             raise
+
+    def mark(self, now: float) -> tuple[Mark, float]:
+        """Its watermark, and when time alone will change that."""
+        timeline = self.timeline
+        if timeline is None:  # followed, it may be a stream of settings that never ends
+            return (-inf, self.dataset.follow), inf
+        if self.pending:
+            return UNKNOWN, inf
+        if self.dataset.follow:
+            parts = ((p.partition.name, p.queued) for p in self.parts if not p.ended)
+            return timeline.followed(parts, now)
+        if self.todo and not self.cut:
+            return (
+                timeline.behind(self._latest(self.todo[0])) if self.by_time else -inf,
+                False,
+            ), inf
+        return (timeline.behind(timeline.furthest), False), inf
 
     def put_back(self, records: list[Any], count: int) -> None:
         """The last `count` of a batch are to be read again."""
@@ -183,6 +215,7 @@ class Source:
         self._close_readers()
         with self.instance.links.lock:
             self.todo.clear()
+            self.by_time, self.opened = False, {}
             self.pending, self.was_read = pending, cursors is not None
             for part in self.parts:
                 part.cursor, part.ended = cursors[part.partition.name] if cursors else (None, False)
@@ -232,7 +265,36 @@ class Source:
                 part.reader = self.dataset.open(
                     part.partition, part.cursor, partial(self._news, part)
                 )
+            if self.timeline and self.dataset.follow:
+                part.reader.order_by(partial(self.timeline.latest, part.partition.name))
         return part.reader
+
+    def _latest(self, part: _Part) -> float:
+        return self.timeline.latest(part.partition.name) if self.timeline else -inf
+
+    def _order_by_time(self, timeline: Timeline) -> None:
+        """A look at its first record gives each partition a watermark before it is read."""
+        for part in self.todo if len(self.todo) > 1 else ():
+            if self._latest(part) == -inf:
+                with (
+                    suppress(Exception),  # it comes again when the partition is read
+                    closing(self.dataset.open(part.partition, part.cursor, lambda: None)) as reader,
+                ):
+                    if len(records := reader.read(1).records):
+                        timeline.foresee(part.partition.name, timeline.latest_in(records))
+        with self.instance.links.lock:
+            self.todo, self.by_time = deque(sorted(self.todo, key=self._latest)), True
+
+    def _limit_readers(self, part: _Part) -> None:
+        self.opened.pop(part, None)
+        if part.reader is not None and len(self.opened) < MOST_OPEN:
+            self.opened[part] = None
+        elif part.reader is not None:
+            self._close_reader(part, part.reader)
+
+    def _close_reader(self, part: _Part, reader: Reader) -> None:
+        part.reader, self.skipped = None, self.skipped + reader.skipped
+        reader.close()
 
     def _next(self, limit: int | None) -> Any:
         instance, part = self.instance, self.todo[0]
@@ -242,17 +304,21 @@ class Source:
         try:
             reader = self._reader(part)
             records, part.cursor, more = reader.read(limit)
+            if timeline := self.timeline:
+                latest = timeline.latest_in(records) if len(records) else None
+                timeline.note(part.partition.name, latest, instance.links.clock(), reader)
         except Exception as error:
             outage(error)
-            if self.dataset.pushed:  # no later round could go on
+            if self.dataset.pushed or part.cursor != before:  # no later round could go on
                 with instance.links.lock:
                     instance.fail(error, f"reading {self.name!r} in")
             raise
         self.records += len(records)
         part.share = reader.progress
         if not more and not self.dataset.follow:
-            part.reader, self.skipped = None, self.skipped + reader.skipped
-            reader.close()
+            self._close_reader(part, reader)
+        if self.by_time:
+            self._limit_readers(part)
         with instance.links.lock:
             self.todo.popleft().queued = False
             follow = self.dataset.follow  # then a busy partition must not hide the others
@@ -270,7 +336,10 @@ class Source:
             part.sealed = not live
         if part.ended or part.queued:
             return
-        if stocked:
+        if stocked and self.by_time:
+            part.queued = True
+            insort(self.todo, part, key=self._latest)
+        elif stocked:
             part.queued = True
             self.todo.insert(0 if first else len(self.todo), part)
         elif not live:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet, Sender
+from granules.kernel.watermark import Mark
 from granules.node.links import Links
 from granules.wire.codec import again
 from granules.wire.protocol.frames import CREDIT, DATA
@@ -27,6 +28,10 @@ class Relay(Sender):
                 outlet.forward(len(values))
                 batch = list(map(again, values)) if outlet.rank == self.links.rank else values
                 self.links.send(outlet.rank, (DATA, outlet.id, batch, size), buffers)
+
+    def marked(self, inlet: Inlet, mark: Mark) -> None:
+        for outlet in self.outlets:
+            self.links.mark(outlet, mark)
 
     def ended(self, inlet: Inlet) -> None:
         inlet.bypass(0, ended=True)

@@ -333,7 +333,11 @@ class Gang:
         now = self.links.clock()
         if self.ballot.ran:
             self.steps.leave(now, max([seat.take_bytes() for seat in self.seats.values()]))
+        if (standing := self.ballot.standing(votes)) is not None:
+            for seat in self.seats.values():
+                seat.member.unite(standing)
         if self.ballot.decide(votes, now) == WAIT:
+            self._pass_on(standing is not None)
             self.review()
             return
         self.idle = 0
@@ -342,6 +346,13 @@ class Gang:
             seat.idle = False
         for seat in self.seats.values():
             seat.member.review()
+        self._pass_on(standing is not None)
+
+    def _pass_on(self, timed: bool) -> None:
+        """Sends the members' watermarks downstream."""
+        if timed:
+            for seat in self.seats.values():
+                seat.member.keyed.pass_on()
 
     def _make_segment(self, key: Any, size: int, ranks: list[int]) -> None:
         try:

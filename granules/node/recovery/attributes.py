@@ -11,6 +11,7 @@ from typing import Any, Final
 from granules.model.errors import CheckpointError
 from granules.node.instance import Instance
 from granules.node.recovery.code_state import CodeState, Slot, describe
+from granules.node.recovery.keyed import KeyedLog, TaskSaver
 from granules.wire import arrays
 from granules.wire.attributes import attributes, put_back, transient
 from granules.wire.code import Collector
@@ -22,12 +23,15 @@ CODE: Final = "<code>"
 STATE: Final = "<state>"
 """The key of what was given to `ctx.checkpoint`. One pickle keeps what it shares with them."""
 
+KEYED: Final = "<keyed>"
+"""The key of the values of keyed state that the attributes refer to."""
+
 
 class Attributes:
     """It is made before `setup`, to know what came with the job and has no state of its own."""
 
-    def __init__(self, instance: Instance, ctx: object) -> None:
-        self.instance, self.code = instance, CodeState(instance)
+    def __init__(self, instance: Instance, ctx: object, keyed: KeyedLog) -> None:
+        self.instance, self.code, self.keyed = instance, CodeState(instance), keyed
         self.names = {**instance.job.names, "the task": instance.task, "ctx": ctx}
         for name, value in attributes(instance.task).items():
             if _is_constant(value) and name not in instance.class_body:
@@ -71,6 +75,9 @@ class Attributes:
         saver = self._saver()
         try:
             saved = saver.save(values)
+            met = saver.memo.copy() if self.keyed.held else {}
+            if shared := {key: value for key, value in self.keyed.held.items() if id(value) in met}:
+                saved = (saver := self._saver()).save(values | {KEYED: shared})
         except Exception as error:
             culprit = next((key for key, found in self._arrays() if found is None), "(unknown)")
             advice = "make it in setup, and name it in the task's `transient`"
@@ -106,6 +113,7 @@ class Attributes:
         """Gives the state that was saved with them."""
         now, values = self._split()[0], load(saved, self.made | self.names)
         self.code.restore(values.pop(CODE, {}))
+        self.keyed.put_back(values.pop(KEYED, {}))
         state = values.pop(STATE, None)
         if not bare:
             put_back(self.instance.task, values, now.keys() - values.keys())
@@ -134,7 +142,9 @@ class Attributes:
         return {n: v for n, v in values.items() if n not in self.instance.class_body}, apart
 
     def _saver(self) -> Saver:
-        return Saver(self.made | self.names, script=self.instance.script)
+        saver = TaskSaver(self.made | self.names, script=self.instance.script)
+        saver.ctx = self.names["ctx"]
+        return saver
 
     def _is_state(self, value: Any) -> bool:
         try:

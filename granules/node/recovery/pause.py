@@ -36,8 +36,10 @@ class Checkpointer:
                 self._outlast()
             case orders.Traffic():
                 return self._traffic()
-            case orders.Save():
-                return [(s.instance.number, s.instance.index, s.save()) for s in self.snapshots]
+            case orders.Save(_, whole):
+                return [
+                    (s.instance.number, s.instance.index, s.save(whole)) for s in self.snapshots
+                ]
             case orders.Commit():
                 return [one for s in self.snapshots for one in s.commit(order)]
 

@@ -17,6 +17,7 @@ from granules.node.data.output import HeldOutput, Refused
 from granules.node.data.tally import Tally
 from granules.node.edges.envelopes import opened, sealed
 from granules.node.recovery.attributes import Attributes
+from granules.node.recovery.keyed import KeyedLog
 from granules.node.recovery.midround import Midround
 from granules.node.rounds import Runner
 from granules.wire.attributes import attributes, put_back
@@ -31,7 +32,8 @@ class Snapshot:
     def __init__(self, instance: Runner, record: dict[str, Any] | None) -> None:
         """With a `record`, it puts back all that must be there before the job starts."""
         self.instance, self.names = instance, instance.job.names
-        self.attributes = Attributes(instance, instance.ctx)
+        self.keyed = KeyedLog(instance)
+        self.attributes = Attributes(instance, instance.ctx, self.keyed)
         self.held = {n: o for n, o in instance.data.outputs.items() if isinstance(o, HeldOutput)}
         self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
@@ -41,7 +43,7 @@ class Snapshot:
         if record is not None:
             instance.script.call(self._load, record)
 
-    def save(self) -> dict[str, Any]:
+    def save(self, whole: bool) -> dict[str, Any]:
         instance, sources = self.instance, self.instance.data.sources
         over, read = instance.is_over(), [name for name in sources if sources[name].was_read]
         written = {name: held.save() for name, held in self._outputs() if held.begun}
@@ -61,6 +63,7 @@ class Snapshot:
             "written": written,
             "cursors": {name: sources[name].save() for name in read},
             "pending": {name: sources[name].pending for name in read},
+            "times": {n: line.save() for n in read if (line := sources[n].timeline)},
             "inlets": {
                 (inlet.edge, inlet.sender): {
                     "sequence": inlet.sequence,
@@ -72,6 +75,9 @@ class Snapshot:
             },
         }
         ctx, midround = instance.ctx, self.midround
+        if watermark := instance.life.watermark:
+            engine["watermark"] = watermark.reached, watermark.promised
+        keyed = None if gone else self.keyed.save(whole)
         if midround.rests:
             # The arguments of `rt.bsp` are its function's variables, which the round makes again.
             own = {"start": midround.start, "result": ctx.has_result(), "bare": ctx.aside}
@@ -83,6 +89,7 @@ class Snapshot:
             "over": over,
             "engine": Saver(self.names).save(engine),
             "attributes": state,
+            "keyed": keyed,
             "read": read,
             "written": list(written),
             "writes": writes,
@@ -141,7 +148,10 @@ class Snapshot:
         if self.was_over and record.get("stopped"):
             data, blocks = record["attributes"]
             state = data, [pickle.PickleBuffer(block) for block in blocks]
-            self.kept = record | {"attributes": state}, engine
+            self.kept = (
+                record | {"attributes": state, "keyed": (0, len(record["keyed"]), [])},
+                engine,
+            )
         if record.get("revived"):  # senders that stay ended will say so again
             schedule = Schedule(**engine["schedule"]) if engine["schedule"] else instance.life.given
             delay = 0 if engine["round"] else schedule.delay
@@ -163,6 +173,11 @@ class Snapshot:
             waiting = sealed(inlet, saved["waiting"])
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
+        if "watermark" in engine:
+            instance.ctx.start_keyed().watermark.restore(*engine["watermark"])
+        for name, times in engine.get("times", {}).items():
+            if name in instance.data.sources and (timeline := instance.data.sources[name].timeline):
+                timeline.restore(times)
         instance.failures = engine["failures"]
         instance.data.tally = Tally(**engine.get("tally", {}))
         instance.meter.dropped = engine.get("dropped")
@@ -221,6 +236,7 @@ class Snapshot:
     def _restore_attributes(self, record: dict[str, Any], saved: Saved, bare: bool = False) -> Any:
         task = self.instance.task
         added = {k: v for k, v in attributes(task).items() if k in record.get("added", ())}
+        self.keyed.restore(record["keyed"])
         state = self.attributes.restore(saved, bare)
         if added:  # by mended code, and so not to be deleted
             put_back(task, attributes(task) | added, set())

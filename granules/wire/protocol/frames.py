@@ -34,6 +34,10 @@ DATA: Final = 0  # channel, values, size; with buffers there is one value, and t
 CREDIT: Final = 1  # channel, bytes returned in all
 ENDED: Final = 2  # channel: the sender has no more
 REFUSED: Final = 3  # channel: the receiver has finished
+MARK: Final = 54  # channel, a watermark and whether the sender is idle
+
+# Between a job's readers of finite input with event time.
+PACE: Final = 55  # job, a stage and index, its watermark
 
 # For a gang.
 GANG: Final = 4  # gang, one of the kinds below, a body

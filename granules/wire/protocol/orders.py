@@ -66,9 +66,10 @@ class Traffic(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Give each instance's part of a checkpoint."""
+    """Give each instance's part of a checkpoint. With `whole`, the last one was not stored."""
 
     job: int
+    whole: bool
 
 
 class Commit(NamedTuple):

@@ -71,6 +71,7 @@ class Listing(NamedTuple):
     followed: bool = False
     topic: tuple[str, bool] | None = None  # that it claims, and whether records name theirs
     digest: str | None = None  # of an input's records, for a job with checkpoints
+    timed: bool = False  # whether it has event time
 
     @property
     def is_new(self) -> bool:
