@@ -277,7 +277,7 @@ class Life:
                 self.fixed |= DONE
             self.start(now)
         elif self.schedule is ONCE and self.timed and not self.in_gang:
-            self.left, self.fixed = 1, self.fixed & ~READY
+            self.left, self.fixed = 1.0, self.fixed & ~READY
         elif self.last or not self.left:
             self.fixed |= DONE
         elif (grid := self.grid) and grid.missed == "skip":

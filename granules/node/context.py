@@ -28,7 +28,6 @@ from granules.node.edges.sending import Emitter
 from granules.node.gang.group import Group
 from granules.node.gang.resident import Server
 from granules.node.instance import Instance
-from granules.node.keyed.keyed import Keyed
 from granules.node.services.console import Console
 from granules.wire.codec import ENVELOPE, encode
 from granules.wire.protocol.frames import HOST
@@ -257,6 +256,8 @@ class TaskContext(Group):
 
     def start_keyed(self) -> Any:
         if self.instance.keyed is None:
+            from granules.node.keyed.keyed import Keyed
+
             self.instance.keyed = Keyed(self.instance, self._data, self.ports)
         return self.instance.keyed
 

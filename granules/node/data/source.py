@@ -1,5 +1,7 @@
 """One instance's reading of one dataset. It keeps the mailbox's counts of what may be read."""
 
+from __future__ import annotations
+
 import sys
 import time
 from bisect import insort
@@ -9,18 +11,20 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from math import inf
 from operator import mul
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from granules.kernel.state import DORMANT
 from granules.kernel.watermark import UNKNOWN, Mark
 from granules.model.errors import DatasetError
 from granules.node.data.outages import outage
-from granules.node.data.timeline import Timeline
 from granules.node.instance import Instance
 from granules.plugin.dataset import Dataset, Feed, Partition, Reader
 from granules.wire.datasets import event_time
 from granules.wire.protocol.failure import Failure, revive
 from granules.wire.protocol.plan import DatasetPlan, Settings
+
+if TYPE_CHECKING:
+    from granules.node.data.timeline import Timeline
 
 MOST_OPEN: Final = 64  # partitions of a finite dataset that are read side by side
 
@@ -81,6 +85,8 @@ class Source:
         self.by_time = False  # whether `todo` is in the order of its partitions' watermarks
         self.opened: dict[_Part, None] = {}  # then, those with readers
         if (timing := event_time(dataset)) is not None:
+            from granules.node.data.timeline import Timeline
+
             names = [part.partition.name for part in self.parts]
             self.timeline = Timeline(name, timing, names, instance.links.clock())
 
