@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+from granules.model.errors import DatasetError
 from granules.plugin.channels import Channels, Packed
 from granules.plugin.dataset import Dataset
+from granules.plugin.topics import StreamCursor, addressee, stranded
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -23,12 +27,16 @@ class Selection(NamedTuple):
     number)` says whether one is for this instance, given a number that is the message's own for
     every reader. `ends_with(topic)` says whether `Broker.end` of that topic is its end. With
     `topics`, records are `(topic, value)` pairs.
+
+    After a stage has changed its size, `earlier` has for each former size the number that each
+    instance had reached. `takes` leaves out what they took, so few brokers need it.
     """
 
     topic: str
     takes: Callable[[str, str | int | None, int], bool]
     ends_with: Callable[[str], bool]
     topics: bool
+    earlier: Sequence[Sequence[int]] = ()
 
 
 class Claimant(NamedTuple):
@@ -44,7 +52,8 @@ class Claim(NamedTuple):
     """A stage's wish for a topic, with the rank of each instance.
 
     With checkpoints, ranks may change, and `journal` is the path of a file that the broker may
-    keep in the checkpoints' folder.
+    keep in the checkpoints' folder. In an update, a new claim with the same `journal` is leased
+    before the old one is released, and may have another size.
     """
 
     id: int
@@ -124,12 +133,47 @@ class Broker(ABC):
     withdraws: bool = False
     """Whether a `publish` that is cancelled in time has surely reached nobody."""
 
+    numbered: bool = False
+    """Whether a position is the number of the last message passed, or a tuple that starts with it.
+
+    Only then can a subscribing stage change its size. Numbers are those that `Selection` is given.
+    """
+
     def attach(self, channels: Channels) -> None:  # noqa: B027 (most have a network of their own)
         """Follows the constructor, or in the host `open`, with a way to reach the other ranks."""
 
     def lease(self, claim: Claim) -> Lease:
         """The host calls it for each stage that subscribes, before its instances do."""
         return Lease()
+
+    def check_rescale(self, claim: Claim, cursors: Sequence[Any], start: Any) -> None:
+        """In the host: raises if a stage that is about to change its size would miss messages.
+
+        `cursors` are from its dataset's `rescale`, and `start` is where its job began.
+        """
+        if not self.numbered:
+            raise DatasetError(
+                f"the positions in {claim.topic!r} cannot move to other instances, since those of "
+                f"a {type(self).__name__} are not numbered: keep the stage's size"
+            )
+        for index, position in StreamCursor.of(cursors[0]).removed:
+            if self._has_messages(claim.topic, index, start if position is None else position):
+                raise stranded(claim.topic, index)
+
+    def _has_messages(self, pattern: str, index: int, position: Any) -> bool:
+        selection = Selection(
+            pattern.replace("{index}", str(index)),
+            lambda topic, *_: addressee(pattern, topic) == index,
+            lambda _: False,
+            False,
+        )
+        changed = threading.Event()
+        with closing(self.subscribe(selection, position, changed.set)) as subscription:
+            subscription.stop()
+            while subscription.state() == (False, True):
+                changed.wait()
+                changed.clear()
+            return bool(subscription.take(1))
 
     @abstractmethod
     def open(self) -> None:

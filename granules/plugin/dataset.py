@@ -136,12 +136,13 @@ class Replacement(ABC):
     """An output that takes the place of a dataset's records, whole, once its job is done.
 
     `start`, `commit` and `discard` are called on each machine that has an instance, one call at a
-    time. The machines may or may not share their files, and a crash may repeat any call.
+    time. The machines may or may not share their files, and a crash may repeat any call. An upgrade
+    may change the number of instances: what those that have gone wrote is committed with the rest.
     """
 
     @abstractmethod
     def start(self) -> None:
-        """Makes an empty draft, unless there is one. A job that resumes does not call this."""
+        """Makes an empty draft, unless there is one. A job that resumes calls it again."""
 
     @abstractmethod
     def sink(self, index: int, writer: str | None = None) -> Sink:

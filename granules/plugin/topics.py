@@ -1,9 +1,11 @@
-"""The rules of topics and keys, which hold on every broker."""
+"""The rules of topics, keys and cursors, which hold on every broker."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from granules.model.errors import GraphError
+from granules.model.errors import DatasetError, GraphError
 from granules.model.keys import Digest, digest_of, index_of
 
 
@@ -27,6 +29,13 @@ def matcher(pattern: str) -> re.Pattern[str]:
     return re.compile(text.replace(index, "(?P=index)"), re.DOTALL)
 
 
+@lru_cache(4096)
+def addressee(pattern: str, topic: str) -> int | None:
+    """The index that a topic names, -1 if it is for any, and None if it does not fit."""
+    found = matcher(pattern).fullmatch(topic)
+    return found and int(found.groupdict().get("index", -1))
+
+
 def covers(closed: str, pattern: str) -> bool:
     """Whether the end of the pattern `closed` leaves nothing for a subscriber to `pattern`."""
     return bool(matcher(closed.replace("{index}", "*")).fullmatch(pattern))
@@ -42,3 +51,36 @@ def portable(key: Any) -> str | int | None:
 def owner(key: str | int, size: int) -> int:
     """The instance that a `portable` key belongs to."""
     return index_of(key if isinstance(key, str) else Digest(key), size)
+
+
+def key_number(key: str | int) -> int:
+    """A whole number of 64 bits that has the same `owner` as a `portable` key."""
+    return digest_of(key) if isinstance(key, str) else key
+
+
+class StreamCursor(NamedTuple):
+    """Where an instance is in a stream. It is stored as its `position` alone, when it can be.
+
+    After a change of size, the instances start where the slowest was. Until they have passed the
+    fastest, `earlier` has the number that each had reached, for each former size.
+    """
+
+    position: Any
+    earlier: Sequence[Sequence[int]] = ()
+    removed: Sequence[tuple[int, Any]] = ()
+    """For a topic with `{index}`: each instance that was just removed, and its position."""
+
+    @classmethod
+    def of(cls, stored: Any) -> "StreamCursor":
+        moved = isinstance(stored, dict) and stored.keys() == set(cls._fields)
+        return cls(**stored) if moved else cls(stored)
+
+    def stored(self) -> Any:
+        return self._asdict() if self.earlier else self.position
+
+
+def stranded(pattern: str, index: int) -> DatasetError:
+    return DatasetError(
+        f"values wait on the topic {pattern.replace('{index}', str(index))!r}, and the stage would "
+        f"have no instance {index} to take them: let it take them before it shrinks"
+    )

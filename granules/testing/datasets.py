@@ -12,8 +12,10 @@ from typing import Any, ClassVar, Final
 
 import attrs
 
-from granules.plugin import Batch, Dataset, Partition, Reader, Sink
+from granules import DatasetError
+from granules.plugin import Batch, Dataset, Partition, Position, Reader, Sink
 from granules.testing.checks import Background, held, require, require_freed, skip
+from granules.testing.positions import read_by_origin, read_on
 
 INSTANCES: Final = (1, 2, 3, 7, 64)
 LONGEST_CURSOR: Final = 4096  # bytes, pickled
@@ -99,6 +101,46 @@ class DatasetSuite:
                     rest = self._read(sample.build(), partition, cursor, None)
                     where = f"in {partition.name!r}, reopened at {cursor!r}"
                     self._compare(_flat(rest), _flat(batches[done:]), where)
+
+    def test_positions_move_to_any_number_of_instances(self, sample: Sample) -> None:
+        positions = [Position(one, None, False) for one in _partitions(sample.build(), 3)]
+        wanted, found = list(sample.records), list[Any]()
+        for turn, instances in enumerate((5, 2, 2, 1, 4, 3)):
+            for number, position in enumerate(positions):  # each gets to another place
+                reads = (number + turn) % 3
+                positions[number], batches = read_on(sample.build(), position, self._batches, reads)
+                found += _flat(batches)
+            try:
+                moved = sample.build().rescale(_travelled(positions, "a position"), instances)
+            except DatasetError as error:
+                skip(f"the dataset refuses a change of size: {error}")
+            positions = _travelled(list(moved), "a position")
+            names = [position.partition.name for position in positions]
+            require(len(set(names)) == len(names), f"partitions share a name: {names}")
+            wanted += sample.append() if sample.append else ()
+        deadline, more = monotonic() + self.patience, True
+        while more:
+            for number, position in enumerate(positions):
+                positions[number], batches = read_on(sample.build(), position, self._batches, None)
+                found += _flat(batches)
+            more = bool(sample.append) and len(found) < len(wanted) and monotonic() < deadline
+        self._compare(found, wanted, "after changes of size", ordered=False)
+
+    def test_origins_are_announced_and_read_least_time_first(self, sample: Sample) -> None:
+        def read(instances: int, limit: int | None) -> dict[str, list[Any]]:
+            partitions = _partitions(sample.build(), instances)
+            found = read_by_origin(sample.build(), partitions, self._batches, limit)
+            return {name: [r for one in each for r in _rows(one)] for name, each in found.items()}
+
+        if not (singly := read(1, 1)):
+            skip("each partition is one sequence")
+        for instances, limit in (1, None), (1, 7), (3, 2):
+            found = read(instances, limit)
+            require(found.keys() == singly.keys(), f"the origins' names differ: {[*found]}")
+            for origin, records in found.items():
+                self._compare(records, singly[origin], f"from the origin {origin!r}")
+        records = [record for each in singly.values() for record in each]
+        self._compare(records, sample.records, "in the order of time", ordered=False)
 
     def test_cursors_are_small(self, sample: Sample) -> None:
         for batch in self._load(sample.build, 1, len(sample.records) // 10 + 1):

@@ -6,9 +6,14 @@ from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
-from granules.plugin import Batch, Dataset, Partition, Reader
-from granules_plugins.datasets.follow.listing import shares, starting_at
-from granules_plugins.datasets.follow.new_files import HANDY, NewFileReader, cursor_at_end
+from granules.plugin import Batch, Dataset, Partition, Position, Reader
+from granules_plugins.datasets.follow.listing import cursors_of, moved_to, shares, starting_at
+from granules_plugins.datasets.follow.new_files import (
+    HANDY,
+    NewFileReader,
+    cursor_at_end,
+    cursor_past,
+)
 from granules_plugins.datasets.options import flag, refuse_unknown, seconds, starts_at_end
 from granules_plugins.datasets.paths import PathArgument, Paths
 
@@ -50,6 +55,11 @@ class FilesDataset(Dataset):
 
     def digest(self, partitions: Sequence[Partition]) -> str | None:
         return self._paths.digest(named=True)
+
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        if not self.follow:
+            return positions
+        return moved_to(positions, [cursor_past(cursors_of(positions))] * instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:

@@ -91,6 +91,16 @@ class Paths:
         """The files that are there for a path with `{index}`, each with its number."""
         return _numbered(self._root, self._names[0])
 
+    def numbers_within(self, folders: str) -> list[int]:
+        """For a path with `{index}`: the numbers whose names are in such folders, a level down."""
+        if "{index}" not in (name := self._names[0]):
+            return []
+        pattern, form = _number_forms(name)
+        above, last = os.path.split(pattern)
+        matches = map(Path, glob.glob(os.path.join(above, folders, last), root_dir=self._root))
+        found = (form.fullmatch(str(match.parent.parent / match.name)) for match in matches)
+        return [int(each[1]) for each in found if each]
+
     def output(self, index: int) -> str:
         """The file that an instance writes. Its folder is made if need be."""
         folder = os.path.dirname(path := self.target(index))
@@ -150,15 +160,21 @@ def fixed_folder(path: str, pattern: str | None) -> str:
 def _numbered(root: str, name: str) -> list[tuple[int, str]]:
     if "{index}" not in name:
         return []
-    first, *rest = str(Path(name)).split("{index}")
-    form = re.escape(first) + "(0|[1-9][0-9]*)" + r"(?:\1)".join(map(re.escape, rest))
-    matches = glob.glob("[0-9]*".join(map(glob.escape, [first, *rest])), root_dir=root)
+    pattern, form = _number_forms(name)
+    matches = glob.glob(pattern, root_dir=root)
     found: list[tuple[int, str]] = []
     for index, match in sorted((int(m[1]), m[0]) for x in matches if (m := re.fullmatch(form, x))):
         path = str(Path(root, match))
         if index <= (found[-1][0] if found else 0) + WIDEST_GAP and os.path.isfile(path):
             found.append((index, path))
     return found
+
+
+def _number_forms(name: str) -> tuple[str, re.Pattern[str]]:
+    """For a name with `{index}`: a glob, and an expression whose group is the number."""
+    first, *rest = str(Path(name)).split("{index}")
+    form = re.escape(first) + "(0|[1-9][0-9]*)" + r"(?:\1)".join(map(re.escape, rest))
+    return "[0-9]*".join(map(glob.escape, [first, *rest])), re.compile(form)
 
 
 def _is_glob(name: str, path: str) -> bool:

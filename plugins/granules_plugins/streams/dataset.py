@@ -1,12 +1,28 @@
 """The `"stream"` dataset: a topic of the deployment's broker, whichever that is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Batch, Feed, Partition, Selection, Sink, Subscription, TopicDataset
-from granules.plugin.topics import check_topic, covers, is_pattern, matcher, owner
+from granules.plugin import (
+    Batch,
+    Feed,
+    Partition,
+    Position,
+    Selection,
+    Sink,
+    Subscription,
+    TopicDataset,
+)
+from granules.plugin.topics import (
+    StreamCursor,
+    addressee,
+    check_topic,
+    covers,
+    is_pattern,
+    matcher,
+    owner,
+)
 
 
 class StreamDataset(TopicDataset):
@@ -25,42 +41,72 @@ class StreamDataset(TopicDataset):
     def partitions(self, instances: int) -> Sequence[Partition]:
         return [Partition(str(index), detail=instances) for index in range(instances)]
 
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        old = [StreamCursor.of(position.cursor) for position in positions]
+        reached = tuple(_number(cursor.position) for cursor in old)
+        slowest = old[reached.index(min(reached))].position
+        unpassed = (each for cursor in old for each in cursor.earlier if max(each) > min(reached))
+        earlier = tuple(dict.fromkeys([*map(tuple, unpassed), reached]))
+        if "{index}" in self.topic:
+            places = [(c.position, p.ended) for c, p in zip(old, positions, strict=True)]
+            removed = tuple((index, old[index].position) for index in range(instances, len(old)))
+            places += [(slowest, False)] * (instances - len(old))
+        else:
+            places, removed = [(slowest, all(one.ended for one in positions))] * instances, ()
+        return [
+            Position(partition, StreamCursor(position, earlier, removed).stored(), ended)
+            for partition, (position, ended) in zip(
+                self.partitions(instances), places, strict=False
+            )
+        ]
+
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Feed:
-        selection = select(self.topic, self.topics, index := int(partition.name), partition.detail)
-        return _StreamFeed(self.access.subscribe(index, selection, cursor, notify))
+        index, (position, earlier, _) = int(partition.name), StreamCursor.of(cursor)
+        selection = select(self.topic, self.topics, index, partition.detail, earlier)
+        return _StreamFeed(self.access.subscribe(index, selection, position, notify), earlier)
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         return _StreamSink(self, index)
 
 
-def select(subscribed: str, topics: bool, index: int, size: int) -> Selection:
-    own, pattern = subscribed.replace("{index}", str(index)), matcher(subscribed)
-    shared = size > 1 and not pattern.groups
+def select(
+    subscribed: str, topics: bool, index: int, size: int, earlier: Sequence[Sequence[int]]
+) -> Selection:
+    own, addressed = subscribed.replace("{index}", str(index)), bool(matcher(subscribed).groups)
+    furthest = max(map(max, earlier), default=-1)
 
     def takes(topic: str, key: str | int | None, number: int) -> bool:
-        if shared and owner(number if key is None else key, size) != index:
+        lot = number if key is None else key
+        if size > 1 and not addressed and owner(lot, size) != index:
             return False
-        return _addressee(subscribed, topic) in (-1, index)
+        for reached in earlier if number <= furthest else ():
+            was = index if addressed else owner(lot, len(reached))
+            if was < len(reached) and number <= reached[was]:
+                return False
+        return addressee(subscribed, topic) in (-1, index)
 
     def ends_with(topic: str) -> bool:
         return covers(topic, subscribed) if is_pattern(topic) else "*" not in own and topic == own
 
-    return Selection(own, takes, ends_with, topics)
+    return Selection(own, takes, ends_with, topics, earlier)
 
 
-@lru_cache(4096)
-def _addressee(pattern: str, topic: str) -> int | None:
-    """The index that a topic names, -1 if it is for any, and None if it does not fit."""
-    found = matcher(pattern).fullmatch(topic)
-    return found and int(found.groupdict().get("index", -1))
+def _number(position: Any) -> int:
+    """Of the last message passed, for a `numbered` broker. Any other refuses a change of size."""
+    number = position[0] if isinstance(position, tuple) and position else position
+    return number if isinstance(number, int) else -1
 
 
 class _StreamFeed(Feed):
-    def __init__(self, subscription: Subscription) -> None:
-        self.subscription = subscription
+    def __init__(self, subscription: Subscription, earlier: Sequence[Sequence[int]]) -> None:
+        self.subscription, self.earlier = subscription, earlier
 
     def read(self, limit: int | None) -> Batch:
-        return Batch(self.subscription.take(limit), self.subscription.position(), False)
+        records, position = self.subscription.take(limit), self.subscription.position()
+        if not self.earlier:
+            return Batch(records, position, False)
+        self.earlier = tuple(each for each in self.earlier if max(each) > _number(position))
+        return Batch(records, StreamCursor(position, self.earlier).stored(), False)
 
     @property
     def skipped(self) -> int:  # type: ignore[override]
@@ -73,7 +119,7 @@ class _StreamFeed(Feed):
         return self.subscription.state()
 
     def committed(self, cursor: Any) -> None:
-        self.subscription.committed(cursor)
+        self.subscription.committed(StreamCursor.of(cursor).position)
 
     def stop(self) -> None:
         self.subscription.stop()

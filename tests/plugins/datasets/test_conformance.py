@@ -3,7 +3,7 @@ import gzip
 import json
 import sqlite3
 from contextlib import closing
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -124,6 +124,21 @@ class Scattered(DatasetSuite):
 
     def _compare(self, got, wanted, when, ordered=True):
         super()._compare(got, wanted, when, ordered and when.startswith("in "))
+
+
+class TestFollowedGlob(Scattered):
+    @pytest.fixture(params=[CsvDataset, NpyDataset])
+    def sample(self, request, tmp_path):
+        kind, numbers = request.param, count()
+
+        def append(size=5):
+            records = [{"n": str(n)} if kind is CsvDataset else n for n in islice(numbers, size)]
+            for index in range(5):
+                with closing(kind(tmp_path / "{index}.log").sink(index, 5)) as sink:
+                    sink.write(records[index::5])
+            return records
+
+        return Sample(lambda: kind(tmp_path / "*.log", follow=True), append(20), append)
 
 
 class TestFollowedFolder(Scattered):

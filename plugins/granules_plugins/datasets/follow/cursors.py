@@ -28,3 +28,8 @@ def relocated(path: str, old: Sequence[str], new: Sequence[str]) -> str:
         if path.startswith(prefix := os.path.join(before, "")):
             return os.path.join(after, path.removeprefix(prefix))
     return path
+
+
+def short_name(path: str, folders: Sequence[str]) -> str:
+    """A name that is one file's alone in a dataset, and stays when the dataset's folders move."""
+    return relocated(path, folders, list(map(str, range(len(folders)))))

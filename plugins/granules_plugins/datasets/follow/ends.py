@@ -1,6 +1,7 @@
-"""For `start="end"`: where each followed log ends when a job is submitted."""
+"""Cursors of followed logs that no reader gave: for `start="end"`, and for a new size."""
 
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -19,6 +20,13 @@ def cursors_at_end(dataset: Format, instances: int) -> list[Any]:
             if file := tracker.file(log):
                 _pass_over(dataset, log, file)
         return tracker.dealt(instances)
+
+
+def cursors_dealt_anew(dataset: Format, cursors: Sequence[Any], instances: int) -> list[Any]:
+    """For each instance, the marks of the logs that are now its own, whoever had them."""
+    tracker = Tracker(dataset.paths, {"index": 0, "of": 1}, dataset.telling_lines, None)
+    tracker.absorb(list(filter(None, cursors)))
+    return tracker.dealt(instances)
 
 
 def _pass_over(dataset: Format, log: Log, file: OpenFile) -> None:

@@ -8,11 +8,11 @@ import signal
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from granules.plugin import Partition
+from granules.plugin import Partition, Position
 from granules_plugins.datasets.follow.watcher import Pace, Probe, Watch
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.packing import unpacked_name
@@ -46,6 +46,19 @@ def one_each(instances: int, **detail: object) -> list[Partition]:
         Partition(f"{index} of {instances}", 1, {"index": index, "of": instances, **detail})
         for index in range(instances)
     ]
+
+
+def cursors_of(positions: Sequence[Position]) -> list[Any]:
+    """Of partitions from `one_each`: the cursors that their readers would open at, or None."""
+    return [cursor or partition.detail.get("start") for partition, cursor, _ in positions]
+
+
+def moved_to(positions: Sequence[Position], cursors: Sequence[Any]) -> list[Position]:
+    """What takes the place of partitions from `one_each`, given each new instance's cursor."""
+    detail = positions[0].partition.detail
+    common = {name: detail[name] for name in detail.keys() - {"index", "of", "start"}}
+    partitions = one_each(len(cursors), **common)
+    return [Position(*pair, False) for pair in zip(partitions, cursors, strict=True)]
 
 
 def watch_paths(paths: Paths, logs: bool, notify: Callable[[], None], first: bool) -> Watch:

@@ -147,8 +147,11 @@ def open_file(path: str) -> OpenFile | None:
 class Log:
     """A followed file and how far it has been read, with checksums by which to know it again."""
 
-    def __init__(self, path: str, identity: tuple[int, int], key: int) -> None:
+    def __init__(self, path: str, identity: tuple[int, int], key: int, name: str) -> None:
         self.path, self.identity, self.key = path, identity, key
+        self.name = name
+        """Its path when it was first seen, from the dataset's folder."""
+        self.origin = f"{name} {key:08x}"
         self.offset = self.top = self.tail = 0
         self.layout: Any = None
         self.drained: Signature | None = None
@@ -158,16 +161,17 @@ class Log:
         self._mark: tuple[Any, ...] | None = None
 
     @classmethod
-    def restore(cls, mark: tuple[Any, ...]) -> "Log":
-        log = cls(*mark[:3])
-        log.offset, log.top, log.tail, log.layout = mark[3:]
+    def restore(cls, mark: tuple[Any, ...], path: str, name: str) -> "Log":
+        """`path` is where the mark's file should be now. Formats 1 and 2 stored no `name`."""
+        log = cls(path, mark[1], mark[2], mark[7] if len(mark) > 7 else name)
+        log.offset, log.top, log.tail, log.layout = mark[3:7]
         return log
 
     def mark(self) -> tuple[Any, ...]:
         """Its part of a cursor."""
         if self._mark is None:
             place = self.offset, self.top, self.tail, self.layout
-            self._mark = self.path, self.identity, self.key, *place
+            self._mark = self.path, self.identity, self.key, *place, self.name
         return self._mark
 
     def move(self, path: str, identity: tuple[int, int]) -> None:

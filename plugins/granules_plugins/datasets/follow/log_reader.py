@@ -1,8 +1,9 @@
 """The reader of followed text, CSV and JSONL files: it parses the whole lines that each gains."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,10 @@ from granules_plugins.datasets.follow.watcher import Pace, Watch
 from granules_plugins.datasets.lines.blocks import LONGEST_LINE, Excerpt, TextFile
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, warn_of_skipped
 from granules_plugins.datasets.paths import Paths
+
+MOST_PARKED = 16 << 20  # bytes of the excerpts that are half parsed, while other files go first
+LEAST_EXCERPT = 16 << 10
+SLOW_SCAN = 0.005  # seconds, past which scans take at most a tenth of the time of a backlog
 
 
 class Format(Protocol):
@@ -38,12 +43,12 @@ class Format(Protocol):
 class _Piece(NamedTuple):
     """An excerpt that is being parsed."""
 
-    log: Log
     reader: SpanReader
     top: bytes
     data: bytes  # from `start`, which is a little before the excerpt
     start: int
     last: bool
+    offset: int  # the log's, which a scan may change
 
 
 class LogReader(Reader):
@@ -56,8 +61,11 @@ class LogReader(Reader):
         self._tracker = Tracker(
             dataset.paths, share, dataset.telling_lines, cursor or share.get("start")
         )
-        self._todo: deque[tuple[Log, int]] = deque()
-        self._piece: _Piece | None = None
+        self._todo: OrderedDict[Log, int] = OrderedDict()  # each with the size to read it to
+        self._pieces: dict[Log, _Piece] = {}
+        self._latest: Callable[[str], float] | None = None
+        self._growing: frozenset[str] | None = None
+        self._scan_due = 0.0
         self._size = self._usual = dataset.excerpt_size
         self._layout: Any = None
         self._first_skipped = ""
@@ -81,16 +89,30 @@ class LogReader(Reader):
             if scanned and (wait := self._pace.run(self._scan)) < inf:
                 self._watch.again(wait)
                 return Batch(self._dataset.join([]), self._tracker.cursor(), False)
-            while self._todo and count < (1 if limit is None else limit):
-                if self._piece or self._fetch():
-                    batches.append(self._parse(None if limit is None else limit - count))
+            if self._latest and self._news and not scanned and time.monotonic() >= self._scan_due:
+                self._scan()  # a file that has fallen behind must not wait for the others' backlog
+            log = None
+            while self._todo and count < (1 if limit is None or self._latest else limit):
+                log = log if log and log in self._todo else self._choose()
+                if log in self._pieces or self._fetch(log):
+                    batches.append(self._parse(log, None if limit is None else limit - count))
                     count += len(batches[-1])
+                    self.origin = log.origin
         except DatasetError as error:
             self._failure = error
             raise
         # News that came while an earlier scan's files were being read calls for another scan.
         more = bool(self._todo) or (self._news and not scanned) or self._tracker.again == 0
         return Batch(self._dataset.join(batches), self._tracker.cursor(), more)
+
+    def origins(self) -> Collection[str]:
+        if self._growing is None:
+            self._growing = self._tracker.growing()
+        waiting = [log.origin for log in self._todo if log.origin not in self._growing]
+        return self._growing.union(waiting) if waiting else self._growing
+
+    def order_by(self, latest: Callable[[str], float]) -> None:
+        self._latest = latest
 
     def close(self) -> None:
         self._watch.close()
@@ -102,24 +124,48 @@ class LogReader(Reader):
             self._first_skipped = ""
 
     def _scan(self) -> None:
-        self._news = False
-        self._todo.extend((log, -1) for log in self._tracker.scan())
+        self._news, self._growing, began = False, None, time.thread_time()
+        for log in self._pieces:
+            log.drained = None
+        self._todo = OrderedDict.fromkeys(self._tracker.scan(), -1)
+        self._pieces = {
+            log: piece._replace(last=False)  # the file may have grown since
+            for log, piece in self._pieces.items()
+            if log in self._todo and log.offset == piece.offset
+        }
+        if self._latest:
+            fair = max(MOST_PARKED // max(len(self._todo), 1), LEAST_EXCERPT)
+            self._size = self._usual = min(fair, self._dataset.excerpt_size)
+        cost = time.thread_time() - began
+        self._scan_due = time.monotonic() + 10 * cost if cost > SLOW_SCAN else 0
         if self._tracker.again:
             self._watch.again(self._tracker.again)
         if self._tracker.strays and not self._strays:
             self._strays = Watch(self, lambda: Stats(lambda: self._tracker.strays), self._heard)
 
-    def _fetch(self) -> bool:
-        """Takes the next whole lines of the first file in the queue, or passes on from it."""
-        log, goal = self._todo[0]
-        file = self._tracker.file(log)
+    def _choose(self) -> Log:
+        if (latest := self._latest) is None:
+            return next(iter(self._todo))
+        while len(self._pieces) > max(MOST_PARKED // self._usual, 1):
+            del self._pieces[furthest := max(self._pieces, key=lambda log: latest(log.origin))]
+            furthest.drained = None
+        return min(self._todo, key=lambda log: latest(log.origin))
+
+    def _fetch(self, log: Log) -> bool:
+        """Takes the next whole lines of a file in the queue, or passes on from it."""
+        goal, file = self._todo[log], self._tracker.file(log)
         if file is None:
             return self._start_over()
         state = os.fstat(file.descriptor)
         if goal < 0:  # a busy file must not hide the others, so it is read to its present end
-            self._todo[0] = log, state.st_size
-        elif goal < state.st_size and log.offset >= goal and self._size == self._usual:
-            self._todo.popleft()
+            self._todo[log] = state.st_size
+        elif (
+            goal <= log.offset
+            and goal < state.st_size
+            and self._size == self._usual
+            and not self._latest
+        ):
+            del self._todo[log]
             self._tracker.again = 0
             return False
         offset = log.offset or file.hole()
@@ -148,7 +194,8 @@ class LogReader(Reader):
             return False
         reader = self._dataset.reader(span, None)
         reader.first_skipped = self._first_skipped
-        self._piece = _Piece(log, reader, top if start else data[:WINDOW], data, start, last)
+        top = top if start else data[:WINDOW]
+        self._pieces[log] = _Piece(reader, top, data, start, last, log.offset)
         return True
 
     def _settled(self, log: Log, file: OpenFile, state: os.stat_result) -> bool:
@@ -188,27 +235,28 @@ class LogReader(Reader):
         log.layout = self._layout
         return Span(lines, lines.start + span.start, None, log.layout)
 
-    def _parse(self, limit: int | None) -> Any:
-        assert self._piece
-        log, reader, top, data, start, last = self._piece
+    def _parse(self, log: Log, limit: int | None) -> Any:
+        reader, top, data, start, last, _ = self._pieces.pop(log)
         records, offset, more = reader.read(limit)
         self.skipped, reader.skipped = self.skipped + reader.skipped, 0
-        self._first_skipped = reader.first_skipped
+        self._first_skipped = self._first_skipped or reader.first_skipped
         stuck = offset == log.offset
         end = offset - start
         log.advance(offset, top, data[max(end - WINDOW, 0) : end])
         self._tracker.advanced(log)
-        if not more:
+        if more:
+            self._pieces[log] = _Piece(reader, top, data, start, last, offset)
+            self._size = self._usual
+        else:
             reader.close()
             log.unended = last and end < len(data)
-            self._piece = None
             self._pass_on(log, last, stuck)
         return records
 
     def _pass_on(self, log: Log, last: bool, stuck: bool) -> None:
         """Goes to the next file, the next excerpt or, if no record fitted, a longer excerpt."""
         if last:
-            self._todo.popleft()
+            del self._todo[log]
         elif stuck and self._size > LONGEST_LINE:
             text = self._dataset.text(log.path)
             cause = f"the record is longer than the limit of {LONGEST_LINE >> 20} MiB"
@@ -217,6 +265,7 @@ class LogReader(Reader):
 
     def _start_over(self) -> bool:
         """A file was rotated after the scan, so the order of those in the queue is in doubt."""
+        self._growing = frozenset(self.origins()) if self._latest else None  # until the next scan
         self._todo.clear()
         self._size, self._tracker.again = self._usual, 0
         return False

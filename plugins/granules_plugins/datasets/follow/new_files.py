@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from hashlib import blake2b
 from pathlib import Path
@@ -55,9 +55,7 @@ class NewFileReader(Reader):
     ) -> None:
         self._patterns, self._folders = paths.patterns(), paths.folders()
         self._share, self._settle, self._notify = share, settle, notify
-        saved = cursor or share.get("start") or {"layers": (), "missing": b""}
-        if "given" in saved:  # format 1
-            saved = {**saved, "layers": (dict.fromkeys(_tags(saved["given"]), (b"", 0, GIVEN)),)}
+        saved = _current(cursor or share.get("start") or {"layers": (), "missing": b""})
         self._layers: Layers = saved["layers"]
         self._missing: bytes = saved["missing"]
         self._roots: list[bytes] = saved.get("roots", [])
@@ -159,8 +157,28 @@ def cursor_at_end(paths: Paths) -> dict[str, Any]:
     nothing = {"layers": (), "missing": b""}
     with closing(NewFileReader(paths, {"index": 0, "of": 1}, 0, nothing, lambda: None)) as reader:
         cursor = reader.read(sys.maxsize).cursor
-    given = {tag: file for tag, file in merged(cursor["layers"]).items() if file[2] == GIVEN}
-    return {**cursor, "layers": (given,)}
+    return cursor_past([cursor])
+
+
+def cursor_past(cursors: Sequence[Any]) -> dict[str, Any]:
+    """A cursor, for any instance, past the files that any of these has given, and no others."""
+    cursors = [_current(cursor) for cursor in cursors if cursor]
+    given = {
+        tag: file
+        for cursor in cursors
+        for tag, file in merged(cursor["layers"]).items()
+        if file[2] == GIVEN
+    }
+    # If only some have seen that the folder is a copy, the new readers must find that out again.
+    roots = {tuple(cursor.get("roots", ())) for cursor in cursors}
+    return {"layers": (given,), "missing": b"", "roots": [*roots.pop()] if len(roots) == 1 else []}
+
+
+def _current(cursor: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had only the tags of the files given."""
+    if "given" not in cursor:
+        return cursor
+    return {**cursor, "layers": (dict.fromkeys(_tags(cursor["given"]), (b"", 0, GIVEN)),)}
 
 
 def _tags(joined: bytes) -> list[bytes]:

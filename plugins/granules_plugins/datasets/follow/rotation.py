@@ -6,17 +6,16 @@ its original is truncated or removed, so a newcomer that may be one is held back
 """
 
 import os
-import re
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from math import inf
 from typing import Any
 
-from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated
+from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated, short_name
 from granules_plugins.datasets.follow.listing import (
     Listing,
     Signature,
@@ -26,8 +25,8 @@ from granules_plugins.datasets.follow.listing import (
     status,
 )
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile, open_file
-from granules_plugins.datasets.packing import unpacked_name
-from granules_plugins.datasets.paths import Paths
+from granules_plugins.datasets.follow.names import age, original_names, related
+from granules_plugins.datasets.paths import Paths, compressed
 
 MOST_OPEN = 16
 GRACE = 5.0  # seconds that a likely copy is held back, and a removed file is kept open
@@ -38,14 +37,8 @@ class Tracker:
         self._patterns, self._share, self._lines = paths.patterns(), share, lines
         self._named = {path: at for at, (path, glob) in enumerate(self._patterns) if not glob}
         self._folders = paths.folders()
-        self._logs: list[Log] = []
+        self._logs = self._restored(cursor) if cursor else []
         self._layers: Layers = ()
-        if cursor:
-            marks = cursor["files"] if "files" in cursor else merged(cursor["layers"]).values()
-            self._logs = list(map(Log.restore, marks))
-            for log in self._logs:
-                path = relocated(log.path, cursor.get("folders", ()), self._folders)
-                log.move(path, log.identity)
         self._number()
         self._old: tuple[int, ...] | None = cursor["old"] if cursor else None
         self._open: dict[Log, OpenFile] = {}
@@ -54,11 +47,19 @@ class Tracker:
         self._holds_back = True
         self.strays: list[str | int] = []
         """The paths and descriptors of logs that the listing does not cover."""
+        self._listed: dict[str, os.stat_result] = {}
         self.again: float | None = None
         """The seconds after which to scan again, even with no news."""
 
     def cursor(self) -> dict[str, Any]:
         return {"layers": self._layers, "old": self._old, "folders": self._folders}
+
+    def absorb(self, cursors: Sequence[Any]) -> None:
+        """Takes over the logs of all a stage's instances."""
+        self._logs = [log for cursor in cursors for log in self._restored(cursor)]
+        # Instances first look at different moments. A file is older than the job if all say so.
+        olds = [set(cursor["old"]) for cursor in cursors if cursor["old"] is not None]
+        self._old = tuple(sorted(set.intersection(*olds))) if olds else None
 
     def dealt(self, instances: int) -> list[dict[str, Any]]:
         """Its cursor as those of several instances, each with its own logs."""
@@ -73,8 +74,14 @@ class Tracker:
 
     def layout_before(self, log: Log) -> Any:
         """The layout of the latest file that a log's path was rotated to."""
-        copies = (old for old in reversed(self._logs) if _related(old.path, log.path))
+        copies = (old for old in reversed(self._logs) if related(old.path, log.path))
         return next((old.layout for old in copies if old.layout), None)
+
+    def _restored(self, cursor: dict[str, Any]) -> list[Log]:
+        marks = cursor["files"] if "files" in cursor else merged(cursor["layers"]).values()
+        paths = [relocated(mark[0], cursor.get("folders", ()), self._folders) for mark in marks]
+        pairs = zip(marks, paths, strict=True)
+        return [Log.restore(mark, path, short_name(path, self._folders)) for mark, path in pairs]
 
     def _number(self) -> None:
         self._numbers = {log: number for number, log in enumerate(self._logs)}
@@ -111,10 +118,39 @@ class Tracker:
             self._release(log)
         self._logs = [log for log in self._logs if log not in gone]
         self._admit(files, listing)
+        self._listed = listing.files
         self._number()
         self.strays = [self._open[log].descriptor for log in removed if log in self._open]
         self.strays += [log.path for log in self._logs if log.path not in files][-MOST_OPEN:]
         return [log for log in self._logs if log.drained != self._state(log)]
+
+    def growing(self) -> frozenset[str]:
+        """The origins that may gain records, by the last scan. Rotated and packed files do not."""
+        files = self._listed
+        names = {path: short_name(path, self._folders) for path in files}
+        present = set(names.values())
+        live = {
+            path: name
+            for path, name in names.items()
+            if not compressed(path) and rotated_from(path) not in files
+        }
+        origins = {
+            log.origin
+            for log in self._logs
+            if log.path in live and (log.name == live[log.path] or log.name not in present)
+        }
+        # Until a file has its first lines, nobody knows whose it is, so all instances wait for it.
+        inodes = {log.identity[0] for log in self._logs}
+        origins.update(
+            name
+            for path, name in live.items()
+            if files[path].st_ino not in inodes
+            and path not in self._passed
+            and self._owns(path, self._share["index"])
+        )
+        missing = (path for path in self._named if path not in files and not os.path.isdir(path))
+        origins.update(short_name(path, self._folders) for path in missing if self._owns(path, 0))
+        return frozenset(origins)
 
     def _state(self, log: Log) -> Signature | None:
         file = self._open.get(log)
@@ -168,7 +204,7 @@ class Tracker:
                 near = {*named[log.path], *named[rotated_from(log.path) or log.path]}
                 # A packed copy may be half made, so the shortest name comes first.
                 paths = sorted(near, key=lambda path: (len(path), path))
-                paths = [path for path in paths if _related(path, log.path)]
+                paths = [path for path in paths if related(path, log.path)]
                 if paths == searched.get(log):
                     continue
                 searched[log] = paths
@@ -216,13 +252,13 @@ class Tracker:
 
         for log in self._logs:
             note(log)
-        self._passed = {path: was for path, was in self._passed.items() if path in files}
+        self._passed = {p: was for p, was in self._passed.items() if was == signature(files.get(p))}
         self._waiting = {path: was for path, was in self._waiting.items() if path in files}
         first = len(self._logs)
         # An original is admitted before any copy of it, but the older of two files is read first.
         for path in sorted(files, key=len):
             now = signature(files[path])
-            if (path, files[path].st_ino) in known or self._passed.get(path) == now:
+            if (path, files[path].st_ino) in known or path in self._passed:
                 continue
             for file in _opened([path]):
                 if file.identity[0] != files[path].st_ino:  # rotated since it was listed
@@ -235,18 +271,20 @@ class Tracker:
                     key = file.key(self._lines)
                 if key is None or file.identity in taken:
                     continue
-                originals = [log for name in _originals(path) for log in alike[key, name]]
+                originals = [log for name in original_names(path) for log in alike[key, name]]
                 rotated = path in listing.rotated
                 if not self._owns(path, key) or (rotated and _sum(file) in (self._old or ())):
                     self._passed[path] = now
                 elif not self._held_back(file, now, originals, rotated):
                     taken.add(file.identity)
-                    self._logs.append(log := Log(path, file.identity, key))
+                    self._logs.append(
+                        log := Log(path, file.identity, key, short_name(path, self._folders))
+                    )
                     note(log)
                     self.file(log)
         self._logs[first:] = sorted(
             self._logs[first:],
-            key=lambda log: (files[log.path].st_mtime_ns, _age(log.path), log.path),
+            key=lambda log: (files[log.path].st_mtime_ns, age(log.path), log.path),
         )
 
     def _owns(self, path: str, key: int) -> bool:
@@ -276,7 +314,7 @@ class Tracker:
         self.again = delay if self.again is None else min(delay, self.again)
 
     def _may_copy(self, file: OpenFile, log: Log) -> bool:
-        if not _related(file.path, log.path):
+        if not related(file.path, log.path):
             return False
         original = self.file(log)
         return (
@@ -307,35 +345,13 @@ def _by_inode(files: dict[str, os.stat_result]) -> dict[int, list[str]]:
 def _by_original(folder: str) -> dict[str, list[str]]:
     copies = defaultdict(list)
     for path in entries(folder):
-        for original in _originals(path):
+        for original in original_names(path):
             copies[original].append(path)
     return copies
 
 
 def _sum(file: OpenFile) -> int:
     return zlib.crc32(file.read(file.hole(), WINDOW))
-
-
-def _age(path: str) -> int:
-    """Orders files of one time: `app.log.2` is older than `app.log.1`."""
-    found = re.search(r"\.(\d{1,3})$", unpacked_name(path))
-    return -int(found[1]) - 1 if found else -(rotated_from(path) is not None)
-
-
-def _originals(copy: str) -> set[str]:
-    """The names that rotation might have made this one of."""
-    plain = unpacked_name(copy)
-    names = {plain, copy.removesuffix(".old"), rotated_from(copy) or copy}
-    for stem, ending in os.path.splitext(plain), (plain, ""):  # as in app-2.log
-        for found in re.finditer(r"[._-](?=\d[\d_T:.-]*$)", stem):
-            names.add(stem[: found.start()] + ending)
-    return names - {copy}
-
-
-def _related(copy: str, original: str) -> bool:
-    """Whether one name is what rotation might make of the other."""
-    log = rotated_from(original) or original
-    return copy != original and (original in _originals(copy) or rotated_from(copy) == log)
 
 
 def _cut_back(log: Log, copy: OpenFile) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from granules import DatasetError
-from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
-from granules_plugins.datasets.follow.listing import shares, starting_at
-from granules_plugins.datasets.npy.follow import ArrayFollower, cursor_at_end
+from granules.plugin import Dataset, Partition, Position, Reader, Replacement, Sink
+from granules_plugins.datasets.follow.listing import cursors_of, moved_to, shares, starting_at
+from granules_plugins.datasets.npy.follow import ArrayFollower, cursor_at_end, cursor_past
 from granules_plugins.datasets.npy.read import ArrayReader, Rows, all_rows, header_of
 from granules_plugins.datasets.npy.sink import ArrayReplacement, NpySink
 from granules_plugins.datasets.options import flag, refuse_unknown, starts_at_end
@@ -59,6 +59,11 @@ class NpyDataset(Dataset):
                 partitions.append(Partition(name, stop - start, detail, versions[file.path]))
             before += file.stop
         return partitions
+
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        if not self.follow:
+            return positions
+        return moved_to(positions, [cursor_past(cursors_of(positions))] * instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         if self.follow:

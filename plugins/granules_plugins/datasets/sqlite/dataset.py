@@ -7,8 +7,8 @@ from itertools import repeat
 from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
-from granules_plugins.datasets.follow.listing import one_each, starting_at
+from granules.plugin import Dataset, Partition, Position, Reader, Replacement, Sink
+from granules_plugins.datasets.follow.listing import cursors_of, moved_to, one_each, starting_at
 from granules_plugins.datasets.options import flag, refuse_unknown, seconds, starts_at_end
 from granules_plugins.datasets.paths import PathArgument, Paths
 from granules_plugins.datasets.sqlite.base import Database, Locked, Parameters, Relation, Request
@@ -17,6 +17,7 @@ from granules_plugins.datasets.sqlite.partitions import divide, hash_rows
 from granules_plugins.datasets.sqlite.read import RangeReader, RowsReader, SnapshotReader
 from granules_plugins.datasets.sqlite.records import Records
 from granules_plugins.datasets.sqlite.replace import TableReplacement
+from granules_plugins.datasets.sqlite.shares import cursor_behind
 from granules_plugins.datasets.sqlite.sink import TableRehearsal, open_table
 from granules_plugins.datasets.tables.shape import OPTIONS, Shape
 
@@ -95,6 +96,11 @@ class SqliteDataset(Dataset):
             with suppress(Locked):  # the readers check it too
                 check_followable(request, Relation(database, request))
         return one_each(instances)
+
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        if not self.follow:
+            return positions
+        return moved_to(positions, [cursor_behind(cursors_of(positions))] * instances)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         request, records, detail = self._request, self._records, partition.detail

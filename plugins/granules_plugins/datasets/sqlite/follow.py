@@ -26,6 +26,7 @@ from granules_plugins.datasets.sqlite.base import (
     quote,
 )
 from granules_plugins.datasets.sqlite.records import Records
+from granules_plugins.datasets.sqlite.shares import START, counted, not_given, owner, rank
 
 MOST_TIES = 10_000
 RECENT = 128  # values
@@ -71,7 +72,7 @@ class TableFollower(Reader):
     ) -> None:
         self._request, self._records, self._share = request, records, share
         cursor = cursor or share.get("start")
-        self._cursor: dict[str, Any] = cursor or {"last": None, "ties": b"", "below": 0, "width": 0}
+        self._cursor: dict[str, Any] = cursor or START
         self._cursor = {"floor": self._cursor["last"], "recent": [], "top": None, **self._cursor}
         self._database = Database(request.path)
         self._inode = _inode(request.path)
@@ -88,22 +89,26 @@ class TableFollower(Reader):
                 if schema != self._schema:
                     self._relation = Relation(self._database, self._request)
                     check_followable(self._request, self._relation)
+                    self._check_earlier()
                     self._schema = schema
                 # With no index on the cursor, each batch costs a pass over the table.
                 handy = HANDY * (8 if self._relation.cursor else 1)
                 limit = handy if limit is None else min(limit, 1 << 62)
-                rows, cursor = self._next(limit)
+                before, rows, cursor = self._next(limit)
                 self._check_behind()
                 if not (more := len(rows) == limit):
                     cursor = self._audit(cursor)
         except Locked:
             self._watch.again()
             return Batch(self._records.join([]), self._cursor, False)
-        index, size = self._share["index"], self._share["of"]
-        if size > 1 and self._relation.cursor:
-            rows = [row for row in rows if int.from_bytes(digest(row[-1:])) % size == index]
-        elif size > 1:
-            rows = [row for row in rows if row[-1] % size == index]
+        index, size, by_rowid = self._share["index"], self._share["of"], not self._relation.cursor
+        if earlier := cursor.get("earlier"):
+            rows = not_given(rows, before, earlier, by_rowid)
+            furthest = max(rank(place[0]) for places in earlier for place in places)
+            if not more or rank(cursor["last"]) > furthest:
+                cursor = {**cursor, "earlier": ()}
+        if size > 1:
+            rows = [row for row in rows if owner(row, by_rowid, size) == index]
         records, self._cursor = self._records.batch(self._relation.names, rows), cursor
         return Batch(records, cursor, more)
 
@@ -115,16 +120,18 @@ class TableFollower(Reader):
         sql = f"SELECT *, {_key(self._relation)} FROM {self._relation.sql} WHERE {tail}"
         return self._database.rows(*self._relation.bind(sql, *values))
 
-    def _next(self, limit: int) -> tuple[list[Any], dict[str, Any]]:
+    def _next(self, limit: int) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """The rows that were read at the last value, the next rows, and the cursor after those."""
         key, last, below = _key(self._relation), self._cursor["last"], self._cursor["below"]
         rows: list[Any] = []
         known: list[Any] = []
+        before: list[Any] = []
         if last is None:
             later = self._select(f"{key} NOTNULL ORDER BY {key} LIMIT \0", limit)
         else:
-            known, rows = self._ties(last, self._cursor["width"])
+            before, rows = self._ties(last, self._cursor["width"])
             rows = rows[:limit]
-            known += rows
+            known = before + rows
             later = self._select(f"{key} > \0 ORDER BY {key} LIMIT \0", last, limit - len(rows))
             if not (known or later or self._relation.cursor or self._relation.never_reused):
                 raise self._error(
@@ -152,7 +159,7 @@ class TableFollower(Reader):
         if relation.rowid and relation.cursor and relation.cursor not in relation.keys:
             sql = f"SELECT max({relation.rowid}) FROM {relation.sql}"
             cursor["top"] = self._database.value(sql)
-        return rows + later, cursor
+        return before, rows + later, cursor
 
     def _check_behind(self) -> None:
         """Looks behind the cursor for a row that was not read: close to it, or with a new rowid."""
@@ -167,13 +174,21 @@ class TableFollower(Reader):
         if rowid and top and self._select(f"{rowid} > \0 AND +{key} < \0 LIMIT 1", top, last):
             raise self._late(last)
 
+    def _check_earlier(self) -> None:
+        """A row that came in behind the cursor of an earlier instance would pass for given."""
+        count = f"SELECT count(*) FROM {self._relation.sql} WHERE {_key(self._relation)} < \0"
+        places = (place for each in self._cursor.get("earlier", ()) for place in each)
+        for last, below in {place[0]: place[3] for place in places}.items():
+            if self._database.value(*self._relation.bind(count, last)) > below:
+                raise self._late(last)
+
     def _ties(self, last: Any, width: int) -> tuple[list[Any], list[Any]]:
         """The rows with the last value: those read, and those not. Added columns do not count."""
         relation, ties = self._relation, self._cursor["ties"]
         rows = self._select(f"{_key(relation)} = \0", last)
         if relation.never_reused and not relation.cursor:
             return rows, []
-        unmatched = Counter(ties[at : at + 8] for at in range(0, len(ties), 8))
+        unmatched = counted(ties)
         known, new = [], []
         for row in rows:
             if unmatched[found := digest(row[:width])]:

@@ -6,7 +6,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
-from granules.plugin import Dataset, Partition, Reader, Replacement, Sink
+from granules.plugin import Dataset, Partition, Position, Reader, Replacement, Sink
 from granules_plugins.datasets.lines.blocks import BLOCK, Excerpt, TextFile, need_bytewise
 from granules_plugins.datasets.lines.partitions import Span, SpanReader, line_starts, split, targets
 from granules_plugins.datasets.options import flag, skips, starts_at_end, text_encoding
@@ -96,6 +96,14 @@ class LineDataset(Dataset):
             each = shares(self.paths, instances)
             return starting_at(each, cursors_at_end(self, instances)) if self._at_end else each
         return self.spans(instances)
+
+    def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
+        if not self.follow:
+            return positions
+        from granules_plugins.datasets.follow.ends import cursors_dealt_anew
+        from granules_plugins.datasets.follow.listing import cursors_of, moved_to
+
+        return moved_to(positions, cursors_dealt_anew(self, cursors_of(positions), instances))
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         detail = partition.detail

@@ -3,6 +3,8 @@
 Each draft lies in a hidden folder beside its target, under the target's name, so that it is packed
 alike and one rename installs it. The folder's name comes from the job's, so all instances and
 stages that replace one path share a draft, and find it again after a crash.
+
+The drafts of instances that an upgrade has removed are installed with the rest.
 """
 
 import os
@@ -17,6 +19,8 @@ from granules.plugin import Replacement, Sink
 from granules_plugins.datasets.paths import Paths, naming
 from granules_plugins.datasets.write.append import Appender, journal_of, sync
 from granules_plugins.datasets.write.sink import rehearsing
+
+DRAFT = ".granules-draft-"
 
 
 class FileReplacement(Replacement):
@@ -115,12 +119,17 @@ class FileReplacement(Replacement):
         os.unlink(path)
 
     def _targets(self) -> list[str]:
-        return list(dict.fromkeys(map(self.paths.target, range(self._instances))))
+        """Those of its instances, and of any that an upgrade removed and that left a draft."""
+        others = {*self.paths.numbers_within(f"{DRAFT}*"), *dict(self.paths.numbered())}
+        left = map(self.paths.target, sorted(n for n in others if n >= self._instances))
+        targets = [*map(self.paths.target, range(self._instances))]
+        targets += (path for path in left if os.path.exists(os.path.dirname(self._draft(path))))
+        return list(dict.fromkeys(targets))
 
     def _draft(self, target: str) -> str:
         folder, name = os.path.split(target)
         tag = blake2b(os.fsencode(f"{self._name}/{name}"), digest_size=8).hexdigest()
-        return os.path.join(folder, f".granules-draft-{tag}", name)
+        return os.path.join(folder, DRAFT + tag, name)
 
 
 def carry_journal(draft: str, target: str) -> None:

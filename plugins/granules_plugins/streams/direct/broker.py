@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from granules import GranulesError
@@ -17,8 +17,11 @@ from granules.plugin import (
     Selection,
     Subscription,
 )
+from granules.plugin.topics import StreamCursor
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
-from granules_plugins.streams.direct.host import DirectLease, HostEndpoint
+from granules_plugins.streams.direct.host import HostEndpoint
+from granules_plugins.streams.direct.journal import Journal
+from granules_plugins.streams.direct.leases import DirectLease, JournalLease
 from granules_plugins.streams.direct.node import Inbox, NodeEndpoint
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class DirectBroker(Broker):
-    withdraws = True
+    withdraws = numbered = True
 
     def attach(self, channels: Channels) -> None:
         self.host, self.node = HostEndpoint(channels), NodeEndpoint(channels)
@@ -40,7 +43,16 @@ class DirectBroker(Broker):
         return None
 
     def lease(self, claim: Claim) -> Lease:
-        return DirectLease(self.host, claim)
+        return (JournalLease if claim.journal else DirectLease)(self.host, claim)
+
+    def check_rescale(self, claim: Claim, cursors: Sequence[Any], start: Any) -> None:
+        if claim.journal:
+            host, size = self.host, len(claim.ranks)
+            journal = host.journal_at(claim.journal)
+            journal = journal or Journal(host.channels, claim.journal, claim.topic, size)
+            with host.channels.lock:
+                if refusal := journal.refusal(size, StreamCursor.of(cursors[0]).earlier):
+                    raise refusal
 
     def subscribe(
         self, selection: Selection, position: Any, notify: Callable[[], None]
@@ -50,7 +62,7 @@ class DirectBroker(Broker):
     def subscribe_as(
         self, claimant: Claimant, selection: Selection, position: Any, notify: Callable[[], None]
     ) -> Subscription:
-        return Inbox(self.node, claimant, position, notify)
+        return Inbox(self.node, claimant, position, selection.earlier, notify)
 
     def publish(self, topic: str, values: Keyed) -> Future[None] | None:
         return self.own.publish(topic, values)

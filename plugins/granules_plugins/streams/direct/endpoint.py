@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from granules import GranulesError, NoSubscriber
 from granules.plugin import Channel, Channels, Keyed, Packed
+from granules_plugins.streams.direct.entries import with_key
 from granules_plugins.streams.direct.table import (
     CAPACITY,
     Form,
@@ -60,21 +61,23 @@ class Endpoint:
             with lock:
                 matches = self.table.matches(topic)
         for sent, (value, key) in enumerate(values):
-            forms = self.pack(topic, value, matches)
+            forms = self.pack(topic, value, key, matches)
             with lock:
                 if (full := self._offer(topic, forms, key)) is None:
                     continue
-            rest = [(self.pack(topic, v, matches), k) for v, k in values[sent + 1 :]]
+            rest = [(self.pack(topic, v, k, matches), k) for v, k in values[sent + 1 :]]
             return self._delay(topic, [(forms, key), *rest], full)
         return None
 
-    def pack(self, topic: str, value: Any, matches: Matches) -> dict[Form, Packed]:
+    def pack(
+        self, topic: str, value: Any, key: str | int | None, matches: Matches
+    ) -> dict[Form, Packed]:
         forms = {}
         for target, _ in matches:
             if (form := target.form) not in forms:
                 record = (topic, value) if form[0] else value
                 forms[form] = self.channels.pack(
-                    self.channels.freeze(record) if form[1] else record
+                    with_key(self.channels.freeze(record), key) if form[1] else record
                 )
         return forms
 
@@ -113,9 +116,11 @@ class Endpoint:
         pass
 
     def hear_subscribe(self, _: int, fields: tuple[Any, ...], ended: Sequence[int]) -> None:
-        if fields[0] not in self.table.targets:
-            self.table.add(Target(Subscriber(*fields), self.open))
-        self.table.targets[fields[0]].end(set(ended))
+        subscriber = Subscriber(*fields)
+        target = self.table.targets.get(subscriber.claim) or Target(subscriber, self.open)
+        self.table.put(target, subscriber)
+        target.end(set(ended))
+        self.on_room()
 
     def hear_end(
         self, _: int, parts: Sequence[Part], subscribers: Sequence[int], ranks: Sequence[int]

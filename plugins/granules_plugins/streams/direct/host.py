@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from granules import NoSubscriber
-from granules.plugin import Channel, Channels, Claim, Keyed, Lease, Packed
+from granules.plugin import Channel, Channels, Claim, Keyed, Packed
 from granules.plugin.topics import covers, is_pattern
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
+from granules_plugins.streams.direct.entries import Earlier
 from granules_plugins.streams.direct.journal import Journal, Line
 from granules_plugins.streams.direct.table import Matches, Part, Subscriber
 
@@ -21,11 +22,20 @@ if TYPE_CHECKING:
 class HostEndpoint(Endpoint):
     def __init__(self, channels: Channels) -> None:
         super().__init__(channels)
-        self.journals: dict[int, Journal] = {}  # by claim
+        self.journals: dict[int, Journal] = {}  # by subscriber
+        self.claims: dict[int, list[Claim]] = {}  # likewise: two, while a job is being updated
+
+    def journal_at(self, path: str) -> Journal | None:
+        with self.channels.lock:
+            return self.journals.get(self.subscriber_at(path))
+
+    def subscriber_at(self, path: str) -> int:
+        """A journal subscribes as the first claim that it served. It is -1 if none is open."""
+        return next((n for n, one in self.journals.items() if one.path == Path(path)), -1)
 
     def open(self, subscriber: Subscriber, index: int) -> Channel:
         journal = self.journals.get(subscriber.claim)
-        return journal.lines[index] if journal else super().open(subscriber, index)
+        return journal.line(index) if journal else super().open(subscriber, index)
 
     def announce(self, subscriber: Subscriber, ended: Iterable[int]) -> None:
         note = ("subscribe", tuple(subscriber), list(ended))
@@ -40,7 +50,7 @@ class HostEndpoint(Endpoint):
         ]
         for claim, index in parts if seal else ():
             ranks = targets[claim].subscriber.ranks
-            subscribers.update(ranks if index is None else [ranks[index]])
+            subscribers.update(ranks if index is None else ranks[index : index + 1] or [HOST])
         everyone = [HOST, *self.channels.nodes()]
         for rank in everyone if parts else ():
             self.channels.tell(rank, ("end", parts, [*subscribers & {*everyone}], everyone))
@@ -56,10 +66,8 @@ class HostEndpoint(Endpoint):
             parts = [(one.claim, index) for one, index in found if "*" not in one.topic]
         for claim, index in parts:
             if journal := self.journals.get(claim):
-                lines = journal.lines if index is None else [journal.lines[index]]
-                journal.note(*(("closed", line.index) for line in lines))
-                for line in lines:
-                    line.closed = True
+                journal.note(("closed", index))
+                journal.ends.add(index)
         self.end(parts)
 
     def room(self, topic: str) -> tuple[int, int]:
@@ -94,7 +102,7 @@ class HostEndpoint(Endpoint):
         matches = [match for match in every if match[0].form[1]]
         others = [match for match in every if match not in matches]
         for number, (value, key) in enumerate(values, first):
-            forms = self.pack(topic, value, matches)
+            forms = self.pack(topic, value, key, matches)
             with self.channels.lock:
                 claims = (target.subscriber.claim for target, _ in matches)
                 if matches and not others and self.journals.keys().isdisjoint(claims):
@@ -121,66 +129,35 @@ class HostEndpoint(Endpoint):
             self.channels.tell(other, ("gone", rank))
 
     def hear_withdraw(self, _: int, name: Any) -> None:
-        journal = self.journals.get(name[0])
-        if not journal or journal.lines[name[1]].name == name:
-            self.end([name[:2]])
+        subscriber = self._served(name[0])[0]
+        journal = self.journals.get(subscriber)
+        if not journal or journal.line(name[1]).name == name:
+            self.end([(subscriber, name[1])])
 
-    def hear_replay(self, _: int, name: Any, position: int) -> None:
-        if not (journal := self.journals.get(name[0])):
+    def hear_replay(self, _: int, name: Any, position: int, earlier: Earlier) -> None:
+        subscriber, size = self._served(name[0])
+        if not size:
             return
-        line, target = journal.lines[name[1]], self.table.targets.get(name[0])
-        if target and line.index in target.ended and not line.closed:  # a recovery brought it back
-            self.expected.pop(name[:2], None)
-            self.seals.pop(name[:2], None)
+        journal, target = self.journals[subscriber], self.table.targets.get(subscriber)
+        journal.deal(size)
+        line = journal.line(index := name[1])
+        if target and index in target.ended and not journal.is_closed(index):
+            self.expected.pop((subscriber, index), None)  # a recovery has brought it back
+            self.seals.pop((subscriber, index), None)
             line.sealed = False
-            self.announce(target.subscriber, target.ended - {line.index})
-        line.replay(name, position)
+            self.announce(target.subscriber, target.ended - {index})
+        line.replay(name, position, earlier)
         self.on_room()
 
     def hear_committed(self, _: int, name: Any, position: int) -> None:
-        if journal := self.journals.get(name[0]):
-            journal.lines[name[1]].commit(position)
+        journal = self.journals.get(self._served(name[0])[0])
+        if journal and (line := journal.line(name[1])).name == name:
+            line.commit(position)
 
-
-class DirectLease(Lease):
-    def __init__(self, host: HostEndpoint, claim: Claim) -> None:
-        self.host, self.id, size = host, claim.id, len(claim.ranks)
-        self.journal = Journal(host.channels, claim.journal, size) if claim.journal else None
-        ranks = [HOST] * size if self.journal else list(claim.ranks)
-        self.subscriber = Subscriber(
-            claim.id, claim.topic, ranks, (claim.topics, bool(self.journal))
-        )
-        if self.journal:
-            with host.channels.lock:
-                host.journals[self.id] = self.journal
-                host.receivers[self.id] = dict(enumerate(self.journal.lines))
-
-    @property
-    def backlog(self) -> int:  # type: ignore[override]
-        return self.journal.backlog if self.journal else 0
-
-    def start(self) -> None:
-        closed = [line for line in self.journal.lines if line.closed] if self.journal else []
-        self.host.announce(self.subscriber, [line.index for line in closed])
-        for line in closed:
-            line.seal()
-
-    def stop(self) -> None:
-        self.host.end([(self.id, None)])
-
-    def sync(self, last: bool) -> None:
-        host = self.host
-        while last:  # what is on its way from other jobs' tasks belongs in it too
-            with host.channels.lock:
-                self.stop()
-                if host.closed or not any(claim == self.id for claim, _ in host.expected):
-                    break
-            time.sleep(0.002)
-        if self.journal:
-            self.journal.sync()
-
-    def release(self) -> None:
-        self.host.end([(self.id, None)], seal=False)
-        if journal := self.host.journals.pop(self.id, None):
-            self.host.forget(self.id)
-            journal.close()
+    def _served(self, claim: int) -> tuple[int, int]:
+        """A claim's subscriber and, if it has a journal, its size."""
+        for subscriber, claims in self.claims.items():
+            for one in reversed(claims):
+                if one.id == claim:
+                    return subscriber, len(one.ranks)
+        return claim, 0

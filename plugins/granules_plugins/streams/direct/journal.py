@@ -1,62 +1,135 @@
 """The values for one stage of a job with checkpoints, kept until a checkpoint has taken them.
 
-Each instance has a line of values, numbered from the first that it ever had, so its position is one
-number. A value is in the journal's file before its publish returns. The file is part of the stored
-format: a series of records, each a length, a CRC-32 and a pickle of one of these tuples.
+Values are numbered as they arrive, and an instance's position is the number of the last that it
+took. Each instance has a line of values. The file does not depend on how many there are, so a stage
+may change its size. A value is in the file before its publish returns. The file is part of the
+stored format: a series of these records.
 
-    ("value", index, data)       the next value of a line, frozen
-    ("first", index, number)     the number of that line's next value, at the start of the file
-    ("closed", index)            its topic has been closed
+    ("value", *entry)            an `Entry`
+    ("first", index, n, size)    that instance of a stage of that size has let go of all up to n
+    ("closed", index)            its topic has been closed, or with None that of all
     ("writer", name, count)      how many of a checkpointed job's values have been published
+
+Format 2 had `("value", index, data)` and `("first", index, n)`, and numbered each line by itself.
 """
 
 import os
-import pickle
-import struct
-import zlib
-from collections import deque
-from collections.abc import Iterator, Sequence
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
-from granules import CheckpointError
+from granules import CheckpointError, DatasetError
 from granules.plugin import Channel, Channels, Packed
+from granules.plugin.topics import stranded
 from granules_plugins.streams.direct.endpoint import Credit
+from granules_plugins.streams.direct.entries import (
+    ADDRESSED,
+    UNKNOWN,
+    Earlier,
+    Entry,
+    split_key,
+    with_number,
+)
+from granules_plugins.streams.direct.records import encode_record, read_records
 from granules_plugins.streams.direct.table import CAPACITY
 
 MOST: Final = 1 << 30
-_HEAD: Final = struct.Struct("<QI")
-_OVERHEAD: Final = 64
 
 
 class Journal:
-    """All but its constructor and `sync` hold the lock."""
+    """It changes its file only after a `sync`. All but that and its constructor hold the lock."""
 
-    def __init__(self, channels: Channels, path: str, size: int) -> None:
-        self.channels, self.path = channels, Path(path)
-        self.lines = [Line(self, index) for index in range(size)]
+    def __init__(self, channels: Channels, path: str, topic: str, size: int) -> None:
+        self.channels, self.path, self.topic, self.size = channels, Path(path), topic, size
+        self.lines: dict[int, Line] = {}  # also of the instances that other sizes have
+        self.floors: dict[tuple[int, int], int] = {}  # by size and index, as in "first"
+        self.ends: set[int | None] = set()  # as in "closed"
         self.writers: dict[str, int] = {}
         self.owing: set[Line] = set()  # those that withhold credit, as they are full
         self.backlog = self.length = 0  # bytes of values, and of the file
         self.since: list[bytes] | None = None  # what is written while the file is being rewritten
-        self.torn = self.closed = False
-        self.fd = -1
-        for kind, *fields in self._read():
+        self.torn, self.closed, self.fd = True, False, -1
+        self.last = time.time_ns()  # so that numbers rise even if the file is removed
+        counts = Counter[int]()
+        for kind, *fields in read_records(self.path):
             if kind == "writer":
                 self.writers[fields[0]] = fields[1]
             elif kind == "value":
-                self.lines[fields[0]].keep(fields[1])
+                counts[fields[0]] += 1
+                self.keep(Entry._make([*fields, counts[fields[0]], UNKNOWN][:4]))
             elif kind == "first":
-                self.lines[fields[0]].first = fields[1]
+                index, counts[fields[0]], of = [*fields, 0][:3]
+                self.floors[of, index] = counts[index]
             else:
-                self.lines[fields[0]].closed = True
-        self._rewrite()
+                self.ends.add(fields[0] if "{index}" in topic else None)
+        self.last = max([self.last, *self.floors.values()])
+
+    def line(self, index: int) -> "Line":
+        return self.lines.get(index) or self.lines.setdefault(index, Line(self, index))
+
+    def is_closed(self, index: int) -> bool:
+        return None in self.ends or index in self.ends
+
+    def entry(self, home: int, message: bytes) -> Entry:
+        key, data = split_key(message)
+        self.last += 1
+        return Entry(home, data, self.last, ADDRESSED if "{index}" in self.topic else key)
+
+    def keep(self, entry: Entry) -> None:
+        self.last = max(self.last, entry.number)
+        self.backlog += entry.weight()
+        self.line(entry.owner(self.size)).append(entry)
+
+    def deal(self, size: int) -> None:
+        """Makes its lines those of a stage of that size."""
+        if size != self.size:
+            entries, self.size, self.backlog = self._entries(), size, 0
+            for line in self.lines.values():
+                line.detach()
+                line.values, line.waiting, line.name = deque(), 0, None
+            for entry in entries:
+                self.keep(entry)
+
+    def refusal(self, size: int, earlier: Earlier, passed: int = 0) -> DatasetError | None:
+        """Why a stage that has changed to that size cannot take the values after `passed`."""
+        for entry in self._entries() if earlier else ():
+            if entry.number <= passed or entry.was_taken(earlier):
+                continue
+            if entry.key == UNKNOWN and "{index}" not in self.topic and size != len(earlier[0]):
+                return DatasetError(
+                    f"values wait on the topic {self.topic!r} that an earlier release stored "
+                    "without their keys: let the stage take them before it changes its size"
+                )
+            if (index := entry.owner(size)) >= size:
+                return stranded(self.topic, index)
+        return None
+
+    def has_all_after(self, index: int, position: int, earlier: Earlier) -> bool:
+        """It has not, if the instance resumes from a checkpoint before the last."""
+        for (size, other), floor in self.floors.items():
+            if other == index or size not in (0, self.size):
+                alike = [
+                    one[other] for one in earlier if size in (0, len(one)) and other < len(one)
+                ]
+                if max([position, *alike]) < floor:
+                    return False
+        return True
+
+    def let_go(self, earlier: Earlier) -> None:
+        """Of what the instances of earlier sizes took."""
+        floors = [((len(one), index), n) for one in earlier for index, n in enumerate(one)]
+        if risen := [(place, n) for place, n in floors if n > self.floors.get(place, 0)]:
+            self.floors |= dict(sorted(risen))
+            for line in self.lines.values():
+                line.values = deque(one for one in line.values if not one.was_taken(earlier))
+            self.backlog = sum(entry.weight() for entry in self._entries())
 
     def write(self, *records: tuple[Any, ...]) -> None:
         """If that fails, the file is left as it was."""
-        data = b"".join(map(_record, records))
+        data = b"".join(map(encode_record, records))
         try:
             if os.pwrite(self.fd, data, self.length) < len(data):
                 os.pwrite(self.fd, b"\0", self.length + len(data))  # which gives the reason
@@ -85,42 +158,24 @@ class Journal:
     def close(self) -> None:
         self.closed = True
         os.close(self.fd)
-        for line in self.lines:
+        for line in self.lines.values():
             line.detach()
 
-    def _read(self) -> Iterator[tuple[Any, ...]]:
-        """Up to a last record that a crash cut short."""
-        broken = False
-        with suppress(FileNotFoundError), open(self.path, "rb") as file:
-            if (status := os.fstat(file.fileno())).st_uid not in (os.geteuid(), 0):
-                raise CheckpointError(f"{self.path} belongs to another user, and is not trusted")
-            while len(head := file.read(_HEAD.size)) == _HEAD.size:
-                length, checksum = _HEAD.unpack(head)
-                data = file.read(min(length, status.st_size))
-                if not data:
-                    break
-                if zlib.crc32(data) != checksum:
-                    broken = True
-                elif broken:
-                    raise CheckpointError(
-                        f"{self.path} is damaged, and a value of the stream is lost: put the file "
-                        "back, or remove it to go on without the values that wait in it"
-                    )
-                else:
-                    yield pickle.loads(data)
+    def _entries(self) -> list[Entry]:
+        every = (entry for line in self.lines.values() for entry in line.values)
+        return sorted(every, key=lambda entry: entry.number)
 
     def _rewrite(self) -> None:
         with self.channels.lock:
             records: list[tuple[Any, ...]] = [("writer", *item) for item in self.writers.items()]
-            for line in self.lines:
-                records += [("first", line.index, line.first)] * bool(line.first)
-                records += [("value", line.index, data) for data in line.values]
-                records += [("closed", line.index)] * line.closed
+            records += [("first", index, n, size) for (size, index), n in self.floors.items()]
+            records += [("value", *entry) for entry in self._entries()]
+            records += [("closed", index) for index in self.ends]
             self.since, torn, self.torn = [], self.torn, False
         part = self.path.with_suffix(".part")
         try:
             with open(part, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines(map(_record, records))
+                file.writelines(map(encode_record, records))
                 file.flush()
                 os.fsync(file.fileno())
                 with self.channels.lock:
@@ -137,17 +192,20 @@ class Journal:
 
 
 class Line:
-    """One instance's values. It is the host's own `Channel` to it, and the nodes' `Receiver`."""
+    """One instance's values. It is the host's own `Channel` to it, and the nodes' `Receiver`.
+
+    While a stage changes its size, a value that comes to one line may belong in another.
+    """
 
     def __init__(self, journal: Journal, index: int) -> None:
         self.journal, self.channels, self.index = journal, journal.channels, index
-        self.values: deque[bytes] = deque()
-        self.first = 0  # the number of `values[0]`
+        self.values: deque[Entry] = deque()
         self.waiting = 0  # bytes, which matter until it has an inbox
-        self.closed = self.sealed = False
+        self.sealed = False
         self.credits: dict[int, Credit] = {}
         self.channel: Channel | None = None
         self.name: Any = None  # of the instance's inbox
+        self.earlier: Earlier = ()  # the inbox's, until it has committed
 
     @property
     def full(self) -> bool:
@@ -159,30 +217,29 @@ class Line:
 
     def put(self, value: Packed, *beside: tuple[Any, ...]) -> None:
         """A publish in the host."""
-        data = bytes(value[2][0]) if value[2] else value[0]
         if self.journal.backlog > MOST:
             raise CheckpointError(
                 f"more than {MOST:,} bytes of a stream wait for its subscriber's next checkpoint"
             )
-        self.journal.write(("value", self.index, data), *beside)
-        self.keep(data)
+        entry = self.journal.entry(self.index, bytes(value[2][0]) if value[2] else value[0])
+        self.journal.write(("value", *entry), *beside)
+        self.journal.keep(entry)
 
     def put_all(self, values: Sequence[Packed]) -> None:
         for value in values:
             self.put(value)
 
-    def keep(self, data: bytes) -> None:
-        self.values.append(data)
-        self.journal.backlog += len(data) + _OVERHEAD
-        self.waiting += len(data) + _OVERHEAD
+    def append(self, entry: Entry) -> None:
+        self.values.append(entry)
+        self.waiting += entry.weight()
         if self.channel:
-            self.channel.put(self.channels.pack(data))
+            self.channel.put(self.channels.pack(with_number(entry)))
 
     def receive(self, sender: int, name: Any, values: list[Any], size: int) -> None:
-        values = self.channels.unpack(values)
-        self.journal.note(*(("value", self.index, data) for data in values))
-        for data in values:
-            self.keep(data)
+        entries = [self.journal.entry(self.index, one) for one in self.channels.unpack(values)]
+        self.journal.note(*(("value", *entry) for entry in entries))
+        for entry in entries:
+            self.journal.keep(entry)
         self.credits.setdefault(sender, Credit(sender, name)).owed += size
         self.pay()
 
@@ -199,26 +256,31 @@ class Line:
         if self.channel:
             self.channels.tell(self.name[2], ("over", self.name, None))
 
-    def replay(self, name: Any, position: int) -> None:
+    def replay(self, name: Any, position: int, earlier: Earlier) -> None:
         """Sends a new inbox all that follows its position."""
         self.detach()
-        if position < self.first:
-            failure = "the stream's values since this checkpoint are no longer kept"
-            self.channels.tell(name[2], ("over", name, failure))
+        journal = self.journal
+        failure = None if self.index else journal.refusal(journal.size, earlier, position)
+        if failure or not journal.has_all_after(self.index, position, earlier):
+            cause = failure or "the stream's values since this checkpoint are no longer kept"
+            self.channels.tell(name[2], ("over", name, str(cause)))
             return
-        if position > self.first + len(self.values):  # a power cut took values that it has had
-            self.commit(self.first + len(self.values))
-            self.first, self.journal.torn = position, True
-        self.name, self.channel = name, self.channels.open(name[2], name, CAPACITY)
-        for data in islice(self.values, position - self.first, None):
-            self.channel.put(self.channels.pack(data))
+        journal.last = max(journal.last, position, *map(max, earlier))
+        self.name, self.earlier = name, earlier
+        self.channel = self.channels.open(name[2], name, CAPACITY)
+        for entry in self.values:
+            if entry.number > position and not entry.was_taken(earlier):
+                self.channel.put(self.channels.pack(with_number(entry)))
         if self.sealed:
             self.seal()
 
     def commit(self, position: int) -> None:
-        while self.first < position:
-            self.first += 1
-            self.journal.backlog -= len(self.values.popleft()) + _OVERHEAD
+        journal, earlier, self.earlier = self.journal, self.earlier, ()
+        journal.let_go(earlier)
+        place = journal.size, self.index
+        journal.floors[place] = max(position, journal.floors.get(place, 0))
+        while self.values and self.values[0].number <= position:
+            journal.backlog -= self.values.popleft().weight()
 
     def detach(self) -> None:
         if self.channel:
@@ -227,8 +289,3 @@ class Line:
 
     def close(self) -> None:
         """The host publishes to it no longer."""
-
-
-def _record(record: tuple[Any, ...]) -> bytes:
-    data = pickle.dumps(record, 5)
-    return _HEAD.pack(len(data), zlib.crc32(data)) + data

@@ -8,6 +8,7 @@ from typing import Any
 from granules import DatasetError
 from granules.plugin import Channels, Claimant, Subscription
 from granules_plugins.streams.direct.endpoint import HOST, Credit, Endpoint
+from granules_plugins.streams.direct.entries import Earlier, split_number
 
 
 class NodeEndpoint(Endpoint):
@@ -24,7 +25,7 @@ class NodeEndpoint(Endpoint):
 
 
 class Inbox(Subscription):
-    """Its position counts the values taken. With a journal, it asks for those after it.
+    """With a journal, its position is the last number taken, and it asks for those after it.
 
     Its `name` tells it from the same instance's before a recovery.
     """
@@ -34,6 +35,7 @@ class Inbox(Subscription):
         endpoint: NodeEndpoint,
         claimant: Claimant,
         position: int | None,
+        earlier: Earlier,
         notify: Callable[[], None],
     ) -> None:
         self.endpoint, self.channels, self.notify = endpoint, endpoint.channels, notify
@@ -41,13 +43,14 @@ class Inbox(Subscription):
         self.classes, self.journalled = claimant.classes, claimant.journalled
         self.batches: deque[tuple[Credit, list[Any], int]] = deque()
         self.credits: dict[int, Credit] = {}
-        self.taken = self.acknowledged = position or 0
+        self.taken = position or 0
+        self.acknowledged = -1 if earlier else self.taken
         self.live, self.bytes, self.backlog = True, 0, 0
         self.failure: str | None = None
         with self.channels.lock:
             endpoint.receivers.setdefault(claimant.claim, {})[claimant.index] = self
             if self.journalled:
-                self.channels.tell(HOST, ("replay", self.name, self.taken))
+                self.channels.tell(HOST, ("replay", self.name, self.taken, earlier))
 
     def receive(self, sender: int, name: Any, values: list[Any], size: int) -> None:
         if not self.journalled or name == self.name:
@@ -76,12 +79,14 @@ class Inbox(Subscription):
                 taken += values
                 credit.owed += size
                 self.bytes += size
-            self.taken += len(taken)
             self.backlog -= len(taken)
             for credit in list(self.credits.values()):
                 credit.pay(self.channels)
         values = self.channels.unpack(taken)
-        return [self.channels.thaw(v, self.classes) for v in values] if self.journalled else values
+        if not (self.journalled and values):
+            return values
+        self.taken = split_number(values[-1])[0]
+        return [self.channels.thaw(split_number(value)[1], self.classes) for value in values]
 
     def state(self) -> tuple[bool, bool]:
         return bool(self.batches or self.failure), self.live
@@ -92,9 +97,9 @@ class Inbox(Subscription):
     def position(self) -> int:
         return self.taken
 
-    def committed(self, position: int) -> None:
+    def committed(self, position: int | None) -> None:
         with self.channels.lock:
-            if position > self.acknowledged:
+            if (position := position or 0) > self.acknowledged:
                 self.acknowledged = position
                 self.channels.tell(HOST, ("committed", self.name, position))
 

@@ -95,8 +95,12 @@ class Table:
         self.patterns: dict[Target, re.Pattern[str]] = {}
         self.cache: dict[str, Matches] = {}
 
-    def add(self, target: Target) -> None:
-        self.targets[target.subscriber.claim], topic = target, target.subscriber.topic
+    def put(self, target: Target, subscriber: Subscriber) -> None:
+        """One that is there already keeps its channels, as a journal does through an update."""
+        if subscriber.claim in self.targets:
+            self._unlist(target)
+        target.subscriber, target.form = subscriber, subscriber.form
+        self.targets[subscriber.claim], topic = target, subscriber.topic
         if is_pattern(topic):
             self.patterns[target] = matcher(topic)
         else:
@@ -114,6 +118,9 @@ class Table:
         self.cache = {}
         for channel in target.channels.values():
             channel.close()
+        self._unlist(target)
+
+    def _unlist(self, target: Target) -> None:
         if self.patterns.pop(target, None) is None:
             others = self.exact[target.subscriber.topic]
             others.remove(target)

@@ -20,6 +20,8 @@ Keyed: TypeAlias = Sequence[tuple[Any, str | int | None]]
 class NatsBroker(Broker):
     """A position is a stream sequence, followed by the fields of the stream's `History`."""
 
+    numbered = True
+
     def __init__(self, **options: Any) -> None:
         self.options = parse(options)
         if find_spec("nats") is None:

@@ -209,7 +209,7 @@ class NatsSubscription(Subscription):
         return next((sequence for sequence in gone if sequence not in seen), None)
 
     def _hand_on(self, arrived: list[tuple[int, Msg]], reached: int) -> None:
-        _, takes, _, topics = self.selection
+        takes, topics = self.selection.takes, self.selection.topics
         sequences, records, size, skipped, failure = [], [], 0, self.skipped, None
         for sequence, message in arrived:
             if sequence > reached:
