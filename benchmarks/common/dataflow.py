@@ -1,4 +1,4 @@
-"""A keyed fold on Bytewax, timed from its first batch to its last output."""
+"""A keyed step on Bytewax, timed from its first batch to its last output."""
 
 import socket
 from contextlib import ExitStack
@@ -16,33 +16,41 @@ from benchmarks.common.warm import FORK
 BATCH = 10_000
 
 
-class _Source(DynamicSource, StatelessSourcePartition):
-    """A process has one worker, so a source is its own only partition. The same goes for a sink."""
-
-    def __init__(self, records):
-        self.records, self.start = records, None
+class _Source(DynamicSource):
+    def __init__(self, records, batch):
+        self.records, self.batch, self.starts = records, batch, []
 
     def build(self, step_id, worker_index, worker_count):
-        self.pairs = self.records(worker_index, worker_count)
-        return self
+        return _Partition(self.records(worker_index, worker_count), self.batch, self.starts)
+
+
+class _Partition(StatelessSourcePartition):
+    def __init__(self, pairs, batch, starts):
+        self.pairs, self.batch, self.starts = pairs, batch, starts
 
     def next_batch(self):
-        self.start = self.start or perf_counter()
-        if not (batch := list(islice(self.pairs, BATCH))):
+        self.starts.append(perf_counter())
+        if not (batch := list(islice(self.pairs, self.batch))):
             raise StopIteration
         return batch
 
 
 class _Sink(DynamicSink, StatelessSinkPartition):
-    count = total = end = 0
+    """A process's workers share it. It notes the time, count and sum of each batch."""
+
+    def __init__(self, total):
+        self.total, self.batches = total, []
 
     def build(self, step_id, worker_index, worker_count):
         return self
 
     def write_batch(self, items):
-        self.count += len(items)
-        self.total += sum([value for _, value in items])
-        self.end = perf_counter()
+        total = self.total(items)
+        self.batches.append((perf_counter(), len(items), total))
+
+
+def _sum(items):
+    return sum([value for _, value in items])
 
 
 def folding(fold, final=False):
@@ -73,26 +81,31 @@ def mapping(step):
     return lambda stream: op.stateful_map("map", stream, step)
 
 
-def run(processes, records, step):
-    """The seconds, and the count and sum of the outputs. `records(index, size)` gives pairs."""
+def run(processes, records, step, workers=1, batch=BATCH, total=_sum):
+    """The seconds, and the count and `total` of the outputs. `records(index, size)` gives pairs.
+
+    `workers` is the number of threads in each process.
+    """
     with ExitStack() as stack:
         ports = [socket.create_server(("127.0.0.1", 0)) for _ in range(processes)]
         addresses = ["{}:{}".format(*stack.enter_context(port).getsockname()) for port in ports]
     outcomes = FORK.Queue()
 
     def work(index):
-        flow, source, sink = Dataflow("fold"), _Source(records), _Sink()
+        flow, source, sink = Dataflow("fold"), _Source(records, batch), _Sink(total)
         op.output("out", step(op.input("in", flow, source)), sink)
-        if processes > 1:
-            cluster_main(flow, addresses, index)
+        if processes > 1 or workers > 1:
+            peers = addresses if processes > 1 else []
+            cluster_main(flow, peers, index, worker_count_per_proc=workers)
         else:
             run_main(flow)
-        outcomes.put((source.start, sink.end, sink.count, sink.total))
+        ends, counts, totals = zip((0, 0, 0), *sink.batches, strict=True)
+        outcomes.put((min(source.starts), max(ends), sum(counts), sum(totals)))
 
-    workers = [FORK.Process(target=work, args=[index]) for index in range(processes)]
-    for worker in workers:
-        worker.start()
-    starts, ends, counts, totals = zip(*(outcomes.get(timeout=100) for _ in workers), strict=True)
-    for worker in workers:
-        worker.join()
+    children = [FORK.Process(target=work, args=[index]) for index in range(processes)]
+    for child in children:
+        child.start()
+    starts, ends, counts, totals = zip(*(outcomes.get(timeout=100) for _ in children), strict=True)
+    for child in children:
+        child.join()
     return max(ends) - min(starts), sum(counts), sum(totals)
