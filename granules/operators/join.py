@@ -2,6 +2,9 @@
 
 A pair is given when its second record comes. Records wait for partners in buckets of time, each
 sorted, so that the cost of one does not depend on how many others its key holds.
+
+A `Window` is given when the watermark reaches its end, so one that is timed by its start lags
+behind the watermark by its length. Its key's records are held for that much longer.
 """
 
 import logging
@@ -13,9 +16,10 @@ from typing import Any, Final, TypeAlias
 
 import attrs
 
-from granules import Context, Edge, GraphError
+from granules import Context, Edge, GraphError, epoch_seconds
 from granules.operators.keyed import Entry, Keyed, Operator
 from granules.operators.records import Batch, Field, Intake, check_field
+from granules.operators.shapes import Window
 from granules.operators.times import duration, shifted
 
 _NARROWEST: Final = 1.0  # seconds of a bucket
@@ -86,6 +90,7 @@ class Buckets(Entry):
 
     sides: dict[int, tuple[_Side, _Side]] = attrs.Factory(dict)
     heap: list[int] = attrs.Factory(list)
+    lag: float = 0
 
 
 class _Pairing(Keyed[Buckets]):
@@ -96,6 +101,8 @@ class _Pairing(Keyed[Buckets]):
             Intake(ctx, self.errors, join.time[side], join.key[side]) for side in (0, 1)
         ]
         self.width = max(join.before + join.after, _NARROWEST)
+        self.reach = max(join.before, join.after)
+        self.least_lag = [inf, inf]  # of each side's records
         self.late = self.logged = 0
 
     def take(self) -> None:
@@ -118,14 +125,14 @@ class _Pairing(Keyed[Buckets]):
     def advance(self, key: Any, entry: Buckets) -> float:
         heap = entry.heap
         if self.is_cut_short():
-            entry.kept_until = self._expiry(heap[0])
+            entry.kept_until = self._expiry(entry, heap[0])
             return inf
-        while heap and self._expiry(heap[0]) <= self.watermark:
+        while heap and self._expiry(entry, heap[0]) <= self.watermark:
             del entry.sides[heappop(heap)]
-        return self._expiry(heap[0]) if heap else inf
+        return self._expiry(entry, heap[0]) if heap else inf
 
-    def _expiry(self, bucket: int) -> float:
-        return (bucket + 1) * self.width + max(self.before, self.after) + _MARGIN
+    def _expiry(self, entry: Buckets, bucket: int) -> float:
+        return (bucket + 1) * self.width + self.reach + entry.lag + _MARGIN
 
     def _add(self, side: int, batch: Batch) -> None:
         back, ahead = (-self.after, self.before) if side else (-self.before, self.after)
@@ -135,8 +142,12 @@ class _Pairing(Keyed[Buckets]):
             try:
                 if (entry := touched.get(key)) is None:
                     entry = touched[key] = self.entries.get(key) or self._open(key)
-                self.late += time < watermark
                 sides, earliest, latest = entry.sides, shifted(time, back), shifted(time, ahead)
+                if type(record) is Window:
+                    self._note_lag(side, entry, epoch_seconds(record.end) - time, earliest)
+                else:
+                    self.least_lag[side] = 0
+                    self.late += time < watermark
                 for bucket in range(floor(earliest / width), floor(latest / width) + 1):
                     if bucket in sides:
                         times, others = sides[bucket][1 - side]
@@ -146,12 +157,18 @@ class _Pairing(Keyed[Buckets]):
                 if (bucket := floor(time / width)) not in sides:
                     sides[bucket] = ([], []), ([], [])
                     heappush(entry.heap, bucket)
-                    self.wake_by(key, entry, self._expiry(bucket))
+                    self.wake_by(key, entry, self._expiry(entry, bucket))
                 times, records = sides[bucket][side]
                 times.insert(place := bisect_right(times, time), time)
                 records.insert(place, record)
             except Exception as error:
                 self.errors.add(error)
+
+    def _note_lag(self, side: int, entry: Buckets, lag: float, earliest: float) -> None:
+        """For a window. It is late if a partner of that `earliest` time may have been let go."""
+        lag = max(lag, 0)
+        entry.lag, self.least_lag[side] = max(entry.lag, lag), min(self.least_lag[side], lag)
+        self.late += earliest + self.reach + min(self.least_lag[1 - side], lag) < self.watermark
 
     def _open(self, key: Any) -> Buckets:
         entry = self.entries[key] = Buckets(self.layout)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules import Graph, GraphError, TaskError, dataset
-from granules.operators import IntervalJoin
+from granules import Graph, GraphError, Schedule, TaskError, dataset
+from granules.operators import IntervalJoin, Tumbling, Windows
 
 SIDES = "left", "right"
 HOUR = timedelta(hours=1)
@@ -62,6 +62,23 @@ def test_late_records_meet_what_is_still_held_and_are_counted(play, caplog):
     late = [[("k", time, "right")] for time in (1, 99.5)]
     assert play(joining(after=5), [first, *late], 1, SIDES) == [(99, 99.5)]
     assert "late records in the join of 'left' and 'right': 2 so far" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "starts"), [(60, [0, 60, 120]), (180, [])])
+def test_windows_are_joined_by_their_starts_or_counted_as_late(play, caplog, size, starts):
+    def clock(ctx):
+        ctx.emit(ctx.round * 10, key="k")
+        ctx.advance_watermark(ctx.round * 10)
+
+    graph = Graph()
+    join = graph.add(IntervalJoin(*SIDES, time="start"))
+    for side, length, delay in ("left", 60, 1), ("right", size, 1.5):
+        source = graph.add(clock, schedule=Schedule(every=1, count=18, delay=delay))
+        windows = graph.add(Windows(Tumbling(length), lambda time: time, list, list.append))
+        graph.connect(source, windows, route="key")
+        graph.connect(windows, join, route="key", name=side)
+    assert [left.start for left, _ in play(graph)] == starts
+    assert ("late records" in caplog.text) == (not starts)
 
 
 def test_a_stopped_service_still_holds_its_records_when_it_is_revived(script, serve):
