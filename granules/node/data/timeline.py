@@ -30,7 +30,7 @@ class Timeline:
     def __init__(self, name: str, options: EventTime, parts: Iterable[str], now: float) -> None:
         self.name, self.options = name, options
         self.tracks: dict[str, dict[str | None, Track]] = {p: {None: Track(now)} for p in parts}
-        self.unfed: set[str] = set()  # partitions that have no file to follow, and never had one
+        self.unfed: set[str] = set()  # partitions that have no file to follow
         self.remembered: dict[str, float] = {}  # by origin, from a checkpoint
         self.furthest = -inf
 
@@ -68,7 +68,6 @@ class Timeline:
             for track in tracks.values():
                 track.empty = now if track.latest < passed else track.empty
         if latest is not None:
-            self.unfed.discard(part)
             self.furthest = max(self.furthest, latest)
             for own in filter(None, (tracks[None], tracks.get(reader.origin))):
                 own.latest, own.heard = max(own.latest, latest), now
@@ -105,7 +104,7 @@ class Timeline:
         for origin in origins:
             if origin not in tracks:
                 tracks[origin] = Track(now, self.remembered.pop(origin, -inf))
-        if not origins and tracks[None].latest == -inf:
+        if not origins:
             self.unfed.add(part)
         else:
             self.unfed.discard(part)
