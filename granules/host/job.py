@@ -10,37 +10,46 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from granules.diagnostics.counters import JobCounters
 from granules.host.cluster.interrupts import is_interruptible
+from granules.host.jobs.options import as_graph, check_keywords
+from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
 from granules.host.jobs.unread import Unread
 from granules.host.startup import Engine
 from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
-from granules.model.graph import Graph, Stage, whole_number
+from granules.model.graph import Graph, Stage, Work, whole_number
 from granules.model.keys import index_of
+from granules.model.task import DatasetSpec
 from granules.wire.protocol.failure import revive
 from granules.wire.protocol.frames import CALL
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
+    from granules.host.recovery.attempt import CheckpointedRun
 
 
 class Job:
     """Iterate over it for the values that its tasks report, or take them all with `result`."""
 
     def __init__(
-        self, run: Run, graph: Graph, engine: Engine, metadata: Mapping[str, Any] | None
+        self,
+        run: Run,
+        graph: Graph,
+        engine: Engine,
+        metadata: Mapping[str, Any] | None,
+        datasets: Mapping[str, DatasetSpec],
     ) -> None:
         self.id = run.job_id
         self.metadata = dict(metadata or {})
-        self._engine, self._stages = engine, graph.stages
-        self._numbers = {stage: number for number, stage in enumerate(self._stages)}
+        self._engine, self._datasets = engine, datasets
         self._run, self._cluster, self.graph = run, run.cluster, graph
-        self._unread = Unread(run, isinstance(self._stages[0].task, Program))
+        self._numbers = _numbers(graph)  # with the stages of the graphs that updates have replaced
+        self._unread = Unread(run, isinstance(graph.stages[0].task, Program))
         self._error: GranulesError | None = None
 
     def __repr__(self) -> str:
@@ -159,20 +168,26 @@ class Job:
 
         An exception in it fails the future with `TaskError`, and the job goes on.
         """
-        cluster, run = self._cluster, self._run
+        return self._call(stage, method, key, index, False, [args, kwargs] if kwargs else args)
+
+    def _call(
+        self, named: Stage | str, method: str, key: Any, at: Any, overdue: bool, arguments: Any
+    ) -> Future[Any]:
+        cluster, run, graph = self._cluster, self._run, self.graph
         cluster.check()
-        number, index = self._find(stage, key, index)
-        stage = self._stages[number]
+        stage, number, index = self._find(named, key, at)
         if index is None and stage.instances > 1:
             raise GraphError(f"{stage!r} has several instances: pass key= or index=")
         if not isinstance(method, str):
             raise GraphError(f"a method is given by its name, not as {method!r}")
-        arguments = [args, kwargs] if kwargs else args
         (encoded, _, buffers), used = self._engine.shares.capture(arguments, run.bundle.classes)
-        keep = run.keeper(number, index or 0, method, arguments)
+        again = functools.partial(self._call, stage.name, method, key, at, True)
+        keep = run.keeper((number, index or 0, method, arguments, key), again)
         answer = cluster.future(own=run.plan.checkpointed)  # then `keep` makes the user's
 
         def send() -> None:
+            if run.is_postponed(answer):
+                return
             try:
                 run.check_callable()
                 rank = run.plan.stages[number].ranks[index or 0]
@@ -187,12 +202,13 @@ class Job:
             cluster.send(rank, (CALL, ticket, run.id, number, index or 0, method, encoded), buffers)
 
         with cluster.lock:
-            run.check_callable()
+            future = keep(answer, overdue) if graph is self.graph else None
             cluster.check_open()
-            future = keep(answer)
-            if not buffers and is_interruptible():
+            if future is not None and not buffers and is_interruptible():
                 cluster.soon(send)
                 return future
+        if future is None:  # an update has come between
+            return self._call(stage.name, method, key, at, overdue, arguments)
         cluster.do(send)  # while its buffers are as they were
         return future
 
@@ -201,11 +217,75 @@ class Job:
     ) -> None:
         """Brings one more round: to every instance of a stage, or to the one named."""
         self._cluster.check()
-        run = self._run
-        number, index = self._find(self.stage if stage is None else stage, key, index)
-        if index is None and self._stages[number].gang:  # one due member makes all run, once
-            index = 0
-        self._cluster.do(functools.partial(run.wake, number, index))
+
+        def wake() -> None:
+            self._run.await_update()
+            found, number, at = self._find(self.stage if stage is None else stage, key, index)
+            self._run.wake(
+                number, 0 if at is None and found.gang else at
+            )  # one member makes all run
+
+        self._cluster.do(wake)
+
+    def checkpoint(self, timeout: float | timedelta | None = None) -> None:
+        """Takes a checkpoint now, and waits until what the job has done so far has taken effect."""
+        run = self._checkpointed("take a checkpoint")
+        limit = inf if timeout is None else seconds(timeout)
+        wanted = self._cluster.do(run.hurry)
+        with run.news:
+            taken = run.news.wait_for(lambda: run.applied >= wanted or run.finished, limit)
+        if not taken:
+            raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
+        if run.applied < wanted:
+            self._raise()
+
+    def update(
+        self,
+        graph: Graph | Work,
+        *,
+        drop: Iterable[str | Stage] = (),
+        timeout: float | timedelta | None = None,
+        **options: Any,
+    ) -> None:
+        """Goes on under another graph, as `Checkpoint(upgrade=True)` would, and waits for that.
+
+        A lone task takes the options of `Graph.add`. If this raises, the job goes on as it was.
+        """
+        from granules.host.recovery.attempt import Update
+        from granules.host.recovery.fingerprint import Fingerprint
+        from granules.model.checkpoint import names_to_drop
+
+        run, limit = self._checkpointed("be updated"), inf if timeout is None else seconds(timeout)
+        check_keywords(options, Job.update)
+        new = as_graph(graph, options, self.stage.name if len(self.graph.stages) == 1 else None)
+        planner = Planner(
+            new, self._engine.resources, self._datasets, run.audience, run.plan.traced
+        )
+        planner.keep_tasks()
+        adopt = functools.partial(self._adopt, new)
+        update = Update(planner, Fingerprint(new, self._datasets), names_to_drop(drop), adopt)
+        late = TimeoutError(f"the update had not taken place after {limit:g} s, and is given up")
+        try:
+            self._cluster.do(functools.partial(run.update, update))
+            with run.news:
+                run.news.wait_for(lambda: update.over, limit)
+        finally:
+            withdrawn = self._cluster.do(functools.partial(run.withdraw, update, late))
+        with run.news:
+            run.news.wait_for(lambda: withdrawn or update.over)
+        if update.error is not None:
+            raise update.error
+
+    def _adopt(self, graph: Graph) -> None:
+        graph.freeze()
+        self._numbers, self.graph = self._numbers | _numbers(graph), graph
+
+    def _checkpointed(self, what: str) -> CheckpointedRun:
+        self._cluster.check()
+        self._cluster.check_may_wait()
+        if not self._run.plan.checkpointed:
+            raise GranulesError(f"only a job that was submitted with checkpoint= can {what}")
+        return cast("CheckpointedRun", self._run)
 
     def stop(self) -> None:
         """Ends the sources and timers, and lets the rest drain. It does not wait for that."""
@@ -278,15 +358,18 @@ class Job:
         finally:
             run.listeners.discard(tell)
 
-    def _find(self, stage: Stage | str, key: Any, index: int | None) -> tuple[int, int | None]:
-        stage = self.graph.stage(stage)
+    def _find(
+        self, stage: Stage | str, key: Any, index: int | None
+    ) -> tuple[Stage, int, int | None]:
+        known = isinstance(stage, Stage) and stage in self._numbers
+        stage = self.graph.stage(stage.name if isinstance(stage, Stage) and known else stage)
         if key is not None and index is not None:
             raise GraphError("pass key= or index=, and not both")
         if key is not None:
             index = index_of(key, stage.instances)
         elif index is not None:
             index = whole_number("index", index, 0, stage.instances - 1)
-        return self._numbers[stage], index
+        return stage, self._numbers[stage], index
 
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         return self._engine.clock.wait(self._run.news, condition, timeout)
@@ -303,6 +386,10 @@ class Job:
                     error.args = (f"{error}; abandoned, as it did not end in time: {rounds}",)
                 self._error = error
         raise self._error
+
+
+def _numbers(graph: Graph) -> dict[Stage, int]:
+    return {stage: number for number, stage in enumerate(graph.stages)}
 
 
 def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:

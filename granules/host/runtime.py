@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.environment import check_process
-from granules.host.jobs.options import check_keywords
+from granules.host.jobs.options import as_graph, check_keywords
 from granules.host.launch import MOST_NODES, Launch, Wishes
 from granules.host.mapreduce import Mapper, Result, map_reduce_graph
 from granules.kernel.schedule import Schedule, seconds
@@ -195,13 +195,7 @@ class Runtime:
         from granules.host.submit import submit
 
         check_keywords(options, Runtime.submit)
-        if not isinstance(work, Graph):
-            graph = Graph()
-            graph.add(work, **options)
-        elif options:
-            raise GraphError(f"a graph takes no {', '.join(options)}: pass that to graph.add")
-        else:
-            graph = work
+        graph = as_graph(work, options)
         seed = None if seed is None else whole_number("seed", seed, 0)
         limit = None if stop_after is None else seconds(stop_after)
         given = observer if isinstance(observer, list | tuple) else [observer]

@@ -48,7 +48,7 @@ def submit(
             supervisor = Supervisor(planner, saving, Fingerprint(graph, datasets), seed)
             run = supervisor.run
         graph.freeze()
-        job = Job(run, graph, engine, metadata)
+        job = Job(run, graph, engine, metadata, datasets)
         on_interrupt(job.cancel)  # nobody will have the job, so nobody else could end it
         with cluster.lock:
             audience.start(job)
@@ -70,7 +70,9 @@ def submit(
 def _deploy(planner: Planner, seed: int, tries: int = 2) -> Run:
     run = planner.new_run(Run)
     try:
-        planner.deploy(run, *planner.plan(seed))
+        plan, ranks = planner.plan(seed)
+        run.leases = planner.lease(plan, None)
+        planner.deploy(run, plan, ranks)
     except BaseException as error:
         with run.cluster.lock:
             run.release_leases()

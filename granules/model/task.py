@@ -34,6 +34,14 @@ class Task:
     def restored(self, ctx: Context) -> None:
         """Runs after a recovery, once `setup` has run and the saved attributes are back."""
 
+    def upgraded(self, ctx: Context, old: dict[str, Any]) -> None:
+        """Runs in an upgrade that changes this task, before `restored`, to convert its state.
+
+        `old` has the saved attributes. Those whose starting value has changed now have the new one,
+        and the rest are back. If the stage's size has changed, all are as `setup` left them, and it
+        runs once for each old instance, on one of the new. An exception refuses the upgrade.
+        """
+
     def teardown(self, ctx: Context) -> None:
         """Runs once for every `setup` that succeeded, after a failure or a cancel too."""
 

@@ -161,6 +161,10 @@ class Node:
                 self._enter(surroundings)
                 script = _announced(definitions)
                 return survey(script.loads(maker)(), mode, instances, self.settings, digest)
+            case orders.Rescale(surroundings, definitions, maker, positions, instances):
+                self._enter(surroundings)
+                script = _announced(definitions)
+                return list(script.loads(maker)().rescale(positions, instances))
             case orders.Replace(id, step, stages):
                 job = self.jobs[id]
                 for number, stage in ((number, job.plan.stages[number]) for number in stages):

@@ -3,7 +3,25 @@
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Final
+
+# The keys that a checkpoint has among a task's attributes.
+CODE: Final = "<code>"
+"""The globals and class attributes that have changed."""
+
+STATE: Final = "<state>"
+"""What was given to `ctx.checkpoint`. One pickle keeps what it shares with the attributes."""
+
+KEYED: Final = "<keyed>"
+"""The values of keyed state that the attributes refer to."""
+
+WITHHELD: Final = "<withheld>"
+"""The names of the attributes that hold credentials. The job that resumes brings them again."""
+
+
+def own_values(saved: dict[str, Any]) -> dict[Any, Any]:
+    """The saved attributes, without those keys."""
+    return {n: value for n, value in saved.items() if n not in (CODE, STATE, KEYED, WITHHELD)}
 
 
 def attributes(task: Any) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import pickle
 import pkgutil
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any, Final, TypeAlias
 from weakref import WeakKeyDictionary
@@ -122,6 +123,80 @@ def load(saved: Saved, names: Mapping[str, Any]) -> Any:
         return _Loader(io.BytesIO(saved[0]), buffers=saved[1]).load()
     finally:
         del _loading.names
+
+
+class StandIn:
+    """Takes the place of a class, or of a named object, that the graph no longer has.
+
+    One of its objects has the saved attributes. Anything else that it held is in `parts`.
+    """
+
+    def __new__(cls, *parts: Any, **_: Any) -> "StandIn":
+        new = super().__new__(cls)
+        if parts:
+            new.extend(parts)
+        return new
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if type(state) is tuple else (state,):
+            if isinstance(part, dict):
+                vars(self).update(part)
+            elif part is not None:
+                self.append(part)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.append((key, value))
+
+    def append(self, part: Any) -> None:
+        self.extend([part])
+
+    def extend(self, parts: Iterable[Any]) -> None:
+        vars(self).setdefault("parts", []).extend(parts)
+
+
+class _Lenient(_Loader):
+    """Gives a `StandIn` for each name that is missing. The host does not open a node's parts."""
+
+    in_host = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "named"):
+            return lambda name: named(name) if name in _loading.names else self._stand_in(name)
+        if self.in_host and module.startswith("granules.node."):
+            return self._stand_in(name)
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            return self._stand_in(name)
+
+    @cached_property
+    def missing(self) -> dict[str, type]:
+        return {}
+
+    def _stand_in(self, name: str) -> type:
+        name = name.removeprefix("class ")
+        return self.missing.setdefault(name, type(name, (StandIn,), {}))
+
+
+def load_leniently(
+    saved: Saved, names: Mapping[str, Any], in_host: bool = False
+) -> tuple[Any, bool]:
+    """As `load`, for an upgrade. It also says whether the value holds any `StandIn`."""
+    loader = _Lenient(io.BytesIO(saved[0]), buffers=saved[1])
+    loader.in_host, _loading.names = in_host, names
+    try:
+        return loader.load(), bool(loader.missing)
+    finally:
+        del _loading.names
+
+
+def stand_ins(saver: Saver) -> list[str]:
+    """What those in its pickle stand for."""
+    names = sorted(cls.__qualname__ for cls in saver.classes if issubclass(cls, StandIn))
+    return [name if " " in name else f"class {name}" for name in names]
 
 
 def freeze(value: Any) -> bytes:

@@ -1,12 +1,14 @@
 """Refusing a keyword that a way of submitting does not take, with the one that was meant."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
-from granules.model.errors import OptionError, unknown
-from granules.model.graph import Graph
+from granules.model.errors import GraphError, OptionError, unknown
+from granules.model.graph import Graph, Work
 
 COUNTS = ("instances", "size", "n", "workers", "processes", "parallelism", "replicas")
 
@@ -20,6 +22,17 @@ def check_keywords(given: Collection[str], submit: Callable[..., Any], gang: boo
     for name in given:
         if name not in known:
             raise OptionError(unknown("option", name, known, dict.fromkeys(COUNTS, count)))
+
+
+def as_graph(work: Graph | Work, options: dict[str, Any], name: str | None = None) -> Graph:
+    """A lone task becomes a stage, with the options of `Graph.add`."""
+    if not isinstance(work, Graph):
+        graph = Graph()
+        graph.add(work, name=options.pop("name", name), **options)
+        return graph
+    if options:
+        raise GraphError(f"a graph takes no {', '.join(options)}: pass that to graph.add")
+    return work
 
 
 @cache

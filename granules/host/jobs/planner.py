@@ -28,14 +28,14 @@ from granules.model.errors import (
 )
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
-from granules.plugin.broker import Claim
-from granules.plugin.dataset import Partition
+from granules.plugin.broker import Claim, Lease
+from granules.plugin.dataset import Partition, Position
 from granules.plugin.observer import check_states
 from granules.plugin.registry import Plugins
 from granules.wire import datasets
 from granules.wire.bundle import Bundle
 from granules.wire.protocol import orders
-from granules.wire.protocol.plan import DatasetPlan, EdgePlan, JobPlan, Listing, StagePlan
+from granules.wire.protocol.plan import DatasetPlan, EdgePlan, JobPlan, Layout, Listing, StagePlan
 from granules.wire.recipes import Program
 
 MOST_CHANNELS: Final = 2_000_000
@@ -81,8 +81,9 @@ class Planner:
         self.makers: dict[tuple[int, str], bytes] = {}
         self.modes: dict[tuple[int, str], str | None] = {}
         self.settled: dict[tuple[int, str], Listing] = {}
-        self.held: set[tuple[int, str]] = set()
         self.claims: dict[tuple[int, str], int] = {}
+        self.layouts: dict[tuple[int, str], Layout] = {}
+        self.items: dict[tuple[int, str], Items] = {}
         self.digests = False  # whether listings must have them
         for stage in self.stages:
             for name, spec in stage.datasets.items():
@@ -96,7 +97,48 @@ class Planner:
 
     def keep_tasks(self) -> None:
         """Copies what the tasks' pickles share with the host, for deployments after `submit`."""
+        self.digests = True
         self.tasks = [[data, *map(bytearray, buffers)] for data, *buffers in self.tasks]
+
+    def lay_out(self, layouts: Mapping[tuple[int, str], Layout]) -> None:
+        """Takes those that a checkpoint has."""
+        for key, layout in layouts.items():
+            if key in self.items and layout.cut != self.layouts[key].cut:
+                self._cut_items(key, layout.cut or self.stages[key[0]].instances)
+        self.layouts |= layouts
+
+    def refresh(self, plan: JobPlan) -> None:
+        """Gives a plan the layouts as they are now."""
+        for (number, name), layout in self.layouts.items():
+            bound = plan.stages[number].datasets
+            bound[name] = bound[name]._replace(layout=layout)
+
+    def alias(self, aliases: Mapping[str, str]) -> None:
+        """Lets a checkpoint name classes as they were called before."""
+        names = self.definitions.names
+        older = {old: names[new] for old, new in aliases.items() if new in names}
+        self.definitions = self.definitions._replace(names={**older, **names})
+
+    def rescale(
+        self, plan: JobPlan, key: tuple[int, str], positions: list[Position], folder: Path
+    ) -> list[Position]:
+        """A dataset's positions for the size that its stage has now."""
+        ranks = plan.stages[key[0]].ranks
+        surroundings = self.modules.part_for(self.surroundings, ranks[0])
+        order = orders.Rescale(
+            surroundings, self.definitions, self.makers[key], positions, len(ranks)
+        )
+        moved: list[Position] = self._ask(ranks[0], order)
+        if claim := claims(plan, folder).get(key):
+            start = self.layouts[key].start
+            start = plan.position if start is None else start
+            self.runs.broker.broker().check_rescale(claim, [one.cursor for one in moved], start)
+        return moved
+
+    def lease(self, plan: JobPlan, folder: Path | None) -> list[tuple[int, Lease]]:
+        """For the plan's subscriptions, each with its stage."""
+        wanted = claims(plan, folder).items()
+        return [(key[0], self.runs.broker.broker().lease(claim)) for key, claim in wanted]
 
     def remember(self, modes: Mapping[tuple[int, str], str]) -> str | None:
         """Takes the directions that a checkpoint has, or says which contradicts the graph's."""
@@ -141,10 +183,12 @@ class Planner:
             self.claims = self.claims or {key: runs.reserve(1) for key in self.makers}
         stages = [self._stage(n, placed[n], firsts[n]) for n in range(len(self.stages))]
         for key, maker in self.makers.items():
-            listing, size = self._survey(key, placed[key[0]][0]), self.stages[key[0]].instances
+            layout = self.layouts[key]
+            size = layout.cut or self.stages[key[0]].instances
+            listing = self._survey(key, placed[key[0]][0], size)
             shares = share_out(listing.partitions, size, listing.timed)
             listing = listing._replace(partitions=())
-            data = DatasetPlan(maker, listing, shares, key in self.held, self.claims[key])
+            data = DatasetPlan(maker, listing, shares, key in self.items, self.claims[key], layout)
             stages[key[0]].datasets[key[1]] = data
         streams = any(data.listing.topic for stage in stages for data in stage.datasets.values())
         edges = [
@@ -173,21 +217,13 @@ class Planner:
         run: Run,
         plan: JobPlan,
         ranks: list[int],
-        folder: Path | None = None,
         drafts: bool = True,
     ) -> None:
-        """Has the nodes load the job. `folder` is for its checkpoints.
+        """Has the nodes load the job, whose `leases` must be there.
 
         It starts the job too, unless something is left to do first: `run.started` tells.
         """
         cluster = self.runs.cluster
-        for number, stage in enumerate(() if run.leases else plan.stages):
-            for name, data in stage.datasets.items():
-                if data.listing.topic and data.listing.mode == "read":
-                    file = f"stream-{plan.name}-{number}-{name.encode(errors='replace').hex()}"
-                    journal = str(folder / file) if folder else None
-                    claim = Claim(data.claim, *data.listing.topic, stage.ranks, journal)
-                    run.leases.append((number, self.runs.broker.broker().lease(claim)))
         drafts = drafts and any(stage.replaced for stage in plan.stages)
         starts = not (plan.checkpointed or drafts or run.leases or self.audience.listeners)
         if starts and not plan.definitions.pickles:  # which another job's instances may need
@@ -208,23 +244,25 @@ class Planner:
                 run.detach()
             raise
 
-    def _survey(self, key: tuple[int, str], rank: int) -> Listing:
+    def _survey(self, key: tuple[int, str], rank: int, size: int) -> Listing:
         if key in self.settled:
             return self.settled[key]
-        size = self.stages[key[0]].instances
         surroundings = self.modules.part_for(self.surroundings, rank)
         order = orders.Survey(
             surroundings, self.definitions, self.makers[key], self.modes[key], size, self.digests
         )
-        try:
-            listing: Listing = self.runs.cluster.ask([(rank, order)])[0]
-        except TaskError as error:
-            raise error.__cause__ if isinstance(error.__cause__, GranulesError) else error from None
+        listing: Listing = self._ask(rank, order)
         if listing.mode == "read":
             self.modes[key] = "read"
         else:
             self.settled[key] = listing
         return listing
+
+    def _ask(self, rank: int, order: object) -> Any:
+        try:
+            return self.runs.cluster.ask([(rank, order)])[0]
+        except TaskError as error:
+            raise error.__cause__ if isinstance(error.__cause__, GranulesError) else error from None
 
     def _stage(self, number: int, ranks: list[int], first: int) -> StagePlan:
         stage, audience = self.stages[number], self.audience
@@ -265,21 +303,25 @@ class Planner:
     def _bind(self, stage: Stage, name: str, spec: DatasetSpec | Items, plugins: Plugins) -> None:
         what, key = f"dataset {name!r} of stage {stage.name!r}", (self.numbers[stage], name)
         maker: Any = datasets.HeldItems
+        self.layouts[key] = Layout(str(key[0]))
         if isinstance(spec, Items):
-            records, size = spec.records, stage.instances
-            dumps = partial(self._dumps, what=what)
-            cuts = [len(records) * index // size for index in range(size + 1)]
-            partitions = [
-                Partition(str(index), 1, datasets.pickle_items(list(records[start:end]), dumps))
-                for index, (start, end) in enumerate(pairwise(cuts))
-            ]
-            self.held.add(key)
-            self.modes[key], self.settled[key] = "read", Listing("read", partitions)
+            self.items[key] = spec
+            self._cut_items(key, stage.instances)
         else:
             cls = plugins.find("dataset", spec.kind)
             maker = partial(datasets.build, spec.kind, cls, spec.args, dict(spec.options))
             self.modes[key] = datasets.split_mode(spec.options)[0]
         self.makers[key] = self._dumps(maker, what)
+
+    def _cut_items(self, key: tuple[int, str], size: int) -> None:
+        records, stage = self.items[key].records, self.stages[key[0]]
+        dumps = partial(self._dumps, what=f"dataset {key[1]!r} of stage {stage.name!r}")
+        cuts = [len(records) * index // size for index in range(size + 1)]
+        partitions = [
+            Partition(str(index), 1, datasets.pickle_items(list(records[start:end]), dumps))
+            for index, (start, end) in enumerate(pairwise(cuts))
+        ]
+        self.modes[key], self.settled[key] = "read", Listing("read", partitions)
 
     def _dumps(self, value: Any, what: str, stage: Stage | None = None) -> Any:
         try:
@@ -290,6 +332,18 @@ class Planner:
             raise GranulesError(
                 f"{what} cannot be pickled: {error}. Make what cannot travel in setup()"
             ) from error
+
+
+def claims(plan: JobPlan, folder: Path | None) -> dict[tuple[int, str], Claim]:
+    """By stage and name, its subscriptions. `folder` is that of its checkpoints."""
+    found = {}
+    for number, stage in enumerate(plan.stages):
+        for name, data in stage.datasets.items():
+            if data.listing.topic and data.listing.mode == "read":
+                own = f"{data.layout.label}-{name.encode(errors='replace').hex()}"
+                journal = str(folder / f"stream-{plan.name}-{own}") if folder else None
+                found[number, name] = Claim(data.claim, *data.listing.topic, stage.ranks, journal)
+    return found
 
 
 def _channels(edge: Edge) -> int:

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import Any, Final, Literal, Protocol
+from typing import Any, Final, Literal, Protocol, TypeAlias
 
 from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
@@ -38,6 +38,12 @@ from granules.wire.threads import start_afresh
 
 FIRST_PAUSE: Final = 0.0002
 LONGEST_PAUSE: Final = 0.05
+
+Again: TypeAlias = Callable[[Any], Future[Any]]
+"""Makes a call once more, given its arguments."""
+
+Keep: TypeAlias = Callable[[Future[Any], bool], Future[Any]]
+"""Turns a call's answer into the caller's. It is told if an update has postponed that call."""
 
 
 class Register(Protocol):
@@ -128,9 +134,20 @@ class Run:
     def took(self, count: int) -> None:
         """The application has taken reports. It is called without the lock."""
 
-    def keeper(self, *call: Any) -> Callable[[Future[Any]], Future[Any]]:
-        """What turns a call's answer into the caller's. It is called without the lock."""
-        return lambda answer: answer
+    def keeper(self, call: tuple[Any, ...], again: Again) -> Keep:
+        """`call` is a stage, index, method, arguments and key. It is called without the lock."""
+        return self._keep
+
+    def _keep(self, answer: Future[Any], overdue: bool) -> Future[Any]:
+        self.check_callable()
+        return answer
+
+    def is_postponed(self, answer: Future[Any]) -> bool:
+        """Whether a call must not be sent, as an update will make it again."""
+        return False
+
+    def await_update(self) -> None:
+        """Waits while an update changes the graph."""
 
     def wake(self, stage: int, index: int | None) -> None:
         ranks = self.plan.stages[stage].ranks

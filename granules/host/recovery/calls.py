@@ -2,7 +2,9 @@
 
 A call's answer waits for a checkpoint. While a long round puts that off, the call is logged in the
 folder instead, as a wake always is, and a recovery makes it again. The log is a series of pickles
-of the job's identity, a number and a request: a frozen stage, index, method and arguments.
+of the job's identity, a number and a request: a frozen stage, index, method, arguments and,
+since format 3, key. A checkpoint has its own copies of those that it lacks, as an upgrade may have
+changed their stages' numbers.
 
 Methods hold the cluster's lock, but for those that say otherwise.
 """
@@ -10,6 +12,7 @@ Methods hold the cluster's lock, but for those that say otherwise.
 import io
 import pickle
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -46,12 +49,18 @@ class HeldCalls:
                 if owner == identity:
                     self.logged[number] = request
 
-    def restore(self, cut: tuple[int, list[int]]) -> dict[int, Any]:
+    def settle(self, cut: tuple[int, list[int]], requests: Mapping[int, bytes]) -> dict[int, bytes]:
         """Gives the requests that a checkpoint lacks. It is called without the lock."""
         with self.cluster.lock:
+            self.logged |= requests
             self.forget(cut)
             self.next = max([self.next, cut[0], *(number + 1 for number in self.logged)])
-            self.unserved, logged = set(self.logged), dict(self.logged)
+            self.unserved = set(self.logged)
+            return dict(self.logged)
+
+    def restore(self, cut: tuple[int, list[int]], requests: Mapping[int, bytes]) -> dict[int, Any]:
+        """As `settle`, and opens them."""
+        logged = self.settle(cut, requests)
         return {number: load((request, ()), self.names) for number, request in logged.items()}
 
     def log(self, request: bytes) -> int:
@@ -70,6 +79,9 @@ class HeldCalls:
         """The answers that belong to a checkpoint, and what it must say of the log."""
         answers, self.waiting = self.waiting, []
         return answers, (self.next, sorted(self.unserved))
+
+    def lacking(self) -> dict[int, bytes]:
+        return {number: self.logged[number] for number in self.unserved & self.logged.keys()}
 
     def forget(self, cut: tuple[int, list[int]]) -> bool:
         """Drops from the log what a checkpoint holds, and says whether there was any."""

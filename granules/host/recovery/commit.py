@@ -8,11 +8,15 @@ are written, since the sinks' counts depend on it.
 
 import logging
 import pickle
+from collections.abc import Callable
+from typing import Any
 
 from granules.host.recovery.pause import Pauser
 from granules.host.recovery.store import Bookmark, Store
 from granules.model.errors import DatasetError
 from granules.wire.protocol.orders import Commit, Refusal
+
+Batches = list[tuple[int, bytes]]
 
 
 class Committer:
@@ -24,8 +28,7 @@ class Committer:
         stages, owner = self.run.plan.stages, (self.identity, number)
         if not any(stage.datasets for stage in stages):
             return
-        stored = self.store.recall("refused")
-        refused = pickle.loads(stored).get(owner, {}) if stored else {}
+        refused = self._refused(number)
         order, before = Commit(self.run.id, self.applied.count > number, refused), None
         while found := sorted(Refusal(*one) for part in self.pauser.ask(order) for one in part):
             for one in found:
@@ -44,6 +47,26 @@ class Committer:
                     "on_error='continue', which sets the records of that write aside"
                 )
         self.applied.reach(number + 1, durable=any(stage.replaced for stage in stages))
+
+    def settler(self, number: int) -> Callable[[Any, int, Batches], tuple[int, Batches]]:
+        """Gives, for an output as that checkpoint has it, its count by now and what is left."""
+        applied, refused = self.applied.count > number, self._refused(number)
+
+        def settle(output: Any, before: int, batches: Batches) -> tuple[int, Batches]:
+            reached, left_out = refused.get(output, (0, {}))
+            left = []
+            for place, (count, data) in enumerate(batches):
+                if applied or place < reached or place in left_out:
+                    before += left_out.get(place, count)
+                else:
+                    left.append((count, data))
+            return before, left
+
+        return settle
+
+    def _refused(self, number: int) -> dict[Any, tuple[int, dict[int, int]]]:
+        stored = self.store.recall("refused")
+        return dict(pickle.loads(stored).get((self.identity, number), {})) if stored else {}
 
     def _set_aside(self, number: int, refusal: Refusal) -> None:
         stage, index, name = refusal.output

@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, Literal, NamedTuple
 
 from granules.wire.attributes import attributes
+from granules.wire.credentials import is_secret, public
 
 LONGEST: Final = 200
 DEEPEST: Final = 5000  # an object may make new ones for ever, as it is taken apart
@@ -75,14 +76,14 @@ def describe(value: Any, take_apart: Callable[[Any], str | Whole]) -> str:
     return _brief(texts[id(value)] + "".join(sorted(texts[key] for key in tangled)))
 
 
-def describe_as_format_1(value: Any) -> str:
+def describe_as_format_1(value: Any, take_apart: Callable[[Any], str | Whole] | None = None) -> str:
     """It follows every path to each part, so its cost can be exponential."""
 
     def walk(part: Any, inside: list[int]) -> str:
         plain = type(part) in _SCALARS or isinstance(part, _NAMED)
         if not plain and (id(part) in inside or len(inside) > 50):
             return "..."
-        if isinstance(found := state_of(part), str):
+        if isinstance(found := (take_apart or state_of)(part), str):
             return found
         return found.text([walk(inner, [*inside, id(part)]) for inner in found.parts])
 
@@ -128,6 +129,22 @@ def state_of(value: Any) -> str | Whole:
         return recipe
     parts = [part if n < 2 else list(part or ()) for n, part in enumerate(recipe[1:5])]
     return Whole("object", [parts], name)
+
+
+def without_credentials(take_apart: Callable[[Any], str | Whole], value: Any) -> str | Whole:
+    """Takes a value apart as if the credentials in it were not there."""
+    found = take_apart(public(value))
+    if isinstance(found, str):
+        return found
+    parts = list(map(public, found.parts))
+    if found.form == "mapping":
+        parts[1::2] = [
+            "" if is_secret(*pair) else pair[1]
+            for pair in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    elif isinstance(value, tuple) and len(fields := getattr(value, "_fields", ())) == len(parts):
+        parts = ["" if is_secret(*pair) else pair[1] for pair in zip(fields, parts, strict=True)]
+    return found._replace(parts=parts)
 
 
 def _scalar(value: Any) -> str:

@@ -7,17 +7,26 @@ must not change. Credentials are left out of them, and no message quotes a strin
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import attrs
 
-from granules.host.recovery.describe import describe, describe_as_format_1, state_of
+from granules.host.recovery.describe import (
+    describe,
+    describe_as_format_1,
+    state_of,
+    without_credentials,
+)
 from granules.host.recovery.program import program_of
+from granules.host.recovery.store import FORMAT
 from granules.model.graph import Graph, Stage
 from granules.model.task import DatasetSpec, Items
 from granules.wire.attributes import attributes, transient
+from granules.wire.bundle import class_names
+from granules.wire.credentials import is_secret, is_secret_name, public
 from granules.wire.datasets import split_mode
 
 Key: TypeAlias = tuple[int, str]
@@ -25,11 +34,6 @@ Key: TypeAlias = tuple[int, str]
 
 FREE: Final = frozenset({"on_malformed", "settle", "timeout"})
 """Options that may change until the job has finished, as no record read so far depends on them."""
-
-_SECRET_OPTION: Final = re.compile(
-    r"(?i)(.*_)?(pass(word|wd|phrase)|secret(_key)?|token|credentials?|(api|access)_?key|auth)"
-)
-_SECRET_TEXT: Final = re.compile(r"(?i)(?<=://)[^/\s]*@|\b(password|pwd|token|secret)=[^\s&;]*")
 
 
 class Difference(NamedTuple):
@@ -40,46 +44,66 @@ class Difference(NamedTuple):
 
 
 class Fingerprint:
-    """It describes a graph as it is when this is made."""
+    """It describes a graph as it is when this is made, in the terms of one format."""
 
-    def __init__(self, graph: Graph, named: Mapping[str, DatasetSpec]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, named: Mapping[str, DatasetSpec], format: int = FORMAT
+    ) -> None:
+        self.graph, self.named, self.format = graph, named, format
         self.specs = {
             (number, name): bound or named[name]
             for number, stage in enumerate(graph.stages)
             for name, bound in stage.datasets.items()
         }
-        self.facts = self._outline(_state) | {self._what(key): "present" for key in self.specs}
+        text = {1: describe_as_format_1, 2: _state}.get(format, _public)
+        self.facts = self._outline(text) | {self._what(key): "present" for key in self.specs}
         options = [v for s in self.specs.values() for v in _options(s).values() if callable(v)]
         code = [[stage.task for stage in graph.stages], [e.route for e in graph.edges], options]
-        self.program = describe(code, program_of)
+        self.program = describe(
+            code, program_of if format < 3 else partial(without_credentials, program_of)
+        )
+        self.hooks = {stage.name: _hook(stage.task) for stage in graph.stages}
+
+    def as_of(self, format: int) -> "Fingerprint":
+        return self if format == self.format else Fingerprint(self.graph, self.named, format)
 
     def stored(self, folder: Path) -> dict[str, Any]:
         """Its part of a checkpoint in that folder."""
-        datasets = {key: _dataset(spec, folder) for key, spec in self.specs.items()}
+        datasets = {key: _dataset(spec, folder, self.format) for key, spec in self.specs.items()}
         return {"graph": self.facts, "datasets": datasets, "program": self.program}
 
-    def differences(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
-        """Between a checkpoint and what `stored` gives."""
-        for what in _differing(old["graph"], self.facts):
-            yield _difference(what, old["graph"], self.facts)
-        for key, (arguments, nearby, options) in new["datasets"].items():
-            was, what = old["datasets"][key], self._what(key)
-            if arguments != was[0] and nearby != was[1]:
-                yield Difference(f"{what} has other arguments", key)
-            for name in _differing(was[2], options):
-                yield Difference(f"the option {name!r} of {what} has changed", key, name)
+    @staticmethod
+    def classes(classes: Iterable[type]) -> dict[str, str]:
+        """What stands for the fields and methods of each, by which a renamed one is known."""
+        return {name: _shape(cls) for name, cls in class_names(classes).items()}
 
-    def differences_from_format_1(
-        self, old: Mapping[str, str], added: Collection[str]
+    def differences(
+        self, old: Mapping[str, Any], folder: Path, free: Collection[str]
     ) -> Iterator[Difference]:
-        """It had one fact for a dataset, with a stream's mode. Options in `added` may be new."""
-        facts = self._outline(describe_as_format_1)
-        for key, spec in self.specs.items():
-            what, texts = self._what(key), list(_spellings(spec, added))
-            facts[what] = old[what] if old.get(what) in texts else texts[0]
-        for what in _differing(old, facts):
-            yield _difference(what, old, facts)
+        """From a checkpoint of its format. Options that are `free` may be new since format 1."""
+        was = old["graph"] | {w: "present" for w in old["graph"] if w.startswith("dataset ")}
+        for what in _differing(was, self.facts):
+            yield _difference(what, was, self.facts)
+        for key in self.specs:
+            what = self._what(key)
+            for name in sorted(self.dataset_changes(old, key, key, folder, free), key=repr):
+                if self.format == 1:
+                    yield Difference(f"{what} has changed")
+                elif name is None:
+                    yield Difference(f"{what} has other arguments", key)
+                else:
+                    yield Difference(f"the option {name!r} of {what} has changed", key, name)
+
+    def dataset_changes(
+        self, old: Mapping[str, Any], was: Key, key: Key, folder: Path, free: Collection[str]
+    ) -> set[str | None]:
+        """The options of a dataset that differ from a checkpoint's, and None for its arguments."""
+        if self.format == 1:  # it had one fact for a dataset, with a stream's mode
+            same = old["graph"][self._what(key)] in _spellings(self.specs[key], free)
+            return set() if same else {None}
+        then, now = old["datasets"][was], _dataset(self.specs[key], folder, self.format)
+        other = then[0] != now[0] and then[1] != now[1]
+        return {*_differing(then[2], now[2]), *[None] * other}
 
     def added_attributes(self, old: Mapping[str, str]) -> list[list[str]]:
         """By stage, those that its task did not start with when a checkpoint was made."""
@@ -102,7 +126,8 @@ class Fingerprint:
             facts[f"the schedule {of}"] = repr(schedule)
             for name, value in attributes(task).items():
                 if name not in transient(task):
-                    facts[_start(stage, name)] = text(value)
+                    hidden = self.format > 2 and is_secret(name, value)
+                    facts[_start(stage, name)] = text("" if hidden else value)
         for edge in self.graph.edges:
             route = edge.route if isinstance(edge.route, str) else text(edge.route)
             what = f"edge {edge.name!r} from {edge.source.name!r} to {edge.target.name!r}"
@@ -124,29 +149,51 @@ def _state(value: Any) -> str:
 
 
 def _public(value: Any) -> str:
-    """Describes a value, but for the credentials in its addresses."""
-    return describe(value, lambda v: state_of(_SECRET_TEXT.sub("", v) if type(v) is str else v))
+    return describe(value, partial(without_credentials, state_of))
+
+
+def _public_in_format_2(value: Any) -> str:
+    return describe(value, lambda part: state_of(public(part)))
+
+
+def _hook(task: Any) -> str:
+    """Stands for a task's `upgraded`, in any version of Python."""
+    code = getattr(getattr(task, "upgraded", None), "__code__", None)
+    if code is None:
+        return ""
+    constants = {one for one in code.co_consts if type(one) in (str, int, float)}
+    return _state([set(code.co_names), constants])
+
+
+def _shape(cls: type) -> str:
+    start = getattr(vars(cls).get("__init__"), "__code__", None)
+    names = {*vars(cls), *getattr(cls, "__annotations__", ()), *(start.co_names if start else ())}
+    return _state({name for name in names if not name.startswith("__")})
 
 
 def _options(spec: DatasetSpec | Items) -> dict[str, Any]:
     return {} if isinstance(spec, Items) else split_mode(spec.options)[1]
 
 
-def _dataset(spec: DatasetSpec | Items, folder: Path) -> tuple[str, str, dict[str, str]]:
+def _dataset(
+    spec: DatasetSpec | Items, folder: Path, format: int
+) -> tuple[str, str, dict[str, str]]:
     """Its arguments, the same as seen from the folder, which may move with it, and the rest."""
     if isinstance(spec, Items):
         return (text := _state(spec.records)), text, {}
+
+    text_of = _public if format > 2 else _public_in_format_2
 
     def texts(argument: Any) -> tuple[str, str]:
         if isinstance(argument, list | tuple):
             pairs = [texts(one) for one in argument]
             return _state([pair[0] for pair in pairs]), _state([pair[1] for pair in pairs])
         absolute = isinstance(argument, str | Path) and os.path.isabs(argument)
-        return _public(argument), _public(
+        return text_of(argument), text_of(
             os.path.relpath(argument, folder) if absolute else argument
         )
 
-    options = {k: _public(v) for k, v in _options(spec).items() if not _SECRET_OPTION.fullmatch(k)}
+    options = {k: text_of(v) for k, v in _options(spec).items() if not is_secret_name(k)}
     return *texts(spec.args), options | {"kind": spec.kind}
 
 

@@ -1,4 +1,4 @@
-"""Turning a checkpoint of format 1 into one of format 2, in memory.
+"""Turning a checkpoint of an earlier format into one of the present, in memory.
 
 Format 1 held the stream values that an instance had not taken, where there is now a journal. They
 become records that wait ahead of the stream's own. It had no held publishes, and a part under
@@ -43,6 +43,12 @@ def from_format_1(old: dict[str, Any], store: Store, names: dict[str, Any]) -> d
         | {"instances": instances, "replaced": [], "publishes": ([], 0), "published": 0}
         | {"calls": (0, []), "digests": {}, "outputs": [], "program": None}
     )
+
+
+def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """It had no keyed state and knew of no upgrade. Format 1 also lacked the first two keys."""
+    empty = "datasets", "streams", "layouts", "cuts", "classes", "aliases", "hooks", "requests"
+    return {key: {} for key in empty} | {"dropped": []} | old
 
 
 def is_cut_elsewhere(

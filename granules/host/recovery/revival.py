@@ -7,21 +7,19 @@ A job whose input is all finite stays stopped: its tasks took the stop for the e
 and gave their totals, which would be counted again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from granules.model.graph import Edge, Stage
+from granules.host.recovery.outline import Outline
 
 
-def revived(
-    content: Mapping[str, Any], stages: Sequence[Stage], edges: Sequence[Edge]
-) -> dict[str, Any] | None:
+def revived(content: Mapping[str, Any]) -> dict[str, Any] | None:
     """The checkpoint as if no stop had come, or None if it has nothing to go on with."""
     records = content["instances"]
     able = {key: record["stopped"] for key, record in records.items() if record.get("stopped")}
-    numbers = {stage: number for number, stage in enumerate(stages)}
-    for stage, number in numbers.items():
-        members = {(number, index) for index in range(stage.instances)}
+    outline = Outline(content["graph"])
+    for stage in outline.stages.values():
+        members = {(stage.number, index) for index in range(stage.size)}
         if stage.gang and not members <= able.keys():
             able = {key: role for key, role in able.items() if key not in members}
     if "endless source" not in able.values():
@@ -29,12 +27,12 @@ def revived(
     live, before = {key for key, role in able.items() if role != "receiver"}, 0
     while before < (before := len(live)):
         senders = {number for number, _ in live}
-        for edge in edges:
-            source, target = numbers[edge.source], numbers[edge.target]
-            for index in range(edge.target.instances) if source in senders else ():
-                fed = edge.route != "same" or edge.target.gang or (source, index) in live
-                if fed and (target, index) in able:
-                    live.add((target, index))
+        for link, route in outline.routes.items():
+            source, target = outline.stages[link.source].number, outline.stages[link.target]
+            for index in range(target.size) if source in senders else ():
+                fed = route != "same" or target.gang or (source, index) in live
+                if fed and (target.number, index) in able:
+                    live.add((target.number, index))
     instances = {
         key: record | {"over": False, "revived": True}
         if key in live or not record["over"]

@@ -1,4 +1,5 @@
-"""A folder of checkpoints. This is format 2, and format 1 had the first four.
+"""A folder of checkpoints. This is format 3. Format 2 had the same files, and format 1
+the first four.
 
     lock                   locked by the host that uses the folder
     checkpoint-00000007    a line of JSON with `format` and `sha256`, then a pickle of built-ins
@@ -32,7 +33,7 @@ from typing import Any, Final
 
 from granules.model.errors import CheckpointError
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 KEPT: Final = 2
 _LOCK_PATIENCE: Final = 2.0  # a host that has just ended may not have let go yet
 

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 
 from granules.model.errors import DatasetError, GraphError, unknown
 from granules.node.data.outages import is_outage, outage
-from granules.node.data.output import HeldOutput, Output
+from granules.node.data.output import HeldOutput, Output, Writer
 from granules.node.data.publisher import Publisher
 from granules.node.data.source import Source, cause_of, located
 from granules.node.data.tally import Tally
@@ -62,6 +62,14 @@ def replacement_of(dataset: Dataset, listing: Listing, name: str, instances: int
     return creation or dataset.replacement(name, instances)
 
 
+def _named_sink(dataset: Dataset, listing: Listing, job: str, name: str, writer: Writer) -> Sink:
+    index, size, label = writer
+    named = f"{job}-{label}-{index}-{name}"
+    if listing.mode == "replace":
+        return replacement_of(dataset, listing, job, size).sink(index, named)
+    return dataset.sink(index, size, named)
+
+
 class StageAccess:
     """The `Access` of one of a stage's datasets."""
 
@@ -73,7 +81,9 @@ class StageAccess:
         self, index: int, selection: Selection, position: Any, notify: Callable[[], None]
     ) -> Subscription:
         claimant = Claimant(self.claim, index, self.job.plan.checkpointed, self.job.names)
-        start = self.job.plan.position if position is None else position
+        plans = (data for stage in self.job.plan.stages for data in stage.datasets.values())
+        added = next(data.layout.start for data in plans if data.claim == self.claim)
+        start = next((p for p in (position, added) if p is not None), self.job.plan.position)
         return self.broker.subscribe_as(claimant, selection, start, notify)
 
     def publish(self, index: int, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
@@ -180,8 +190,8 @@ class Bindings:
             assert isinstance(dataset.access, StageAccess)
             dataset.access.publishers[instance.index] = self.publisher
         elif job.checkpointed:
-            writer = f"{job.name}-{instance.number}-{instance.index}-{name}"
-            return HeldOutput(instance, rehearsal, partial(sink, writer))
+            real = partial(_named_sink, dataset, plan.listing, job.name, name)
+            return HeldOutput(instance, rehearsal, real, (*where, plan.layout.label))
         return Output(sink)
 
     def _unknown(self, name: str) -> NoReturn:

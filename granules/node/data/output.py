@@ -15,6 +15,9 @@ from granules.wire.saved import Saver, load
 Batch: TypeAlias = tuple[int, bytes]
 """The records of one write: how many, and their pickle."""
 
+Writer: TypeAlias = tuple[int, int, str]
+"""An index, the size of its stage, and the label of the dataset."""
+
 _order = itertools.count(1)
 
 
@@ -54,10 +57,14 @@ class HeldOutput(Output):
     """
 
     def __init__(
-        self, instance: Instance, rehearsal: Callable[[], Sink | None], real: Callable[[], Sink]
+        self,
+        instance: Instance,
+        rehearsal: Callable[[], Sink | None],
+        real: Callable[[Writer], Sink],
+        writer: Writer,
     ) -> None:
         super().__init__(rehearsal)
-        self.instance, self.real = instance, real
+        self.instance, self.real, self.writer = instance, real, writer
         self.before = 0  # records that have taken effect
         self.batches: list[Batch] = []
         self.unflushed: list[Batch] = []
@@ -111,6 +118,12 @@ class HeldOutput(Output):
         self.before, self.batches, self.saved, self.tried = before, batches, len(batches), True
         self.size, self.begun = sum(len(data) for _, data in batches), next(_order)
 
+    def owing(self, writer: Writer, before: int, batches: list[Batch]) -> "HeldOutput":
+        """The records that an instance from before a rescale had not written."""
+        owed = HeldOutput(self.instance, lambda: None, self.real, writer)
+        owed.restore(before, batches)
+        return owed
+
     def commit(self, applied: bool, reached: int, left_out: Mapping[int, int]) -> None:
         """Writes what the last snapshot holds. The task may be adding more meanwhile.
 
@@ -134,7 +147,7 @@ class HeldOutput(Output):
 
     def _apply(self, batches: dict[int, Batch], reached: int, singly: bool) -> bool:
         """Says whether one flush took them all. `singly`, it finds the batch at fault."""
-        sink, at, number = self.real(), self.before, None
+        sink, at, number = self.real(self.writer), self.before, None
         counts = "done" in getattr(sink, "__dict__", ()) or type(sink).done is not Sink.done
         singly |= not counts  # or what a failed flush had stored would be unknown
         done = sink.done if counts else at + sum(b[0] for n, b in batches.items() if n < reached)

@@ -13,22 +13,22 @@ from granules.node.instance import Instance
 from granules.node.recovery.code_state import CodeState, Slot, describe
 from granules.node.recovery.keyed import KeyedLog, TaskSaver
 from granules.wire import arrays
-from granules.wire.attributes import attributes, put_back, transient
+from granules.wire.attributes import CODE, KEYED, STATE, WITHHELD, attributes, put_back, transient
 from granules.wire.code import Collector
+from granules.wire.credentials import secrets_in
 from granules.wire.saved import Saved, Saver, load
+from granules.wire.state import is_constant
 
-CODE: Final = "<code>"
-"""The key, among the saved attributes, of the globals and class attributes that have changed."""
-
-STATE: Final = "<state>"
-"""The key of what was given to `ctx.checkpoint`. One pickle keeps what it shares with them."""
-
-KEYED: Final = "<keyed>"
-"""The key of the values of keyed state that the attributes refer to."""
+SMALL: Final = 16 << 10
+"""The most bytes of an attribute's pickle that a checkpoint keeps as its baseline."""
 
 
 class Attributes:
-    """It is made before `setup`, to know what came with the job and has no state of its own."""
+    """It is made before `setup`, to know what came with the job and has no state of its own.
+
+    `baseline` has the pickles of the values that the first `setup` left. An upgrade tells by them
+    which the task has altered.
+    """
 
     def __init__(self, instance: Instance, ctx: object, keyed: KeyedLog) -> None:
         self.instance, self.code, self.keyed = instance, CodeState(instance), keyed
@@ -38,7 +38,11 @@ class Attributes:
                 self.names[f"the original {name}"] = value
         self.state: dict[str, Any] = {}  # during a `save` inside a round
         self.bare = False  # whether that leaves the task's own attributes out
+        self.baseline: dict[str | Slot, bytes] = {}
+        self.secrets: list[bytes] = []  # the credentials that came with the job
+        self.withheld: dict[str, bytes] = {}  # the pickles of the attributes that hold one
         for key, value, probe in self._probes():
+            self.secrets += secrets_in(_name(key), value)
             for place in probe.places:
                 name = f"the shared array {_digest(place)}"
                 while self.names.setdefault(name, place) != place:
@@ -48,11 +52,35 @@ class Attributes:
         self.made: dict[str, Any] = {}  # what `setup` will make again, so others may refer to it
 
     def after_setup(self) -> None:
-        for key, _, probe in self._probes():  # now, as a node may be lost before any checkpoint
+        small = {}
+        for key, value, probe in self._probes():  # now, as a node may be lost before any checkpoint
             if probe.written:
                 raise self._outside(key)
+            if probe.size <= SMALL:
+                small[key] = value
         self.made = {f"the transient {name}": value for name, value in self._split()[1].items()}
         self.made |= {f"the transient {describe(s)}": v for s, v in self.code.after_setup().items()}
+
+        self._take_baseline(small)
+
+    def _take_baseline(self, values: dict[str | Slot, Any]) -> None:
+        slots = {key: value for key, value in values.items() if not isinstance(key, str)}
+        changed = self.code.changed(slots)
+        for key, value in values.items():
+            if key in slots and key not in changed and is_constant(value):
+                continue
+            if (data := self._pickle(value)) is None:
+                continue
+            if not any(one in self.secrets for one in secrets_in(_name(key), value)):
+                self.baseline[key] = data
+            elif isinstance(key, str):
+                self.withheld[key] = data
+
+    def _pickle(self, value: Any) -> bytes | None:
+        with suppress(Exception):
+            data, blocks = self._saver().save(value)
+            return None if blocks else data
+        return None
 
     def save(self) -> Saved:
         self.code.check()
@@ -67,6 +95,9 @@ class Attributes:
 
     def _save(self) -> Saved:
         values, apart = self._split()
+        same = (n for n, data in self.withheld.items() if self._pickle(values.get(n)) == data)
+        if withheld := list(same):
+            values = {n: v for n, v in values.items() if n not in withheld} | {WITHHELD: withheld}
         slots = self.code.read()
         if changed := self.code.changed(slots):
             values[CODE] = changed
@@ -111,19 +142,27 @@ class Attributes:
 
     def restore(self, saved: Saved, bare: bool = False) -> Any:
         """Gives the state that was saved with them."""
-        now, values = self._split()[0], load(saved, self.made | self.names)
+        return self.put_back(load(saved, self.made | self.names), bare)
+
+    def put_back(self, values: dict[str, Any], bare: bool = False) -> Any:
+        now = self.now()
         self.code.restore(values.pop(CODE, {}))
         self.keyed.put_back(values.pop(KEYED, {}))
         state = values.pop(STATE, None)
+        values |= {name: now[name] for name in values.pop(WITHHELD, ()) if name in now}
         if not bare:
             put_back(self.instance.task, values, now.keys() - values.keys())
         return state
+
+    def now(self) -> dict[str, Any]:
+        """The attributes that a checkpoint holds."""
+        return self._split()[0]
 
     def _probes(self) -> Iterator[tuple[str | Slot, Any, "_Probe"]]:
         for key, value in (self._split()[0] | self.code.read()).items():
             probe = _Probe()
             with suppress(Exception):  # the first checkpoint names the attribute
-                probe.dumps(value)
+                probe.measure(value)
             yield key, value, probe
 
     def _outside(self, key: str | Slot, zeroed: bool = False) -> CheckpointError:
@@ -174,9 +213,13 @@ class _Probe(Collector):
     """Finds the shared memory in a value, and whether any is `written` to."""
 
     def __init__(self) -> None:
-        super().__init__((), arrays.regions, lambda buffer: False)
+        sizes: list[int] = []
+        super().__init__((), arrays.regions, lambda one: sizes.append(one.raw().nbytes))
         self.places: list[arrays.Place] = []
-        self.written = False
+        self.written, self.sizes, self.size = False, sizes, 0
+
+    def measure(self, value: Any) -> None:
+        self.size = len(self.dumps(value)) + sum(self.sizes)
 
     def by_place(self, obj: Any, place: arrays.Place) -> Any:
         self.places.append(place)

@@ -2,15 +2,19 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any, Final
 
 from granules.kernel.ending import is_paused, traffic
+from granules.kernel.state import INITIALIZE
 from granules.node.edges.wiring import Wiring
 from granules.node.instance import Scope
 from granules.node.recovery.snapshot import Snapshot
 from granules.node.rounds import Runner
 from granules.wire.protocol import orders
+
+LOOK: Final = 0.004  # seconds between two looks at what an upgrade waits for
 
 
 class Checkpointer:
@@ -32,6 +36,11 @@ class Checkpointer:
         match order:
             case orders.Pause(_, stages, patience):
                 return self._pause(set(stages), patience)
+            case orders.Drain(_, stages, patience):
+                boxes = [i.life.box for i in self.instances if i.number in stages]
+                self._await(lambda: not any(box.active for box in boxes), patience, looks=2)
+            case orders.Prepare():
+                self._await(lambda: all(i.life.state is not INITIALIZE for i in self.instances))
             case orders.Outlast():
                 self._outlast()
             case orders.Traffic():
@@ -76,6 +85,14 @@ class Checkpointer:
             rested.set()
             self.restless = [instance for instance in restless if not _rests(instance)]
             return [str(instance) for instance in self.restless[:3]]
+
+    def _await(self, holds: Callable[[], bool], patience: float = inf, looks: int = 1) -> None:
+        """Until it has held at so many looks in a row."""
+        deadline, seen = time.monotonic() + patience, 0
+        while seen < looks and not self.job.cancelled and time.monotonic() < deadline:
+            time.sleep(LOOK)
+            with self.links.lock:
+                seen = seen + 1 if holds() else 0
 
     def _outlast(self) -> None:
         with self.links.lock:

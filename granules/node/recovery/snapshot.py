@@ -19,6 +19,7 @@ from granules.node.edges.envelopes import opened, sealed
 from granules.node.recovery.attributes import Attributes
 from granules.node.recovery.keyed import KeyedLog
 from granules.node.recovery.midround import Midround
+from granules.node.recovery.upgrade import Upgrader, reschedule
 from granules.node.rounds import Runner
 from granules.wire.attributes import attributes, put_back
 from granules.wire.protocol.failure import summarise
@@ -35,6 +36,9 @@ class Snapshot:
         self.keyed = KeyedLog(instance)
         self.attributes = Attributes(instance, instance.ctx, self.keyed)
         self.held = {n: o for n, o in instance.data.outputs.items() if isinstance(o, HeldOutput)}
+        self.owed: list[tuple[str, HeldOutput]] = []  # by instances from before a rescale
+        upgrade = record.pop("upgrade", None) if record else None
+        self.upgrader = upgrade and Upgrader(self.attributes, upgrade)
         self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
         self.kept: tuple[dict[str, Any], dict[str, Any]] | None = None  # if it had ended by a stop
@@ -47,9 +51,10 @@ class Snapshot:
         instance, sources = self.instance, self.instance.data.sources
         over, read = instance.is_over(), [name for name in sources if sources[name].was_read]
         written = {name: held.save() for name, held in self._outputs() if held.begun}
-        writes = any(batches for _, batches in written.values())
+        owed = [(name, held.writer, *held.save()) for name, held in self.owed if held.batches]
+        writes = bool(owed) or any(batches for _, batches in written.values())
         if self.kept is not None:
-            same = Saver(self.names).save(self.kept[1] | {"written": written})
+            same = Saver(self.names).save(self.kept[1] | {"written": written, "owed": owed})
             return self.kept[0] | {"engine": same, "writes": writes}
         stopped = self._role_after_a_stop()
         gone = over and not stopped
@@ -61,6 +66,7 @@ class Snapshot:
             "tally": instance.data.tally.save(),
             "dropped": self._dropped(),
             "written": written,
+            "owed": owed,
             "cursors": {name: sources[name].save() for name in read},
             "pending": {name: sources[name].pending for name in read},
             "times": {n: line.save() for n in read if (line := sources[n].timeline)},
@@ -89,6 +95,7 @@ class Snapshot:
             "over": over,
             "engine": Saver(self.names).save(engine),
             "attributes": state,
+            "baseline": {} if gone else self.attributes.baseline,
             "keyed": keyed,
             "read": read,
             "written": list(written),
@@ -100,8 +107,9 @@ class Snapshot:
 
     def commit(self, order: Commit) -> list[Refusal]:
         instance, found = self.instance, []
-        for name, held in self._outputs():
-            output = instance.number, instance.index, name
+        owed = [(-1 - held.writer[0], name, held) for name, held in self.owed]
+        for index, name, held in owed + [(instance.index, *one) for one in self._outputs()]:
+            output = instance.number, index, name
             try:
                 held.commit(order.applied, *order.refused.get(output, (0, {})))
             except Refused as refused:
@@ -159,6 +167,11 @@ class Snapshot:
             engine["next tick"] = schedule.every and (delay or schedule.every)
             for saved in engine["inlets"].values():
                 saved["ended"] = False
+        if self.upgrader:
+            upgrade = self.upgrader.upgrade
+            reschedule(engine, instance.life.given, upgrade.rescheduled or upgrade.restarts)
+            if upgrade.restarts:
+                engine["ready"] = instance.life.given.at_start
         if engine.get("clock") and not instance.links.settings.virtual:
             then, wall = engine["clock"]
             now = then + max(time.time() - wall, 0)
@@ -166,6 +179,8 @@ class Snapshot:
                 instance.ctx.set_now(now)
         for name, written in engine["written"].items():
             self.held[name].restore(*written)
+        for name, *owed in engine.get("owed", ()):
+            self.owed.append((name, self.held[name].owing(*owed)))
         for name in record["read"]:
             instance.data.sources[name].was_read = True
         for inlet in box.inlets:
@@ -194,6 +209,9 @@ class Snapshot:
             instance.ctx.restore_state(engine)
             self._restore_sources(engine, False)
             instance.restoring = False
+            if self.upgrader:
+                self.upgrader.call(instance.ctx)
+                self.upgrader = None
         else:
             self._prepare_round(engine, record)
         with instance.links.lock:
@@ -234,7 +252,12 @@ class Snapshot:
         return state
 
     def _restore_attributes(self, record: dict[str, Any], saved: Saved, bare: bool = False) -> Any:
-        task = self.instance.task
+        task, baseline = self.instance.task, record.get("baseline", {})
+        if self.upgrader:
+            if not self.upgrader.upgrade.restarts:
+                self.keyed.restore(record["keyed"])
+            return self.upgrader.restore(saved, baseline, bare)
+        self.attributes.baseline |= baseline
         added = {k: v for k, v in attributes(task).items() if k in record.get("added", ())}
         self.keyed.restore(record["keyed"])
         state = self.attributes.restore(saved, bare)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from granules.plugin.dataset import Position
 from granules.wire.script import Definitions
 
 
@@ -21,6 +22,16 @@ class Survey(NamedTuple):
     mode: str | None
     instances: int
     digest: bool
+
+
+class Rescale(NamedTuple):
+    """Give a dataset's positions for a stage of a new size."""
+
+    surroundings: bytes
+    definitions: Definitions
+    maker: bytes
+    positions: Sequence[Position]
+    instances: int
 
 
 class Replace(NamedTuple):
@@ -51,6 +62,20 @@ class Pause(NamedTuple):
     job: int
     stages: Sequence[int]
     patience: float
+
+
+class Drain(NamedTuple):
+    """Wait until these stages have taken their messages, for `patience` at most."""
+
+    job: int
+    stages: Sequence[int]
+    patience: float
+
+
+class Prepare(NamedTuple):
+    """Wait until each instance has been set up."""
+
+    job: int
 
 
 class Outlast(NamedTuple):

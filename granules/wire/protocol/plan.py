@@ -1,6 +1,6 @@
 """A job as the host describes it to the nodes, and a node as the host orders it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from granules.kernel.schedule import Schedule
@@ -79,12 +79,35 @@ class Listing(NamedTuple):
         return self.mode == "new" or (self.mode == "replace" and self.failure is not None)
 
 
+class Layout(NamedTuple):
+    """What a dataset keeps through upgrades. Checkpoints store its fields."""
+
+    label: str  # in the names of its writers and its journal, which stay when stages are renumbered
+    cut: int = 0  # the size that its partitions were made for, if the stage has had another since
+    start: Any = None  # where its subscription starts, if that was added later than the job's
+
+
+class TaskUpgrade(NamedTuple):
+    """What an upgrade does with one instance's saved attributes."""
+
+    rescheduled: bool = False
+    restarts: bool = False  # its state is dropped
+    resized: bool = False  # it takes only the attributes that are `shared`
+    shared: frozenset[str] = frozenset()  # those that hold a keyed state
+    replaced: frozenset[Any] = frozenset()  # which take their new starting values, or go
+    renewed: frozenset[Any] = frozenset()  # likewise, unless `setup` has made the same again
+    renamed: Mapping[str, str] = {}  # classes
+    calls: bool = False  # whether `upgraded` is given its attributes
+    earlier: Sequence[tuple[Any, frozenset[Any]]] = ()  # or old instances', with those they altered
+
+
 class DatasetPlan(NamedTuple):
     maker: bytes  # a pickled function that builds it
     listing: Listing
     shares: dict[int, Sequence[Partition]]  # by index, for the instances of one node
     held: bool  # whether its records came with the job
     claim: int
+    layout: Layout
 
 
 class StagePlan(NamedTuple):

@@ -6,7 +6,7 @@ import time
 import cloudpickle
 import pytest
 
-from granules import Checkpoint, Runtime
+from granules import Checkpoint, GranulesError, Runtime
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -70,3 +70,28 @@ def rt():
 def local():
     with Runtime(nodes=2, transport="inproc") as runtime:
         yield runtime
+
+
+@pytest.fixture(params=["submit", "update"])
+def upgrade(request, local, scene, monkeypatch):
+    """Changes a job's graph in either way. After a refusal, `upgrade.job` has the old one."""
+    monkeypatch.chdir(scene.folder)
+
+    def change(graph, drop=()):
+        if request.param == "update":
+            change.job.update(graph, drop=drop, timeout=30)
+            return change.job
+        change.job.suspend(30)
+        try:
+            change.job = local.submit(graph, checkpoint=scene.checkpoint(upgrade=True, drop=drop))
+        except GranulesError:
+            change.job = local.submit(change.job.graph, checkpoint=scene.checkpoint())
+            raise
+        return change.job
+
+    def start(graph):
+        change.job = local.submit(graph, checkpoint=scene.checkpoint())
+        return change.job
+
+    change.start = start
+    return change

@@ -130,7 +130,7 @@ def test_a_folder_with_nothing_whole_or_of_a_later_format_is_refused(local, scen
     suspended(local, scene, 1)
     for content, message in [
         ("", "no checkpoint in .* is whole"),
-        (json.dumps({"format": 3, "sha256": ""}), "has format 3, and this Granules reads up to 2"),
+        (json.dumps({"format": 4, "sha256": ""}), "has format 4, and this Granules reads up to 3"),
     ]:
         for number in scene.numbers():
             scene.file(number).write_text(content)
