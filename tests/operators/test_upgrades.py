@@ -1,0 +1,71 @@
+from operator import add
+
+import pytest
+
+from granules import CheckpointError
+from granules.operators import IntervalJoin, Session, Sliding, Tumbling, Windows
+
+KEYS = "abcdefgh"
+ROUNDS = [[*((key, time + n % 3) for n, key in enumerate(KEYS)), time] for time in (0, 4, 8, 30, 99)]
+
+
+def itself(record):
+    return record
+
+
+def one(count, record):
+    return count + 1
+
+
+def ten(count, record):
+    return count + 10
+
+
+def counting(shape, merge=None, fold=one):
+    return Windows(shape, itself, int, fold, merge)
+
+
+@pytest.mark.parametrize(("shape", "merge"), [(Sliding(10, 5), add), (Session(5), None)])
+def test_open_windows_move_with_their_keys(script, serve, play, shape, merge):
+    def graph(instances):
+        return script(counting(shape, merge), ROUNDS, instances, service=True)
+
+    found = serve(graph(2), 2, "suspend")
+    found += serve(graph(5), 1, "suspend", upgrade=True)
+    found += serve(graph(1), 9, "stop", upgrade=True)
+    assert sorted(found) == sorted(play(counting(shape, merge), ROUNDS))
+
+
+def test_held_records_of_a_join_move_with_their_keys(script, serve):
+    sides = "left", "right"
+    rounds = [[(key, key, side) for key in range(8)] for side in sides]
+    join = IntervalJoin(*sides, time=itself)
+    assert serve(script(join, rounds, 2, sides, service=True), 1, "suspend") == []
+    found = serve(script(join, rounds, 3, sides, service=True), 2, "stop", upgrade=True)
+    assert sorted(found) == [(key, key) for key in range(8)]
+
+
+def test_a_new_fold_goes_on_from_the_saved_value(script, serve):
+    def graph(fold):
+        return script(counting(Tumbling(10), fold=fold), [[("k", 1)], [("k", 2)]], service=True)
+
+    serve(graph(one), 1, "suspend")
+    assert [window.value for window in serve(graph(ten), 2, "stop", upgrade=True)] == [11]
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+@pytest.mark.parametrize("new", [counting(Sliding(20, 5)), counting(Sliding(10, 5), add)])
+def test_another_shape_is_refused_and_the_job_stays_as_it_was(script, serve, play, new, instances):
+    old = counting(Sliding(10, 5))
+    found = serve(script(old, ROUNDS, service=True), 2, "suspend")
+    with pytest.raises(CheckpointError, match="would give wrong results as Sliding"):
+        serve(script(new, ROUNDS, instances, service=True), 1, "suspend", upgrade=True)
+    found += serve(script(old, ROUNDS, service=True), 9, "stop")
+    assert sorted(found) == sorted(play(old, ROUNDS))
+
+
+def test_a_dropped_stage_starts_afresh_with_another_shape(script, serve):
+    rounds = [[("k", 1)], [("k", 2)]]
+    serve(script(counting(Tumbling(10)), rounds, service=True), 1, "suspend")
+    graph = script(counting(Session(5)), rounds, service=True)
+    assert serve(graph, 2, "stop", upgrade=True, drop=["it"]) == [("k", 2, 7, 1, False)]
