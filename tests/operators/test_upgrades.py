@@ -2,11 +2,14 @@ from operator import add
 
 import pytest
 
-from granules import CheckpointError
+from granules import Checkpoint, CheckpointError, Graph, GraphError, Schedule
 from granules.operators import IntervalJoin, Session, Sliding, Tumbling, Windows
+from granules.testing import VirtualRuntime
 
 KEYS = "abcdefgh"
-ROUNDS = [[*((key, time + n % 3) for n, key in enumerate(KEYS)), time] for time in (0, 4, 8, 30, 99)]
+ROUNDS = [
+    [*((key, time + n % 3) for n, key in enumerate(KEYS)), time] for time in (0, 4, 8, 30, 99)
+]
 
 
 def itself(record):
@@ -69,3 +72,43 @@ def test_a_dropped_stage_starts_afresh_with_another_shape(script, serve):
     serve(script(counting(Tumbling(10)), rounds, service=True), 1, "suspend")
     graph = script(counting(Session(5)), rounds, service=True)
     assert serve(graph, 2, "stop", upgrade=True, drop=["it"]) == [("k", 2, 7, 1, False)]
+
+
+def test_a_running_job_refuses_another_shape_and_takes_another_size(script, play, tmp_path):
+    def graph(size, instances):
+        return script(counting(Tumbling(size)), ROUNDS, instances, service=True)
+
+    with VirtualRuntime() as rt:
+        job = rt.submit(graph(10, 2), checkpoint=Checkpoint(tmp_path / "saved", 1000))
+        rt.advance(1.5)
+        with pytest.raises(CheckpointError, match="name the stage in drop="):
+            job.update(graph(20, 2))
+        rt.advance(1)
+        job.update(graph(10, 3))
+        rt.advance(9)
+        job.stop()
+        assert sorted(job.result()) == sorted(play(counting(Tumbling(10)), ROUNDS))
+
+
+@pytest.mark.parametrize("merge", [None, add])
+def test_no_window_is_given_twice_when_a_rescaling_takes_the_watermark_back(serve, merge):
+    def graph(instances, times, watermark):
+        def source(ctx):
+            try:
+                sent = ctx.state("sent").setdefault("k", set())
+            except GraphError:  # the key is the other instance's
+                ctx.advance_watermark(0)
+            else:
+                ctx.emit_many(sorted({*times} - sent), key=lambda _: "k")
+                sent.update(times)
+                ctx.advance_watermark(watermark)
+
+        made = Graph()
+        first = made.add(source, instances, schedule=Schedule(every=1))
+        made.connect(first, made.add(counting(Sliding(10, 5), merge), instances), route="same")
+        return made
+
+    found = serve(graph(2, [1, 6], 10), 1, "suspend")
+    assert found == [("k", -5, 5, 1, False), ("k", 0, 10, 2, False)]
+    found = serve(graph(1, [7], 0), 1, "stop", upgrade=True)
+    assert found == [("k", 0, 10, 1, True), ("k", 5, 15, 2, False)]

@@ -305,7 +305,7 @@ def test_a_stop_gives_open_windows_and_their_remainder_comes_late(
 ):
     graph = script(counting(shape, merge), [[*at(1, 2), 2], [], [], [*at(3, 25), 50]], service=True)
     assert [window[1:] for window in serve(graph, 1, "stop")] == [(*w, False) for w in at_stop]
-    assert [window[1:] for window in serve(graph, 4, "suspend")][-len(afterwards) :] == afterwards
+    assert [window[1:] for window in serve(graph, 4, "suspend")] == afterwards
 
 
 def test_a_suspended_job_keeps_its_open_windows(script, serve):
