@@ -14,6 +14,9 @@ from granules.testing import VirtualRuntime
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
+# The virtual clock moves on while a test waits for a job to end, so time cannot hold a script back.
+ALLOWED = "ROUNDS_ALLOWED"
+
 
 def scripted(operator, rounds, instances=1, edges=("in",), service=False, **options):
     """A graph with a source that plays a round each second, and the operator as the stage "it".
@@ -22,7 +25,11 @@ def scripted(operator, rounds, instances=1, edges=("in",), service=False, **opti
     """
 
     def source(ctx):
-        for step in rounds[ctx.round] if ctx.round < len(rounds) else ():
+        played = ctx.state("played", int)
+        if played["rounds"] >= min(len(rounds), int(os.environ.get(ALLOWED, len(rounds)))):
+            return
+        played["rounds"] += 1
+        for step in rounds[played["rounds"] - 1]:
             if isinstance(step, tuple):
                 ctx.emit(step[1], step[0], *step[2:])
             else:
@@ -54,15 +61,16 @@ def play():
 
 
 @pytest.fixture
-def serve(tmp_path):
-    """Runs a checkpointed service for so many rounds, ends it, and gives its reports."""
+def serve(tmp_path, monkeypatch):
+    """Runs a checkpointed service for so many more rounds, ends it, and gives its reports."""
 
     def run(graph, rounds, end, **options):
+        monkeypatch.setenv(ALLOWED, str(int(os.environ.get(ALLOWED, 0)) + rounds))
         with VirtualRuntime() as rt:
             job = rt.submit(graph, checkpoint=Checkpoint(tmp_path / "saved", 1000, **options))
             rt.advance(rounds + 0.5)
             getattr(job, end)()
-            return job.result()
+            return list(job)  # which takes them, so that the next run does not give them again
 
     return run
 
