@@ -29,14 +29,15 @@ class Selection(NamedTuple):
     `topics`, records are `(topic, value)` pairs.
 
     After a stage has changed its size, `earlier` has for each former size the number that each
-    instance had reached. `takes` leaves out what they took, so few brokers need it.
+    instance had reached. `takes` leaves out what they took, so few brokers need it. One that loses
+    messages and gives their numbers to others lowers these in place.
     """
 
     topic: str
     takes: Callable[[str, str | int | None, int], bool]
     ends_with: Callable[[str], bool]
     topics: bool
-    earlier: Sequence[Sequence[int]] = ()
+    earlier: Sequence[list[int]] = ()
 
 
 class Claimant(NamedTuple):

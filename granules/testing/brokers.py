@@ -2,15 +2,26 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from time import sleep
 from typing import Any, ClassVar
 
-from granules import Checkpoint, Job, Runtime, dataset
-from granules.testing.checks import held, require, require_freed
+from granules import Checkpoint, CheckpointError, Job, Runtime, dataset
+from granules.testing.checks import held, require, require_freed, skip
 
 
 def _echo(ctx: Any) -> None:
     for value in ctx.read("in", limit=7):
         ctx.report((ctx.index, value))
+
+
+def _count(ctx: Any) -> None:
+    """Instances get to different places. Using a key that is another's raises."""
+    counts = ctx.state("counts", int)
+    for key, number in ctx.read("in", limit=1 + 2 * ctx.index):
+        if key is not None:
+            counts[key] += 1
+        ctx.report((number, None if key is None else counts[key]))
+    sleep(0.002)
 
 
 class BrokerSuite:
@@ -83,6 +94,29 @@ class BrokerSuite:
                     self._expect(job, list(range(100)))
                 else:
                     job.suspend()
+
+    def test_waiting_values_follow_their_keys_to_a_new_size(
+        self, streams: Any, tmp_path: Path
+    ) -> None:
+        keys, sizes = [None, "a", "two words", -1, 2**70, 0.5, *range(4)], (2, 5, 1, 3)
+        checkpoint = Checkpoint(tmp_path / "saved", upgrade=True)
+        bound = {"in": dataset("stream", "t")}
+        with self._runtime(streams) as rt:
+            for turn, size in enumerate(sizes):
+                try:
+                    job = rt.submit(_count, instances=size, datasets=bound, checkpoint=checkpoint)
+                except CheckpointError as error:
+                    if "not numbered" in str(error):
+                        skip("the broker is not `numbered`, so a stage cannot change its size")
+                    raise
+                values = [(keys[n % 10], n) for n in range(100 * turn, 100 * turn + 100)]
+                rt.stream("t").publish_many(values, key=lambda value: value[0])
+                if size != sizes[-1]:
+                    job.suspend()
+            rt.stream("t").close()
+            got = sorted(job.result(self.patience), key=lambda pair: pair[0])
+        require([number for number, _ in got] == list(range(400)), "not once each")
+        require(all(seen in (None, n // 10 + 1) for n, seen in got), "a key's order was lost")
 
     def test_close_frees_threads_and_descriptors(self, streams: Any) -> None:
         for _ in range(2):  # the first time, for whatever is made once for a process

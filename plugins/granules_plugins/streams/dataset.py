@@ -61,7 +61,8 @@ class StreamDataset(TopicDataset):
         ]
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Feed:
-        index, (position, earlier, _) = int(partition.name), StreamCursor.of(cursor)
+        index, (position, stored, _) = int(partition.name), StreamCursor.of(cursor)
+        earlier = list(map(list, stored))
         selection = select(self.topic, self.topics, index, partition.detail, earlier)
         return _StreamFeed(self.access.subscribe(index, selection, position, notify), earlier)
 
@@ -70,7 +71,7 @@ class StreamDataset(TopicDataset):
 
 
 def select(
-    subscribed: str, topics: bool, index: int, size: int, earlier: Sequence[Sequence[int]]
+    subscribed: str, topics: bool, index: int, size: int, earlier: Sequence[list[int]]
 ) -> Selection:
     own, addressed = subscribed.replace("{index}", str(index)), bool(matcher(subscribed).groups)
     furthest = max(map(max, earlier), default=-1)
@@ -106,7 +107,9 @@ class _StreamFeed(Feed):
         if not self.earlier:
             return Batch(records, position, False)
         self.earlier = tuple(each for each in self.earlier if max(each) > _number(position))
-        return Batch(records, StreamCursor(position, self.earlier).stored(), False)
+        return Batch(
+            records, StreamCursor(position, tuple(map(tuple, self.earlier))).stored(), False
+        )
 
     @property
     def skipped(self) -> int:  # type: ignore[override]

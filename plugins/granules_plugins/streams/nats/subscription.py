@@ -171,6 +171,8 @@ class NatsSubscription(Subscription):
         with self.lock:
             for sequences, _, _ in self.waiting:
                 sequences[:] = [min(sequence, at + 1) for sequence in sequences]
+            for reached in self.selection.earlier:
+                reached[:] = [min(sequence, at) for sequence in reached]
             self.at = self.searched = at
             self.history, self.last = now, inf
         raise Transient(f"the stream {fault}")  # for a new consumer

@@ -1,8 +1,14 @@
+import os
 import random
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from granules import Graph, Runtime, dataset
+from granules import Checkpoint, Graph, Runtime, dataset
+from granules_plugins.datasets.npy.dataset import NpyDataset
 
 
 def add(path, sensor, times):
@@ -58,3 +64,83 @@ def test_no_record_of_a_backlog_is_late_however_the_files_fall(local, tmp_path, 
     seen = until_the_end(local.submit(plant(tmp_path, readers)))
     assert not any(late for _, _, late in seen)
     assert {(s, at) for s, at, _ in seen} >= {(s, t) for s in starts for t in range(starts[s], 900)}
+
+
+def test_the_watermark_goes_on_when_a_rotated_log_is_followed_by_another_instance(
+    local, tmp_path, eventually
+):
+    job, path = local.submit(plant(tmp_path, 4)), tmp_path / "a.csv"
+    values = iter(job)
+    for turn in range(6):
+        add(path, "a", [100 * turn])
+        assert next(values) == ("a", 100 * turn, False)
+        path.rename(f"{path}-2024010{turn}")
+    add(path, "a", [1000])
+    assert until_the_end(job) == [("a", 1000, False)]
+
+
+def test_no_record_is_late_lost_or_repeated_through_updates(local, tmp_path):
+    starts = {"a": 0, "b": 400, "c": 200}
+    for sensor, start in starts.items():
+        add(tmp_path / f"{sensor}.csv", sensor, shuffled(range(start, 600), 20))
+    job = local.submit(plant(tmp_path, 2), checkpoint=Checkpoint(tmp_path / "saved", 0.02))
+    for turn, readers in enumerate([4, 1, 3]):
+        job.update(plant(tmp_path, readers))
+        add(tmp_path / f"{'abc'[turn]}.csv", "abc"[turn], shuffled(range(600, 900), 20))
+    for sensor in starts:
+        add(tmp_path / f"{sensor}.csv", sensor, [920])
+    wanted = [(s, t, False) for s in starts for t in [*range(starts[s], 900), 920]]
+    assert sorted(until_the_end(job)) == wanted
+
+
+def copy(ctx):
+    with open("pid", "w") as file:
+        file.write(str(os.getpid()))
+    for name in ctx.input_names:
+        records = ctx.read(name, 1 + ctx.index)
+        ctx.write("out", [f"{name} {getattr(one, 'name', one)}" for one in records])
+
+
+def test_every_followed_dataset_goes_on_through_upgrades_and_kills(
+    tmp_path, monkeypatch, eventually
+):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("inbox"), os.mkdir("logs"), os.mkdir("arrays")
+    bound = {
+        "log": dataset("text", "logs/*.log", follow=True),
+        "file": dataset("files", "inbox", follow=True, settle=0),
+        "row": dataset("sqlite", "in.db", table="t", follow=True),
+        "array": dataset("npy", "arrays", follow=True),
+        "out": dataset("text", "out.txt", mode="append"),
+    }
+    wanted = []
+
+    def feed(numbers):
+        for n in numbers:
+            with open(f"logs/{n % 3}.log", "a") as log:
+                print(n, file=log)
+            Path(f".{n}").write_text("x")
+            os.rename(f".{n}", f"inbox/{n}")
+            db.execute("INSERT INTO t VALUES (?)", [n])
+            with closing(NpyDataset("arrays/{index}.npy").sink(n % 3, 3)) as sink:
+                sink.write([n])
+            wanted.extend([f"log {n}", f"file {n}", f"row {{'n': {n}}}", f"array {n}"])
+
+    def written():
+        return sorted(Path("out.txt").read_text().splitlines()) if Path("out.txt").exists() else []
+
+    with closing(sqlite3.connect("in.db", isolation_level=None)) as db:
+        db.executescript("PRAGMA synchronous = OFF; CREATE TABLE t (n)")
+        with Runtime(nodes=1) as rt:
+            for turn, size in enumerate([2, 4, 1, 3]):
+                feed(range(20 * turn, 20 * turn + 20))
+                checkpoint, before = Checkpoint("saved", 0.01, upgrade=True), written()
+                job = rt.submit(copy, instances=size, datasets=bound, checkpoint=checkpoint)
+                eventually(lambda before=before: written() != before)
+                if turn == 1:
+                    os.kill(int(eventually(Path("pid").read_text)), signal.SIGKILL)
+                if turn == 3:
+                    eventually(lambda: len(written()) >= len(wanted))
+                job.suspend()
+                os.rename(f"logs/{turn % 3}.log", f"logs/{turn % 3}.log.{turn + 1}")
+    assert written() == sorted(wanted)

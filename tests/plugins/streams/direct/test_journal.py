@@ -1,5 +1,6 @@
 import random
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from granules.plugin.topics import StreamCursor, owner
 from granules_plugins.streams.dataset import StreamDataset
 from granules_plugins.streams.direct.entries import split_number, with_key
 from granules_plugins.streams.direct.journal import Journal
+from granules_plugins.streams.direct.records import encode_record
 
 
 class Wires:
@@ -120,3 +122,17 @@ def test_a_checkpoint_from_before_a_change_of_size_cannot_miss_values_silently(s
     assert (
         stage.wires.failures == ["the stream's values since this checkpoint are no longer kept"] * 2
     )
+
+
+def test_a_journal_of_format_2_changes_its_size_once_its_values_are_taken(stage):
+    records = [("first", 1, 7), ("value", 1, b"1"), ("value", 0, b"2"), ("value", 1, b"3")]
+    Path(stage.path).write_bytes(b"".join(map(encode_record, records)))
+    stage.resume([None, 8])
+    earlier = StreamCursor.of(stage.rescaled(3)[0]).earlier
+    assert "without their keys" in str(stage.journal.refusal(3, earlier))
+    assert [stage.take(0, 9), stage.take(1, 9)] == [[2], [3]]
+    stage.publish(4, "a", 0)
+    stage.resume(stage.rescaled(1))
+    assert (stage.take(0, 9), stage.wires.failures) == ([4], [])
+    stage.commit(0)
+    assert stage.journal.backlog == 0

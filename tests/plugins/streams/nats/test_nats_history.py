@@ -113,6 +113,19 @@ def test_a_job_may_be_told_to_go_on_without_lost_messages(
         assert job.result(30) == [0, 1, 2, *rest]
 
 
+def test_a_stream_made_anew_is_read_whole_after_a_change_of_size(server, on, tmp_path, eventually):
+    saved, bound = Checkpoint(tmp_path / "saved", upgrade=True), {"in": dataset("stream", "t")}
+    with Runtime(nodes=1, transport="inproc", streams=on(server, on_lost="skip")) as rt:
+        job = rt.submit(echo, datasets=bound, checkpoint=saved)
+        send(server, 3)
+        eventually(lambda: counts(job).records == 3)
+        job.suspend()
+        server.outside(remake)
+        job = rt.submit(echo, instances=2, datasets=bound, checkpoint=saved)
+        job.stop()
+        assert job.result(30) == [0, 1, 2, 6]
+
+
 @pytest.mark.parametrize("before", [0, 3])
 @pytest.mark.parametrize("purge", [False, True], ids=["kept", "purged"])
 def test_a_restart_that_loses_nothing_is_no_loss(server, on, submit, eventually, before, purge):

@@ -1,0 +1,60 @@
+"""On both brokers."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from granules import Checkpoint, Graph, Runtime, dataset
+
+
+@pytest.fixture(params=["direct", "nats"])
+def runtime(request, on):
+    streams = on(request.getfixturevalue("server")) if request.param == "nats" else None
+    with Runtime(nodes=2, transport="inproc", streams=streams) as rt:
+        yield rt
+
+
+def count(ctx):
+    counts = ctx.state("counts", int)
+    for number in ctx.read("in", limit=1 + 3 * ctx.index):
+        counts[number % 7] += 1
+        ctx.report((number, counts[number % 7]))
+
+
+def stage(task, size, topic="t", **options):
+    graph = Graph()
+    graph.add(task, size, datasets={"in": dataset("stream", topic)}, **options)
+    return graph
+
+
+@pytest.mark.parametrize("publisher", ["host", "task"])
+def test_publishers_go_on_through_updates(runtime, tmp_path, publisher):
+    job = runtime.submit(stage(count, 2), checkpoint=Checkpoint(tmp_path / "saved", 0.02))
+    over = tmp_path / "over"
+
+    def feed(publish):
+        number = 0
+        while not over.exists():
+            publish(number, key=number % 7)
+            number += 1
+            time.sleep(0.001)
+        return number
+
+    def task(ctx):
+        ctx.report(feed(lambda value, key: ctx.publish("t", value, key=key)))
+
+    with ThreadPoolExecutor() as pool:
+        if publisher == "host":
+            sent = pool.submit(lambda: [feed(runtime.stream("t").publish)])
+        else:
+            sent = runtime.submit(task)
+        try:
+            for size in 5, 1, 3:
+                time.sleep(0.03)
+                job.update(stage(count, size))
+        finally:
+            over.touch()
+        (total,) = sent.result(30)
+    runtime.stream("t").close()
+    assert sorted(job.result(30)) == [(n, n // 7 + 1) for n in range(total)]
