@@ -7,7 +7,7 @@ all go on, and when that round does end, the next try has the patience for one l
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 from graphlib import TopologicalSorter
 from typing import Any, Final
 
@@ -17,7 +17,6 @@ from granules.wire.protocol import orders
 from granules.wire.protocol.frames import RESUME
 
 FIRST_PATIENCE: Final = 1.0
-DRAINING: Final = 5.0  # seconds for which an update waits for a stage to empty an edge that goes
 
 
 class Interrupted(Exception):
@@ -39,10 +38,10 @@ class Pauser:
             if run.error is not None or run.loss is not None or run.finished:
                 raise Interrupted
 
-    def pause(self, drained: Collection[int] = ()) -> None:
+    def pause(self, drained: Mapping[int, float]) -> None:
         """Returns with no round running, and no message on its way.
 
-        The `drained` stages first get some time to take what waits for them.
+        The `drained` stages first get so many seconds to take what waits for them.
         """
         started = time.monotonic()
         while late := self._try(drained):
@@ -79,7 +78,7 @@ class Pauser:
             for act in deferred:
                 act()
 
-    def _try(self, drained: Collection[int]) -> list[str]:
+    def _try(self, drained: Mapping[int, float]) -> list[str]:
         with self.cluster.lock:
             self.run.deferred = self.run.deferred or []
         plan = self.run.plan
@@ -91,7 +90,7 @@ class Pauser:
         while level := order.get_ready():
             order.done(*level)
             if full := [n for n in level if n in drained]:
-                self.ask(orders.Drain(self.run.id, full, DRAINING))
+                self.ask(orders.Drain(self.run.id, full, max(map(drained.__getitem__, full))))
             subscribers = [n for n in level if plan.stages[n].subscribes]
             for stages in filter(None, ([n for n in level if n not in subscribers], subscribers)):
                 answers = self.ask(orders.Pause(self.run.id, stages, self.patience))

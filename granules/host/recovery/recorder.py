@@ -6,7 +6,7 @@ job's end is a checkpoint too, so its last effects happen once like all others.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from itertools import groupby
@@ -150,11 +150,11 @@ class Recorder:
     def unwritten(self, error: OSError) -> str:
         return f"a checkpoint could not be written to {self.options.path}: {error.strerror}"
 
-    def save(self, stay_paused: bool = False, drained: Collection[int] = ()) -> Stored:
+    def save(self, stay_paused: bool = False, drained: Mapping[int, float] | None = None) -> Stored:
         run, last = self.run, False
         reports, publishes = run.held_reports, run.held_publishes
         try:
-            self.pauser.pause(drained)
+            self.pauser.pause(drained or {})
             save, self.contents.behind = orders.Save(run.id, self.contents.behind), True
             instances = [one for part in self.pauser.ask(save) for one in part]
             with run.changed:

@@ -16,7 +16,7 @@ from granules.host.recovery.pause import Interrupted
 from granules.host.recovery.recorder import Recorder, is_over
 from granules.host.recovery.revival import revived
 from granules.host.recovery.upgrade.changes import Changes
-from granules.host.recovery.upgrade.trial import Trial, edges_to_drain
+from granules.host.recovery.upgrade.trial import Trial, stages_to_drain
 from granules.model.checkpoint import Checkpoint
 from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
 from granules.wire.protocol.failure import revive
@@ -114,10 +114,10 @@ class Supervisor(Recorder):
                             break
                         run.changed.wait(min(left, 1))
                 if run.error is None and not run.finished:
-                    started, recovering = monotonic(), run.loss is not None
-                    step = self._update if run.updates else self.checkpoint
-                    self._try(self._recover if recovering else step)
-                    started = monotonic() if recovering else started  # which earns it no rest
+                    started, step = monotonic(), self._next_step()
+                    self._try(step)
+                    # A recovery or an update earns the job no rest, as its output is overdue.
+                    started = started if step == self.checkpoint else monotonic()
                     # However short the period, the job gets as much time as its checkpoints take.
                     rested = 2 * monotonic() - started
                     due = max(started + self.options.every, rested)
@@ -129,6 +129,11 @@ class Supervisor(Recorder):
         finally:
             self.store.close()
             run.end_updates()
+
+    def _next_step(self) -> Callable[[], None]:
+        if self.run.loss is not None:
+            return self._recover
+        return self._update if self.run.updates else self.checkpoint
 
     def _is_called(self) -> bool:
         run = self.run
@@ -173,7 +178,7 @@ class Supervisor(Recorder):
 
     def _switch(self, update: Update) -> None:
         run, contents = self.run, self.contents.successor(update.drop)
-        drained = edges_to_drain(self.contents.own["graph"], update.fingerprint.facts)
+        drained = stages_to_drain(self.contents.own["graph"], update.fingerprint.facts)
         last = False
         try:
             try:

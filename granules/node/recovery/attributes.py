@@ -1,6 +1,7 @@
 """Saving a task's attributes and its code's state so that they come back right, or refusing to."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,7 +43,7 @@ class Attributes:
         self.secrets: list[bytes] = []  # the credentials that came with the job
         self.withheld: dict[str, bytes] = {}  # the pickles of the attributes that hold one
         for key, value, probe in self._probes():
-            self.secrets += secrets_in(_name(key), value)
+            self.secrets += secrets_in(_name(key), value) if probe.size <= SMALL else ()
             for place in probe.places:
                 name = f"the shared array {_digest(place)}"
                 while self.names.setdefault(name, place) != place:
@@ -64,21 +65,36 @@ class Attributes:
         self._take_baseline(small)
 
     def _take_baseline(self, values: dict[str | Slot, Any]) -> None:
+        """Of the code's state, it needs only what a checkpoint would hold."""
         slots = {key: value for key, value in values.items() if not isinstance(key, str)}
-        changed = self.code.changed(slots)
-        for key, value in values.items():
-            if key in slots and key not in changed and is_constant(value):
+        changed, held = self.code.changed(slots), set[int]()
+        for key, value in values.items():  # the attributes come first
+            if (
+                key in slots
+                and key not in changed
+                and (id(value) not in held or is_constant(value))
+            ):
                 continue
-            if (data := self._pickle(value)) is None:
+            if (data := self._pickle(value, held)) is None:
                 continue
-            if not any(one in self.secrets for one in secrets_in(_name(key), value)):
+            if not self._is_secret(key, value):
                 self.baseline[key] = data
             elif isinstance(key, str):
                 self.withheld[key] = data
 
-    def _pickle(self, value: Any) -> bytes | None:
+    def _is_secret(self, key: str | Slot, value: Any) -> bool:
+        """A token that `setup` has made up may be state, and is no credential."""
+        found = secrets_in(_name(key), value)
+        if found and _name(key).endswith("token"):
+            return any(one in self.secrets or one in os.environb.values() for one in found)
+        return bool(found)
+
+    def _pickle(self, value: Any, held: set[int] | None = None) -> bytes | None:
+        """`held` gains the ids of the value's parts."""
         with suppress(Exception):
-            data, blocks = self._saver().save(value)
+            data, blocks = (saver := self._saver()).save(value)
+            if held is not None:
+                held.update(saver.memo.copy())
             return None if blocks else data
         return None
 

@@ -37,7 +37,9 @@ class Checkpointer:
             case orders.Pause(_, stages, patience):
                 return self._pause(set(stages), patience)
             case orders.Drain(_, stages, patience):
-                boxes = [i.life.box for i in self.instances if i.number in stages]
+                boxes = [
+                    i.life.box for i in self.instances if i.number in stages and not i.is_over()
+                ]
                 self._await(lambda: not any(box.active for box in boxes), patience, looks=2)
             case orders.Prepare():
                 self._await(lambda: all(i.life.state is not INITIALIZE for i in self.instances))

@@ -115,7 +115,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(local, scene, harm, c
     before, last = scene.numbers()
     file = newest_blob(scene) if "blob" in harm else scene.file(last)
     data = file.read_bytes()
-    harmed = {"torn": data[:-9], "empty": b"", "version": data.replace(b": 2,", b": 3,", 1)}
+    harmed = {"torn": data[:-9], "empty": b"", "version": data.replace(b": 3,", b": 4,", 1)}
     file.write_bytes(harmed.get(harm, data[:-1] + bytes([data[-1] ^ 1])))
     if harm == "no blob":
         file.unlink()

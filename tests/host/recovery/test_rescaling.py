@@ -172,13 +172,13 @@ def waiting(route, size, again=False):
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr("granules.host.recovery.pause.DRAINING", 0.01)
+    monkeypatch.setattr("granules.host.recovery.upgrade.trial.DRAIN", 0.01)
 
 
 @pytest.mark.parametrize(("route", "copies"), [("spread", 1), ("broadcast", 3)])
 def test_messages_without_keys_move_and_their_ids_still_count(upgrade, hasty, route, copies):
     job = upgrade.start(waiting(route, 2))
-    while not job.stats().stages[0].rounds:
+    while not job.stats().stages["burst"].rounds:
         time.sleep(0.01)
     with pytest.raises(CheckpointError, match=r"edge 'way'.*cannot be moved.*drop=\['way'\]"):
         upgrade(waiting("key", 3))
@@ -227,7 +227,8 @@ def test_a_gang_that_was_saved_inside_a_round_keeps_its_size(upgrade):
     next(iter(upgrade.start(graph(2))))
     with pytest.raises(CheckpointError, match="'loop' was saved inside a round"):
         upgrade(graph(3))
-    assert "new" in iter(job := upgrade(graph(2, more=True)))
+    job = upgrade(graph(2, more=True))
+    assert "new" in iter(job)
     job.cancel()
 
 

@@ -233,6 +233,19 @@ def test_another_input_is_read_anew_only_if_that_is_asked_for(local, upgrade):
     assert next(iter(upgrade(graph("b"), drop=["main.in"]))) == (2, False, 2)
 
 
+def test_an_input_is_not_read_again_because_its_stage_has_another_name(upgrade):
+    def graph(name):
+        new = Graph()
+        bound = {"in": dataset("jsonl", "a", follow=True)}
+        new.add(lambda ctx: ctx.report(ctx.read("in")), name=name, datasets=bound)
+        return new
+
+    Path("a").write_text("1\n")
+    assert next(iter(upgrade.start(graph("first")))) == [1]
+    with pytest.raises(CheckpointError, match="'in' of stage 'first' would be read again"):
+        upgrade(graph("second"))
+
+
 def test_a_stopped_service_goes_on_under_a_new_graph(local, scene):
     job = local.submit(lone(Alarm(80)), checkpoint=scene.checkpoint())
     feed(local, job, 1)

@@ -5,6 +5,7 @@ from typing import Any
 
 from granules.host.recovery import keyed
 from granules.host.recovery.commit import Committer
+from granules.host.recovery.format import datasets_of
 from granules.host.recovery.outline import Link, StageOutline
 from granules.host.recovery.upgrade import messages, tasks
 from granules.host.recovery.upgrade.changes import Changes
@@ -33,7 +34,7 @@ class Upgrade:
     def convert(self, plan: JobPlan) -> dict[str, Any]:
         """It also gives the plan the starts of its new streams."""
         changes, saved, datasets = self.changes, self.saved, self.datasets
-        if plan.position is None or not datasets.moved(dict.fromkeys(saved["streams"])):
+        if not any(datasets_of(plan)[key].listing.topic for key in datasets.kept):
             self.contents.own["position"] = plan.position
         datasets.start_streams(plan.position)
         changes.planner.refresh(plan)

@@ -27,11 +27,16 @@ class Datasets:
     def __init__(self, changes: Changes, committer: Committer) -> None:
         self.changes, self.saved, self.planner = changes, changes.saved, changes.planner
         self.settle, self.used = committer.settler(self.saved["number"]), modes(self.saved)
+        self.used |= dict.fromkeys(self.saved["streams"], "read")
+        for was in changes.old.stages.values() if self.saved["format"] == 1 else ():
+            names = (name for engine in changes.engines(was) for name in engine["cursors"])
+            self.used |= {(was.number, name): "read" for name in names}  # its streams too
         self.kept: dict[Key, Key] = {}  # by its new key, the old key of each that goes on
         for was in changes.old.stages.values():
             for name in was.datasets:
                 if self._goes_on(was, name):
                     self.kept[changes.new.stages[was.name].number, name] = was.number, name
+        self._check_rereading()
         layouts = {key: self._new_layout(key[0]) for key in self.planner.makers}
         layouts |= {key: self._layout(old) for key, old in self.kept.items()}
         for was, now in changes.pairs():
@@ -124,6 +129,23 @@ class Datasets:
             ]
             parts[holders[begun[-1]] if begun else index % now.size]["pending"][name] += records
 
+    def _check_rereading(self) -> None:
+        """An input that goes and comes under another name would give all its records again."""
+        changes, old = self.changes, self.saved["datasets"]
+        new = changes.then.stored(changes.store.folder)["datasets"]
+        added = [facts for key, facts in new.items() if key not in self.kept]
+        stages = list(changes.old.stages)
+        for (number, name), mode in self.used.items():
+            stage, key = stages[number], (number, name)
+            if mode == "read" and key not in self.kept.values() and old.get(key) in added:
+                changes.lose(
+                    f"dataset {name!r} of stage {stage!r} would be read again from its start, "
+                    "under another name",
+                    f"{stage}.{name}",
+                    stage,
+                    cure="Keep the names of the stage and the dataset",
+                )
+
     def _keys(self, now: StageOutline) -> list[Key]:
         return [(now.number, name) for name in now.datasets if (now.number, name) in self.kept]
 
@@ -146,13 +168,13 @@ class Datasets:
         changes, key, own = self.changes, (was.number, name), f"{was.name}.{name}"
         what, now = f"dataset {name!r} of stage {was.name!r}", changes.new.stages.get(was.name)
         subscribed, mode = key in self.saved["streams"], self.used.get(key)
-        if own in changes.drop or not (mode or subscribed):
+        if own in changes.drop or not mode:
             return False
         if now is not None and name in now.datasets:
             free = FREE | TIMING | changes.contents.advised()
             new, folder = (now.number, name), changes.store.folder
             differing = changes.then.dataset_changes(self.saved, key, new, folder, free) - free
-            is_input = subscribed or mode == "read"
+            is_input = mode == "read"
             if not differing or (not is_input and differing.isdisjoint((None, "kind"))):
                 return True
             if is_input:

@@ -12,7 +12,8 @@ from granules.host.recovery.describe import Whole, describe, describe_as_format_
 from granules.host.recovery.outline import StageOutline
 from granules.host.recovery.upgrade.changes import Changes
 from granules.model.task import Task
-from granules.wire.attributes import CODE, attributes, own_values
+from granules.wire.attributes import CODE, attributes, own_values, transient
+from granules.wire.code import Collector
 from granules.wire.protocol.plan import TaskUpgrade
 from granules.wire.saved import StandIn, load_leniently
 
@@ -22,12 +23,12 @@ Name = str | tuple[str, str]
 
 def check_removed(changes: Changes, was: StageOutline) -> None:
     """Refuses to remove a stage that has state."""
-    what = f"stage {was.name!r} is gone, and it holds"
+    what, cure = f"stage {was.name!r} is gone, and it holds", f"Give a stage name={was.name!r}"
     for record in () if was.name in changes.drop else changes.records(was):
         if record.get("keyed"):
-            changes.lose(f"{what} keyed state or timers", was.name)
+            changes.lose(f"{what} keyed state or timers", was.name, cure=cure)
         if altered := _sort(changes, was, record)[0]:
-            changes.lose(f"{what} state in {_list(altered)}", was.name)
+            changes.lose(f"{what} state in {_list(altered)}", was.name, cure=cure)
 
 
 def upgrades(changes: Changes, was: StageOutline, now: StageOutline) -> list[TaskUpgrade]:
@@ -50,8 +51,8 @@ def upgrades(changes: Changes, was: StageOutline, now: StageOutline) -> list[Tas
     blank = blank._replace(calls=calls, renamed=renamed)
     found = []
     for record, engine in zip(records, engines, strict=True):
-        # What `setup` makes may be random, so it is made anew only for a task that has changed.
-        altered, same, _ = _sort(changes, was, record, None if other else was.starts)
+        # What `setup` makes may be random, so only its code is renewed if the task is the same.
+        altered, same, _ = _sort(changes, was, record, code_only=not other)
         clashes = altered & changed & was.starts.keys()
         if clashes and not has_hook:
             changes.lose(
@@ -60,7 +61,7 @@ def upgrades(changes: Changes, was: StageOutline, now: StageOutline) -> list[Tas
                 was.name,
                 cure="Give the task an upgraded(self, ctx, old) method that decides",
             )
-        replaced = clashes | (same & changed)
+        replaced = clashes | (same & changed) | transient(task)
         one = blank._replace(replaced=frozenset(replaced), renewed=frozenset(same))
         found.append(one._replace(calls=False) if "midround" in engine else one)
     return found
@@ -116,9 +117,12 @@ def _sort(
     changes: Changes,
     was: StageOutline,
     record: Mapping[str, Any],
-    only: Mapping[str, str] | None = None,
+    code_only: bool = False,
 ) -> tuple[set[Name], set[Name], set[str]]:
-    """The names that an instance has altered, those that it has not, and those of keyed states."""
+    """The names that an instance has altered, those that it has not, and those of keyed states.
+
+    With `code_only`, it looks only at the starting attributes that hold a function.
+    """
     if not _has_task(record):
         return set(), set(), set()
 
@@ -139,7 +143,13 @@ def _sort(
         for n, v in own_values(saved).items()
         if isinstance(v, StandIn) and type(v).__name__ == "rejoin"
     }
-    names = (values.keys() if only is None else values.keys() & only.keys()) - states
+    now = changes.new.stages.get(was.name)
+    left_out = transient(changes.planner.stages[now.number].task) if now else ()
+    names = {
+        n for n in values.keys() - states if (n if isinstance(n, str) else n[1]) not in left_out
+    }
+    if code_only:
+        names = {name for name in names & was.starts.keys() if _holds_code(values[name])}
     for name in names:
         if name in baseline:
             same = _is_same(load((baseline[name], ())), values[name])
@@ -156,6 +166,12 @@ def _is_same(first: Any, second: Any) -> bool:
     ):
         return False  # which spares a large state its description
     return describe(first, _with_code) == describe(second, _with_code)
+
+
+def _holds_code(value: Any) -> bool:
+    pickler = Collector((), None, lambda buffer: False)
+    pickler.dump(value)
+    return any(isinstance(part, FunctionType) for _, part in pickler.memo.copy().values())
 
 
 def _with_code(value: Any) -> str | Whole:

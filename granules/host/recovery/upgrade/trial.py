@@ -7,7 +7,7 @@ fails or is killed earlier leaves the folder to the old graph, and to another tr
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from granules.host.jobs.planner import claims
 from granules.host.recovery.attempt import Update
@@ -22,17 +22,23 @@ from granules.wire.protocol import orders
 from granules.wire.protocol.failure import revive
 from granules.wire.protocol.plan import JobPlan
 
+DRAIN = 5.0  # not `Final`: tests lower it
+"""Seconds for which an update lets a stage empty an edge that goes, or that changes its route."""
 
-def edges_to_drain(facts: Mapping[str, str], new_facts: Mapping[str, str]) -> set[int]:
-    """The old stages that have an edge whose waiting messages might find no exact place."""
-    old, new = Outline(facts), Outline(new_facts)
-    return {
-        old.stages[link.target].number
-        for link, route in old.routes.items()
-        if route != new.routes.get(link)
-        or old.stages[link.source].size != new.stages[link.source].size
-        or (route == "broadcast" and old.stages[link.target].size != new.stages[link.target].size)
-    }
+BRIEF_DRAIN: Final = 0.25
+"""The same, where the messages could be moved, but are better taken where they are."""
+
+
+def stages_to_drain(facts: Mapping[str, str], new_facts: Mapping[str, str]) -> dict[int, float]:
+    """By old stage, the seconds that it gets to take its messages before an update."""
+    old, new, brief, long = Outline(facts), Outline(new_facts), {}, {}
+    resized = {n for n, stage in new.stages.items() if old.stages.get(n, stage).size != stage.size}
+    for link, route in old.routes.items():
+        if route != new.routes.get(link):
+            long[old.stages[link.target].number] = DRAIN
+        elif link.source in resized or (route == "broadcast" and link.target in resized):
+            brief[old.stages[link.target].number] = BRIEF_DRAIN
+    return brief | long
 
 
 class Trial:
