@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from granules import Checkpoint, Graph, Runtime, dataset
+from granules import Checkpoint, CheckpointError, Graph, Runtime, Schedule, dataset
 
 
 @pytest.fixture(params=["direct", "nats"])
@@ -20,6 +20,11 @@ def count(ctx):
     for number in ctx.read("in", limit=1 + 3 * ctx.index):
         counts[number % 7] += 1
         ctx.report((number, counts[number % 7]))
+
+
+def echo(ctx):
+    for value in ctx.read("in"):
+        ctx.report((ctx.index, value))
 
 
 def stage(task, size, topic="t", **options):
@@ -58,3 +63,24 @@ def test_publishers_go_on_through_updates(runtime, tmp_path, publisher):
         (total,) = sent.result(30)
     runtime.stream("t").close()
     assert sorted(job.result(30)) == [(n, n // 7 + 1) for n in range(total)]
+
+
+def test_an_instance_with_a_topic_of_its_own_is_removed_only_if_nothing_waits(
+    runtime, tmp_path, eventually
+):
+    def rows(size):
+        return stage(echo, size, "row.{index}", schedule=Schedule(every=3600))
+
+    job = runtime.submit(rows(3), checkpoint=Checkpoint(tmp_path / "saved", 0.02))
+    values = iter(job)
+    runtime.stream("row.2").publish("first")
+    with pytest.raises(CheckpointError, match=r"values wait on the topic 'row\.2'"):
+        job.update(rows(2))
+    job.update(stage(echo, 3, "row.{index}"))
+    assert next(values) == (2, "first")
+    for size in 1, 4:
+        job.update(stage(echo, size, "row.{index}"))
+    for index in 2, 3:
+        runtime.stream(f"row.{index}").publish("second")
+    runtime.stream("row.{index}").close()
+    assert sorted(values) == [(2, "second"), (3, "second")]
