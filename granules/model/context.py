@@ -151,8 +151,8 @@ class Context(Group, Protocol):
         """The names of the edges that lead to its stage."""
 
     @property
-    def output_edges(self) -> tuple[str, ...]:
-        """The names of the edges that leave its stage."""
+    def output_edges(self) -> Mapping[str, str | Callable[[Any, int], int]]:
+        """The edges that leave its stage: by name, their routes."""
 
     @property
     def watermark(self) -> float:

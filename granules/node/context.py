@@ -121,8 +121,8 @@ class TaskContext(Group):
         return tuple(self.instance.job.sources[self.instance.number])
 
     @property
-    def output_edges(self) -> tuple[str, ...]:
-        return tuple(self.ports)
+    def output_edges(self) -> dict[str, Any]:
+        return {name: port.route for name, port in self.ports.items()}
 
     @property
     def watermark(self) -> float:

@@ -141,19 +141,13 @@ class Outlet:
 
     def __init__(self, ctx: Context, errors: Errors) -> None:
         self._ctx, self._errors = ctx, errors
-        self._takes_key = dict.fromkeys(ctx.output_edges, True)
+        self._takes_key = {edge: route != "spread" for edge, route in ctx.output_edges.items()}
 
     def give(self, result: Any, key: Any) -> None:
         try:
             if not self._takes_key:
                 self._ctx.report(result)
             for edge, takes_key in self._takes_key.items():
-                try:
-                    self._ctx.emit(result, key if takes_key else None, edge)
-                except GraphError as error:
-                    if "spreads its messages" not in str(error):
-                        raise
-                    self._takes_key[edge] = False
-                    self._ctx.emit(result, None, edge)
+                self._ctx.emit(result, key if takes_key else None, edge)
         except Exception as error:
             self._errors.add(error)

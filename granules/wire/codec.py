@@ -11,6 +11,8 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, date, datetime
+from importlib import import_module
 from typing import Any, Final, TypeAlias
 
 from granules.model.errors import GranulesError
@@ -36,6 +38,7 @@ ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's 
 ELSEWHERE: Final = 7  # the sender, number and size of a gang's letter that has gone ahead
 LIST: Final = 8  # items that stand for themselves
 DECODED: Final = 9  # a value that has been decoded ahead of its turn; never sent
+RECORD: Final = 10  # a flat dict or tuple, the places of its times, and any named tuple's class
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -43,6 +46,8 @@ _codes: dict[Any, str] = {}  # by dtype and by scalar type
 _scalars: dict[str, Any] = {}
 
 
+_names: dict[Any, tuple[str, str]] = {}
+_new_tuple: Any = tuple.__new__
 _careful: set[type] = set()  # types that a plain pickle was tried on in vain
 
 
@@ -65,6 +70,8 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
             return value, size, ()
         if len(value) <= 8 and (mixed := _mixed_tuple(value, pickler is None)):
             return mixed
+        if dated := _dated(value, None):
+            return dated
     elif kind in PLAIN:
         size = value.__sizeof__()
         if size < LARGE:
@@ -74,6 +81,8 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
     elif kind is dict:
         if (size := _weigh_dict(value)) < LARGE:
             return value.copy(), size, ()
+        if dated := _dated(value, None):
+            return dated
     elif kind is _ndarray:
         # Pickling a small array takes 10 microseconds more than this.
         dtype = value.dtype
@@ -92,6 +101,9 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
             return [LIST, items], size, ()
     elif kind in _codes:
         return [SCALAR, _codes[kind], value.item()], OVERHEAD, ()
+    elif pickler is None and isinstance(value, tuple) and (name := _name_of(kind)):
+        if named := _dated(value, name):
+            return named
     if _ndarray is None and "numpy" in sys.modules:
         _meet_numpy()
     return _pickled(value, pickler)
@@ -144,6 +156,70 @@ def _weigh_dict(record: dict[Any, Any]) -> int:
         elif kind is not float and item is not None:
             size += _weigh((item,), _DEEPEST)
     return size
+
+
+def _dated(record: Any, name: tuple[str, str] | None) -> Encoded | None:
+    """A flat record that has times or a class, in a fifth of the time that pickling it takes."""
+    if len(record) > 64:
+        return None
+    places: list[Any] = []
+    if type(record) is dict:
+        fields: dict[Any, Any] = record.copy()
+        for field, item in record.items():
+            if (state := _state_of_time(item)) is not None:
+                fields[field] = state
+                places.append(field)
+        flat: Any = fields
+        size = _weigh_dict(fields) if places else LARGE
+    else:
+        items = list(record)
+        for at in range(len(items)):
+            if (state := _state_of_time(items[at])) is not None:
+                items[at] = state
+                places.append(at)
+        flat = tuple(items)
+        size = _weigh(flat, _DEEPEST) if places or name else LARGE
+    return ([RECORD, flat, tuple(places), name], size + OVERHEAD, ()) if size < LARGE else None
+
+
+def _state_of_time(item: Any) -> bytes | None:
+    """The bytes that a date, or a naive or UTC datetime, pickles as. One more stands for UTC."""
+    kind = type(item)
+    if kind is not datetime and kind is not date:
+        return None
+    state = item.__reduce_ex__(4)[1]
+    packed: bytes = state[0]
+    return packed if len(state) == 1 else packed + b"Z" if state[1] is UTC else None
+
+
+def _time_of(state: bytes) -> Any:
+    make: Any = date if len(state) == 4 else datetime
+    return make(state[:10], UTC) if len(state) == 11 else make(state)
+
+
+def _name_of(kind: Any) -> tuple[str, str] | None:
+    """The module and name of a named tuple that can be imported, and pickles in the usual way."""
+    if (name := _names.get(kind)) is None:
+        own = kind.__dict__
+        usual = not any([one in own for one in ("__reduce__", "__reduce_ex__", "__getstate__")])  # noqa: C419
+        if not (usual and kind.__bases__ == (tuple,) and "_fields" in own) or len(_names) > 100:
+            return None
+        name = sys.intern(kind.__module__), sys.intern(kind.__qualname__)
+    if name[0] == "__main__" or getattr(sys.modules.get(name[0]), name[1], None) is not kind:
+        return None
+    _names[kind] = name
+    return name
+
+
+def _record(flat: Any, places: tuple[Any, ...], name: Any) -> Any:
+    if places:
+        flat = flat.copy() if type(flat) is dict else list(flat)
+        for place in places:
+            flat[place] = _time_of(flat[place])
+    if name is None:
+        return flat if type(flat) is dict else tuple(flat)
+    kind = getattr(sys.modules.get(name[0]), name[1], None)
+    return _new_tuple(kind or getattr(import_module(name[0]), name[1]), flat)
 
 
 def _by_rows(array: Any) -> bool:
@@ -261,6 +337,8 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
             return pickle.loads(data)
         own = [next(buffers) if part is None else bytearray(part) for part in encoded[2:]]
         return pickle.loads(data, buffers=own)
+    if tag == RECORD:
+        return _record(encoded[1], encoded[2], encoded[3])
     if tag == TUPLE:
         return tuple([decode(item) for item in encoded[1:]])
     if tag == LIST:

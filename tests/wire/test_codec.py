@@ -1,8 +1,10 @@
 import enum
+import marshal
 import subprocess
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, namedtuple
+from datetime import UTC, date, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from granules import GranulesError
+from granules.operators import Window
 from granules.wire import code, codec
 from granules.wire.protocol import frames
 
@@ -297,3 +300,30 @@ def test_a_subclass_of_an_array_keeps_its_attributes(pickler):
     got, masked = travel({"in": (array, hard)}, pickler)["in"]
     assert_same(got, array)
     assert (got.unit, masked.hardmask, masked.filled().tolist()) == ("m", True, [7, 2])
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        datetime(2024, 10, 27, 2, 30, 1, 5, fold=1),
+        datetime(1, 1, 1, tzinfo=UTC),
+        datetime(2024, 1, 1, tzinfo=timezone(timedelta(hours=2))),
+        date(2024, 2, 29),
+        b"\x07\xe8\x02\x1d",
+    ],
+)
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda time: {"at": time, "n": 1, 3: time},
+        lambda time: {"at": time, "list": []},
+        lambda time: (1, time, "x"),
+        lambda time: Window("key", time, time, (1, 2.5), False),
+        lambda time: Window("key", time, time, [1], False),
+    ],
+)
+def test_a_record_with_times_arrives_as_it_was_and_as_a_copy(record, time):
+    encoded = marshal.loads(marshal.dumps(codec.encode(record(time))[0]))
+    first, second = codec.decode(encoded), codec.decode(encoded)
+    assert repr(first) == repr(second) == repr(record(time))
+    assert first is not second or type(first) is tuple

@@ -31,10 +31,10 @@ class Lane:
         """Where a message goes, if that is one place and its key stands for itself."""
         if key is None:
             return self.only or (self.port.least() if self.spreads else None)
-        if not self.keyed:
-            return None
         if type(key) is not str and type(key) is not int and not is_short_constant(key):
             return None
+        if not self.keyed:
+            return None if self.spreads or key.__sizeof__() > 512 else self.only
         index = self.indices.get(key, -1)
         if index < 0 and (index := learn_index(key, len(self.outlets))) < 0:
             return None
@@ -76,6 +76,8 @@ class Emitter:
         encoded, size, buffers = encode(value)
         if key is not None:
             size += _KEY
+            if not lane.keyed:
+                encoded = wrap(encoded, 1, key, False, None)
         if not buffers and outlet.push(encoded, size, False, key):
             return
         if lane.spreads:
