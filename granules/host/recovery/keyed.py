@@ -26,10 +26,20 @@ def blobs(log: Log) -> list[str]:
     return [blob for blob, _ in log]
 
 
+class _Once:
+    """A buffer that a pickle holds once, however many of a node's instances need it."""
+
+    def __init__(self, buffer: pickle.PickleBuffer) -> None:
+        self.buffer = buffer
+
+    def __reduce__(self) -> Any:
+        return memoryview, (self.buffer,)
+
+
 def opened(log: Log, store: Store, read: dict[str, Any]) -> list[tuple[Any, Owners]]:
     """For a node. `read` has the blobs that other instances' logs have needed."""
     for blob in set(blobs(log)) - read.keys():
-        read[blob] = pickle.PickleBuffer(store.get(blob))
+        read[blob] = _Once(pickle.PickleBuffer(store.get(blob)))
     return [(read[blob], owners) for blob, owners in log]
 
 

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
-from typing import Any
+from time import monotonic, sleep
+from typing import Any, Final
 
 from granules.host.jobs.planner import Planner
 from granules.host.recovery.attempt import Update
@@ -21,6 +21,8 @@ from granules.model.checkpoint import Checkpoint
 from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
 from granules.wire.protocol.failure import revive
 from granules.wire.threads import start_afresh
+
+TRIES: Final = 20  # of an update, to find a moment at which no stream value has been put back
 
 log = logging.getLogger("granules")
 
@@ -164,8 +166,10 @@ class Supervisor(Recorder):
         try:
             if run.stopped:
                 raise GranulesError("the job has been stopped, so it cannot be updated")
-            if update.error is None:
-                self._switch(update)
+            for tries_left in reversed(range(TRIES)):
+                if update.error is not None or self._switch(update, tries_left):
+                    break
+                sleep(0.02)
         except (Interrupted, NodeLost):
             raise
         except Exception as error:
@@ -176,7 +180,8 @@ class Supervisor(Recorder):
             self._try(self._go_back)
         run.end_update()
 
-    def _switch(self, update: Update) -> None:
+    def _switch(self, update: Update, tries_left: int) -> bool:
+        """Says whether it has, or should be tried again in a moment."""
         run, contents = self.run, self.contents.successor(update.drop)
         drained = stages_to_drain(self.contents.own["graph"], update.fingerprint.facts)
         last = False
@@ -191,12 +196,19 @@ class Supervisor(Recorder):
                 raise Interrupted
             changes = Changes(stored.content, contents, update.planner, update.fingerprint)
             changes.allow(update.drop, ())
-            stored = Trial(self, changes).run(update)
+            try:
+                trial = Trial(self, changes)
+            except CheckpointError:
+                if changes.passing and tries_left:
+                    return False
+                raise
+            stored = trial.run(update)
         finally:
             if not last and not update.done and run.attached:
                 self.pauser.resume()
         self.reviving = False
         self.conclude(stored)
+        return True
 
     def _recover(self) -> None:
         run = self.run

@@ -41,6 +41,7 @@ class Snapshot:
         self.upgrader = upgrade and Upgrader(self.attributes, upgrade)
         self.was_over = bool(record and record["over"])
         self.ended_edges: list[str] = []
+        self.places: dict[str, Any] = {}  # where it had got to in its inputs, if it was over
         self.kept: tuple[dict[str, Any], dict[str, Any]] | None = None  # if it had ended by a stop
         self.midround = Midround(instance, record.get("calls", 0) if record else 0)
         instance.after_setup = self.attributes.after_setup
@@ -80,6 +81,7 @@ class Snapshot:
                 for inlet in instance.life.box.inlets
             },
         }
+        engine |= self.places
         ctx, midround = instance.ctx, self.midround
         if watermark := instance.life.watermark:
             engine["watermark"] = watermark.reached, watermark.promised
@@ -196,7 +198,9 @@ class Snapshot:
         instance.failures = engine["failures"]
         instance.data.tally = Tally(**engine.get("tally", {}))
         instance.meter.dropped = engine.get("dropped")
-        if not self.was_over:
+        if self.was_over:
+            self.places = {part: engine.get(part, {}) for part in ("cursors", "times")}
+        else:
             instance.restoring, self.ended_edges = True, engine["ended edges"]
             instance.after_setup = partial(self._restore, engine, record)
 

@@ -65,6 +65,19 @@ def test_a_checkpoint_of_format_2_resumes_with_all_that_was_acknowledged(
     assert Path("out.csv").read_text().split() == ["value", "1", "2", "4", "8"]
 
 
+def test_it_can_be_upgraded_with_its_journal_and_its_logged_calls(local, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "service"))
+    ledger, graph = Ledger(), Graph()
+    ledger.ring = "gone"
+    graph.add(lambda ctx: None, name="first")
+    graph.add(ledger, datasets={"in": dataset("stream", "t"), "out": dataset("csv", "out.csv")})
+    job = local.submit(graph, checkpoint=Checkpoint("saved", upgrade=True))
+    assert job.call("Ledger", "__getattribute__", "ring").result(30) == "gone"
+    job.checkpoint(30)
+    assert job.call("Ledger", "add", 0).result(30) == 1107
+    assert Path("out.csv").read_text().split() == ["value", "1", "2", "4"]
+
+
 if __name__ == "__main__":
     Path("busy").touch()
     runtime = Runtime(1, transport="inproc")

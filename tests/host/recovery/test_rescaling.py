@@ -85,6 +85,24 @@ def test_each_key_keeps_its_order(upgrade):
     check_counts(400, ordered=True)
 
 
+def test_the_share_of_an_instance_that_has_ended_is_not_read_again(upgrade, eventually):
+    def graph(size):
+        def read(ctx):
+            if ctx.size != 2 or ctx.index == 0:
+                for number in ctx.read("in"):
+                    ctx.report(number)
+
+        new = Graph()
+        new.add(read, size, datasets={"in": data}, schedule=Schedule(on_data=True, every=0.05))
+        return new
+
+    data = numbers(10)
+    job = upgrade.start(graph(2))
+    eventually(lambda: job.stats().stages["read"].rounds > 4)
+    upgrade(graph(2))
+    assert sorted(upgrade(graph(3)).result(30)) == list(range(10))
+
+
 class Timed(Task):
     def run(self, ctx):
         for key in ctx.read("in"):
@@ -147,6 +165,18 @@ def test_other_state_is_refused_by_name_unless_upgraded_takes_it_in(local, upgra
     job = upgrade(subscribed(Merging(), 4))
     local.stream("t").close()
     assert sum(job.result(30)) == 45
+
+
+def test_a_value_for_an_instance_that_would_go_is_not_lost(local, upgrade):
+    def graph(size):
+        new, bound = Graph(), {"in": dataset("stream", "row.{index}")}
+        new.add(lambda ctx: None, size, name="main", datasets=bound, schedule=Schedule(every=3600))
+        return new
+
+    upgrade.start(graph(3))
+    local.stream("row.2").publish("last")
+    with pytest.raises(CheckpointError, match="cannot move to 2 instances"):
+        upgrade(graph(2))
 
 
 def burst(ctx):

@@ -27,6 +27,7 @@ class Changes:
         self.then = fingerprint.as_of(saved["format"])
         self.old, self.new = Outline(saved["graph"]), Outline(self.then.facts)
         self.drop: set[str] = set()
+        self.passing = False  # whether a refusal is for something that will soon be gone
         self._engines: dict[str, list[dict[str, Any]]] = {}
 
     def allow(self, drop: Collection[str], spent: Collection[str]) -> None:

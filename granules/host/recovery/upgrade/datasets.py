@@ -5,7 +5,8 @@ changes its size, its outputs get a new label and count from nothing. Records th
 instances had not written are then `owed`: a new instance writes them under the old name.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 from typing import Any, Final
 
 from granules.host.jobs.placement import share_out
@@ -19,6 +20,19 @@ from granules.plugin.dataset import Position
 from granules.wire.protocol.plan import JobPlan, Layout
 
 TIMING: Final = frozenset({"time", "lateness", "idle"})
+
+
+Times = dict[str, dict[str | None, float]]
+"""By partition and origin, the latest event time."""
+
+
+def _recut_times(times: Times, before: Iterable[str], now: Iterable[str]) -> Times:
+    """A new partition may have any old one's records, so it is as far as the slowest was."""
+    least = min(times.get(name, {}).get(None, -inf) for name in before)
+    origins = {origin: time for one in times.values() for origin, time in one.items()}
+    furthest = max((time for one in times.values() for time in one.values()), default=-inf)
+    former: Times = {"the former partitions": origins | {None: furthest}}
+    return former | {name: {None: least} for name in now}
 
 
 class Datasets:
@@ -99,15 +113,22 @@ class Datasets:
         data, engines = plan.stages[now.number].datasets[name], changes.engines(was)
         what, own = f"dataset {name!r} of stage {was.name!r}", f"{was.name}.{name}"
         old = changes.contents.shares_of(plan, content, key)
-        positions = [
-            Position(one, *engine["cursors"].get(name, {}).get(one.name, (None, False)))
-            for index, engine in enumerate(engines)
-            for one in old.get(index, ())
-        ]
+        # An instance that has ended is done with finite input, whether or not it read it all.
+        over = [record["over"] and not data.listing.followed for record in changes.records(was)]
+        positions = []
+        for index, engine in enumerate(engines):
+            for one in old.get(index, ()):
+                cursor, ended = engine["cursors"].get(name, {}).get(one.name, (None, False))
+                positions.append(Position(one, cursor, ended or over[index]))
+        before = [one.partition.name for one in positions]
         pending = [engine["pending"].get(name, []) for engine in engines]
+        if data.listing.topic and any(pending) and now.size > 1:
+            changes.passing = True
+            changes.refuse(
+                f"values of {what} wait to be read again, and have lost their keys. Let the old "
+                "graph take them, and try again"
+            )
         try:
-            if data.listing.topic and any(pending):
-                raise DatasetError("values that were put back have lost their keys")
             if not data.held:  # which keeps its partitions
                 positions = self.planner.rescale(plan, key, positions, changes.store.folder)
         except DatasetError as error:
@@ -119,6 +140,8 @@ class Datasets:
         changes.contents.deal(plan, content, key, new)
         cursors = {one.partition.name: (one.cursor, one.ended) for one in positions}
         times = {p: t for e in engines for p, t in e.get("times", {}).get(name, {}).items()}
+        if times and cursors.keys() != set(before):
+            times = _recut_times(times, before, cursors.keys())
         for index, part in enumerate(parts):
             part["cursors"][name] = {one.name: cursors[one.name] for one in new.get(index, ())}
             part["pending"][name], part["times"][name] = [], times
