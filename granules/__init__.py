@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from granules.host.cluster.cores import usable_cores
     from granules.host.job import Job, write_trace
     from granules.host.mapreduce import map_reduce_graph
+    from granules.host.recovery.summary import describe_checkpoint
     from granules.host.resident import Gang
     from granules.host.runtime import Runtime
     from granules.host.stream import Stream
@@ -65,6 +66,7 @@ __all__ = [
     "Trigger",
     "Upstream",
     "dataset",
+    "describe_checkpoint",
     "epoch_seconds",
     "map_reduce_graph",
     "usable_cores",
@@ -80,6 +82,7 @@ _HOMES = {
     "host.cluster.cores": "usable_cores",
     "host.job": "Job write_trace",
     "host.mapreduce": "map_reduce_graph",
+    "host.recovery.summary": "describe_checkpoint",
     "host.resident": "Gang",
     "host.runtime": "Runtime",
     "host.stream": "Stream",

@@ -68,12 +68,14 @@ def test_a_small_input_starts_nodes_only_if_they_are_asked_for(options, processe
     assert subprocess.check_output(command, text=True) == f"3 c\n{processes}\n"
 
 
-def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes():
+def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes(monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
     os.makedirs("in/deep")
     Path("in/deep/a.txt").write_text("x" * 50)
+    Path("in/.hidden").write_text("which is not read")
     Path("b.gz").write_text("x" * 5)
     os.mkfifo("pipe")
-    for paths in ["in"], ["in/**/*.txt"], ["b.gz"], ["absent", "in/deep/a.txt"]:
+    for paths in ["in"], ["~/in"], ["in/**/*.txt"], ["b.gz"], ["absent", "in/deep/a.txt"]:
         assert (smaller_than(50, paths), smaller_than(51, paths)) == (False, True)
     assert not smaller_than(1 << 60, ["pipe"])
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import sqlite3
 import subprocess
@@ -75,6 +76,68 @@ def test_sigterm_lets_the_job_drain():
         assert process.stdout.readline() == "tick\n"
         process.send_signal(signal.SIGTERM)
         assert (process.stdout.read().split()[-1], process.wait()) == ("drained", 0)
+
+
+SERVICE = """
+from granules import Graph, Schedule, Task
+
+class Counter(Task):
+    schedule = Schedule(every=0.01)
+
+    def __init__(self, label):
+        self.label, self.count = label, 0
+
+    def run(self, ctx):
+        self.count += 1
+        ctx.report(f"{self.label} {self.count}")
+
+def old():
+    graph = Graph()
+    graph.add(Counter("old"), name="kept")
+    graph.add(Counter("spare"), name="it's [spare]")
+    return graph
+
+def new():
+    graph = Graph()
+    graph.add(Counter("new"), name="kept")
+    return graph
+"""
+
+
+def test_a_changed_graph_is_refused_with_the_flags_that_let_it_go_on():
+    Path("service.py").write_text(SERVICE)
+    options = ["--checkpoint=saved", "--checkpoint-every=0.01", "--transport=inproc", "--nodes=1"]
+    with subprocess.Popen([*RUN, "service.py:old", *options], stdout=subprocess.PIPE) as process:
+        labels = (line.split()[0] for line in process.stdout)
+        assert b"old" in labels and b"spare" in labels
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+    for advice in ["--upgrade"], ["--drop", "it's [spare]"]:
+        (line,) = run("service.py:new", *options).stderr.splitlines()
+        assert shlex.join(advice) in line
+        options += advice
+    done = run("service.py:new", *options, "--stop-after=0.2")
+    kept = [line.split() for line in done.stdout.splitlines() if not line.startswith("spare")]
+    assert [int(count) for _, count in kept] == list(range(1, len(kept) + 1)), done.stderr
+    assert (kept[0][0], kept[-1][0]) == ("old", "new")
+
+
+def test_checkpoint_show_prints_tables_or_json_without_the_jobs_code():
+    Path("job.py").write_text("""if True:
+        from granules import Graph
+        graph = Graph()
+        graph.add(lambda ctx: ctx.report(1), 2, name="[bold]\\x1b[2J")
+    """)
+    assert run("job.py", "--checkpoint=saved", "--transport=inproc").stdout == "1\n1\n"
+    Path("job.py").unlink()
+    show = [*RUN[:-1], "checkpoint", "show"]
+    lines = subprocess.check_output([*show, "saved"], text=True).splitlines()
+    assert lines[0] == "The job is finished."
+    assert ["[bold]\\x1b[2J", "2", "2", "2"] in [line.split()[:4] for line in lines]
+    summary = json.loads(subprocess.check_output([*show, "saved", "--json"]))
+    assert (summary["stages"][0]["rounds"], summary["waiting_reports"]) == (2, 2)
+    done = subprocess.run([*show, "absent"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "Error: absent: no such folder\n")
 
 
 def test_a_mistake_on_the_command_line_is_one_line():

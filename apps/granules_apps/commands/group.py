@@ -9,11 +9,12 @@ from typing import Any, Final
 
 import click
 
-from granules import CheckpointError, DatasetError, GranulesError, TaskError, __version__
+from granules import DatasetError, GranulesError, TaskError, __version__
 from granules_apps.commands.terminal import printable
 
 COMMANDS = (
     "calibrate",
+    "checkpoint",
     "exec",
     "graph",
     "grep",
@@ -51,12 +52,6 @@ class Commands(click.Group):
             ctx.exit(0)
         except (GranulesError, OSError, MemoryError) as error:
             _discard_output()
-            folder, other, _ = str(error).partition(" holds a checkpoint of another graph: ")
-            if other and isinstance(error, CheckpointError) and ctx.invoked_subcommand != "run":
-                raise click.ClickException(  # an app's stages mean nothing to its user
-                    f"{printable(folder)} holds a checkpoint of a run with other files, options "
-                    "or cores: repeat that command, or give --checkpoint another folder"
-                ) from error
             command = self.get_command(ctx, ctx.invoked_subcommand or "")
             options = [str(option.name) for option in command.params] if command else []
             raise click.ClickException(_one_line(error, options)) from error

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import os
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import granules
+from granules_apps.commands.terminal import printable
 
 if TYPE_CHECKING:
     from granules import Runtime
@@ -45,28 +45,20 @@ class Start:
 
 def smaller_than(limit: int, paths: Iterable[str]) -> bool:
     """Whether files, folders and globs hold fewer than `limit` bytes. A pipe never does."""
-    left = float(limit)
-    try:
-        return all((left := left - size) > 0 for size in _sizes(paths))
-    except OSError:  # which the command finds again, and reports
-        return True
+    return sum(map(_size, paths)) < limit
 
 
-def _sizes(paths: Iterable[str]) -> Iterator[float]:
-    from glob import iglob
-
+def _size(path: str) -> float:
     from granules_plugins.datasets.packing import unpacked_name
+    from granules_plugins.datasets.paths import Paths
 
-    for path in paths:
-        for name in [path] if os.path.exists(path) else iglob(path, recursive=True):
-            status = os.stat(name)
-            if stat.S_ISDIR(status.st_mode):
-                for folder, _, files in os.walk(name):
-                    yield from _sizes(os.path.join(folder, file) for file in files)
-            elif stat.S_ISREG(status.st_mode):
-                yield status.st_size * (1 if unpacked_name(name) == name else PACKED_RATIO)
-            else:
-                yield math.inf
+    try:
+        files = Paths("input", [path]).files()
+    except granules.DatasetError:  # a pipe, or a fault that the command finds again and reports
+        return math.inf if os.path.exists(os.path.expanduser(path)) else 0
+    return sum(
+        file.size * (1 if unpacked_name(file.path) == file.path else PACKED_RATIO) for file in files
+    )
 
 
 def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -130,7 +122,15 @@ def checkpoint_options(command: Callable[..., None]) -> Callable[..., None]:
         if checkpoint == "" or not math.isfinite(checkpoint_every):
             raise click.UsageError("--checkpoint takes a folder, and --checkpoint-every seconds")
         saving = None if checkpoint is None else granules.Checkpoint(checkpoint, checkpoint_every)
-        command(checkpoint=saving, **arguments)
+        try:
+            command(checkpoint=saving, **arguments)
+        except granules.CheckpointError as error:
+            if not error.other_graph:
+                raise
+            raise click.ClickException(  # an app's stages mean nothing to its user
+                f"{printable(str(checkpoint))} holds a checkpoint of a run with other files, "
+                "options or cores: repeat that command, or give --checkpoint another folder"
+            ) from error
 
     return with_checkpoint
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 import runpy
+import shlex
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from ast import literal_eval
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,12 +20,15 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
-from granules import DatasetError, GranulesError, Graph, Task, TaskError
+from granules import CheckpointError, DatasetError, GranulesError, Graph, Task, TaskError
 from granules_apps.commands.options import checkpoint_options, runtime_options
-from granules_apps.commands.terminal import note, output
+from granules_apps.commands.terminal import note, output, printable
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Job, Runtime
+
+_UPGRADE = re.compile("upgrade=True( to Checkpoint)?")
+_DROP = re.compile(r"""drop=(\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)+\])""")
 
 
 @click.command("run")
@@ -32,6 +38,15 @@ if TYPE_CHECKING:
 @click.option("--stop-after", type=click.FloatRange(min=0), metavar="S", help="Stop in S seconds.")
 @click.option("--mermaid", is_flag=True, help="Print a picture of the graph, and do not run it.")
 @checkpoint_options
+@click.option(
+    "--upgrade", is_flag=True, help="Resume the checkpoint under a graph that has changed."
+)
+@click.option(
+    "--drop",
+    multiple=True,
+    metavar="STAGE",
+    help="With --upgrade, let this stage's saved state go. It may be repeated.",
+)
 @runtime_options
 def command(
     target: str,
@@ -40,6 +55,8 @@ def command(
     stop_after: float | None,
     mermaid: bool,
     checkpoint: Checkpoint | None,
+    upgrade: bool,
+    drop: tuple[str, ...],
     start: Callable[[], Runtime],
 ) -> None:
     """Run a graph, and print what it reports.
@@ -48,6 +65,10 @@ def command(
     Ctrl-C or SIGTERM stops the job and lets it drain, or with --checkpoint suspends it. A second
     one cancels it.
     """
+    if upgrade and checkpoint is None:
+        raise click.UsageError("--upgrade needs --checkpoint DIR")
+    if drop and not upgrade:
+        raise click.UsageError("--drop needs --upgrade")
     work = _load(target)
     if mermaid:
         if isinstance(work, Task):
@@ -55,8 +76,9 @@ def command(
             work.add(task)
         output([work.mermaid()])
         return
-    checkpoint = checkpoint and attrs.evolve(checkpoint, replay=True)  # so the output is whole
-    with start() as runtime:
+    if checkpoint is not None:  # it replays the reports, so that the last run's output is whole
+        checkpoint = attrs.evolve(checkpoint, replay=True, upgrade=upgrade, drop=drop)
+    with start() as runtime, _advice_as_flags():
         job = runtime.submit(work, seed=seed, stop_after=stop_after, checkpoint=checkpoint)
         _on_signals(job.stop if checkpoint is None else partial(_suspend, job))
         try:
@@ -90,6 +112,22 @@ def _load(target: str) -> Graph | Task:
     if not isinstance(work, Graph | Task):
         raise click.ClickException(f"{file}:{name} gives a {type(work).__name__}, and no Graph")
     return work
+
+
+@contextmanager
+def _advice_as_flags() -> Iterator[None]:
+    """Has the refusal of a changed graph name flags, in place of the keywords of `Checkpoint`."""
+
+    def as_flags(found: re.Match[str]) -> str:
+        return shlex.join(word for stage in literal_eval(found[1]) for word in ("--drop", stage))
+
+    try:
+        yield
+    except CheckpointError as error:
+        if not error.other_graph:
+            raise
+        text = _DROP.sub(as_flags, _UPGRADE.sub("--upgrade", str(error)))
+        raise click.ClickException(printable(text)) from error
 
 
 def _suspend(job: Job) -> None:

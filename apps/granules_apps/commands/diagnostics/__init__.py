@@ -11,8 +11,8 @@ import click
 
 import granules
 from granules.plugin import Event, Observer, hookimpl
+from granules_apps.commands.diagnostics.watching import Watcher
 from granules_apps.commands.terminal import note, printable
-from granules_apps.commands.watching import Watcher
 
 if TYPE_CHECKING:
     from granules import Job
