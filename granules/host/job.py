@@ -30,7 +30,7 @@ from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
-    from granules.host.recovery.attempt import CheckpointedRun
+    from granules.host.recovery.updates import UpdatableRun
 
 
 class Job:
@@ -251,8 +251,8 @@ class Job:
 
         A lone task takes the options of `Graph.add`. If this raises, the job goes on as it was.
         """
-        from granules.host.recovery.attempt import Update
         from granules.host.recovery.fingerprint import Fingerprint
+        from granules.host.recovery.updates import Update
         from granules.model.checkpoint import names_to_drop
 
         run, limit = self._checkpointed("be updated"), inf if timeout is None else seconds(timeout)
@@ -263,29 +263,19 @@ class Job:
         )
         planner.keep_tasks()
         adopt = functools.partial(self._adopt, new)
-        update = Update(planner, Fingerprint(new, self._datasets), names_to_drop(drop), adopt)
-        late = TimeoutError(f"the update had not taken place after {limit:g} s, and is given up")
-        try:
-            self._cluster.do(functools.partial(run.update, update))
-            with run.news:
-                run.news.wait_for(lambda: update.over, limit)
-        finally:
-            withdrawn = self._cluster.do(functools.partial(run.withdraw, update, late))
-        with run.news:
-            run.news.wait_for(lambda: withdrawn or update.over)
-        if update.error is not None:
-            raise update.error
+        fingerprint = Fingerprint(new, self._datasets)
+        run.update(Update(planner, fingerprint, names_to_drop(drop), adopt), limit)
 
     def _adopt(self, graph: Graph) -> None:
         graph.freeze()
         self._numbers, self.graph = self._numbers | _numbers(graph), graph
 
-    def _checkpointed(self, what: str) -> CheckpointedRun:
+    def _checkpointed(self, what: str) -> UpdatableRun:
         self._cluster.check()
         self._cluster.check_may_wait()
         if not self._run.plan.checkpointed:
             raise GranulesError(f"only a job that was submitted with checkpoint= can {what}")
-        return cast("CheckpointedRun", self._run)
+        return cast("UpdatableRun", self._run)
 
     def stop(self) -> None:
         """Ends the sources and timers, and lets the rest drain. It does not wait for that."""

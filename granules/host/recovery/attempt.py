@@ -4,17 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any, Final
 
-import attrs
-
-from granules.host.jobs.planner import Planner
-from granules.host.jobs.run import Again, Keep, Run
+from granules.host.jobs.run import Run
 from granules.host.recovery.calls import Answer, HeldCalls
-from granules.host.recovery.fingerprint import Fingerprint
 from granules.host.recovery.held import HeldValues
 from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.topics import matcher
@@ -22,24 +17,10 @@ from granules.wire.codec import ENVELOPE, Encoded, encode, is_tagged
 from granules.wire.protocol import frames
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.plan import BACKLOG, GRACE, JobPlan
-from granules.wire.saved import freeze, load
+from granules.wire.saved import freeze
 
 CROWDED: Final = BACKLOG // 4
 UNSAVED: Final = "the job ended before a checkpoint had the call, so its effects are undone"
-
-
-@attrs.define(eq=False)
-class Update:
-    """A wish for another graph. `adopt` gives it to the `Job`, with the cluster's lock held."""
-
-    planner: Planner
-    fingerprint: Fingerprint
-    drop: Sequence[str]
-    adopt: Callable[[], None]
-    storing: bool = False  # the new graph's checkpoint is being written
-    done: bool = False  # the folder has the new graph
-    over: bool = False  # the job runs again, under one graph or the other
-    error: BaseException | None = None
 
 
 class CheckpointedRun(Run):
@@ -59,11 +40,6 @@ class CheckpointedRun(Run):
         self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
         self.given = self.taken = 0  # reports, to and by the application
         self.unheld: deque[int] = deque()  # the places among those of the ones sent with `now`
-        self.updates: deque[Update] = deque()
-        self.on_trial = False  # whether the attempt is of an upgrade that may yet be refused
-        self.rejection: Failure | None = None  # why it is
-        self.unanswered: dict[Future[Any], Callable[[], None]] = {}  # calls, and how to repeat them
-        self.postponed: list[Callable[[], None]] | None = None  # while an update changes the graph
         self.slow = False  # whether long rounds put checkpoints off
         self.to_repeat: dict[int, tuple[int, int | None, str | None, Encoded]] = {}  # at the start
 
@@ -85,12 +61,6 @@ class CheckpointedRun(Run):
             self.start_leases()  # the application may publish as soon as it has the job
 
     def stop(self, loops: bool = False) -> None:
-        if self.postponed is None:
-            self._stop(loops)
-        else:
-            self.postponed.append(partial(self.cluster.do, partial(self._stop, loops)))
-
-    def _stop(self, loops: bool) -> None:
         if self.deferred is not None:
             self.deferred.append(partial(self.stop, loops))
         elif not self.suspending:
@@ -101,93 +71,8 @@ class CheckpointedRun(Run):
         self.suspending = True
         self.changed.notify_all()
 
-    def update(self, update: Update) -> None:
-        if self.error is not None or self.finished or self.wound_up:
-            raise self.refusal("the job has ended, so it cannot be updated")
-        self.updates.append(update)
-        self.changed.notify_all()
-
-    def withdraw(self, update: Update, error: BaseException) -> bool:
-        """Says whether that came in time."""
-        if update.done or update.over or update.storing:
-            return False
-        update.error = error
-        if self.on_trial and update is self.updates[0]:
-            self.give_up_attempt(NodeLost("the update was given up"))
-        return True
-
     def begin_storing(self) -> None:
-        if self.on_trial and self.updates:
-            self.updates[0].storing = True
-        self.begun, self.storing, self.on_trial = self.begun + 1, True, False
-
-    def postpone(self, update: Update) -> None:
-        """The old graph is about to go. Calls that it has not served, and later ones, wait."""
-        if update.error is not None:
-            raise update.error
-        stops = [act for act in self.deferred or () if getattr(act, "func", None) == self.stop]
-        self.postponed = [*(self.postponed or ()), *self.unanswered.values()]
-        self.unanswered = {}
-        for stop in stops:
-            stop()
-
-    def end_update(self) -> None:
-        """It is called without the lock."""
-        while True:
-            with self.changed:
-                if not self.postponed:
-                    self.postponed = None
-                    self.changed.notify_all()
-                    update = self.updates.popleft()
-                    break
-                acts, self.postponed = self.postponed, []
-            for act in acts:
-                with suppress(GranulesError):  # the runtime has closed
-                    act()
-        with self.news:
-            update.over = True
-            self.news.notify_all()
-
-    def end_updates(self) -> None:
-        """The job has ended. It is called without the lock."""
-        while self.updates:
-            if not (update := self.updates[0]).done:
-                update.error = self.refusal("the job ended before the update")
-            self.end_update()
-
-    def await_update(self) -> None:
-        if self.postponed is not None:
-            self.cluster.check_may_wait()
-            self.changed.wait_for(lambda: self.postponed is None)
-
-    def keeper(self, call: tuple[Any, ...], again: Again) -> Keep:
-        request = freeze(call)
-
-        def keep(answer: Future[Any], overdue: bool) -> Future[Any]:
-            future = self.cluster.future()
-            repeat = partial(self._call_again, request, again, future)
-            if self.postponed is None or overdue:
-                self.check_callable()
-                self.unanswered[answer] = repeat
-                answer.add_done_callback(partial(self._hold, self.plan, request, future))
-            else:
-                self.postponed.append(repeat)
-            return future
-
-        return keep
-
-    def is_postponed(self, answer: Future[Any]) -> bool:
-        return answer not in self.unanswered
-
-    def _call_again(self, request: bytes, again: Again, future: Future[Any]) -> None:
-        def pass_on(inner: Future[Any]) -> None:
-            error = inner.exception()
-            future.set_exception(error) if error else future.set_result(inner.result())
-
-        try:
-            again(load((request, ()), self.held_calls.names)[3]).add_done_callback(pass_on)
-        except Exception as error:
-            future.set_exception(error)
+        self.begun, self.storing = self.begun + 1, True
 
     def wake(self, stage: int, index: int | None) -> None:
         if self.error is None and not self.finished and not self.wound_up:
@@ -200,13 +85,8 @@ class CheckpointedRun(Run):
         if slow:
             self.held_calls.release_by_log()
 
-    def _hold(
-        self, plan: JobPlan, request: bytes, future: Future[Any], answer: Future[Any]
-    ) -> None:
+    def hold(self, plan: JobPlan, request: bytes, future: Future[Any], answer: Future[Any]) -> None:
         """The pump calls it without the lock, before it hands on any later answer of that node."""
-        with self.cluster.lock:
-            if self.unanswered.pop(answer, None) is None:  # an update will make it again
-                return
         if error := answer.exception():
             future.set_exception(error)
             return
@@ -332,10 +212,7 @@ class CheckpointedRun(Run):
             raise NodeLost("the job is recovering from the loss of a node: try again")
 
     def on_failed(self, rank: int, failure: Failure) -> None:
-        if self.loss is None and self.on_trial:
-            self.rejection = failure
-            self.give_up_attempt(NodeLost("the upgrade has failed"))
-        elif self.loss is None:
+        if self.loss is None:
             self.fail(failure)
 
     def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from granules.host.cluster.answers import unpack_value
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.reports import Reports
-from granules.host.recovery.attempt import CheckpointedRun
 from granules.host.recovery.calls import Answer, HeldCalls
 from granules.host.recovery.commit import Committer
 from granules.host.recovery.format import EMPTY, Contents
@@ -24,6 +23,7 @@ from granules.host.recovery.held import HeldValues
 from granules.host.recovery.pause import Interrupted, Pauser
 from granules.host.recovery.revival import revived
 from granules.host.recovery.store import Bookmark, Store
+from granules.host.recovery.updates import UpdatableRun
 from granules.model.checkpoint import Checkpoint
 from granules.model.errors import CheckpointError, NodeLost, NoSubscriber
 from granules.wire.bundle import class_names
@@ -47,7 +47,7 @@ class Recorder:
 
     def __init__(self, planner: Planner, options: Checkpoint, seed: int | None) -> None:
         self.options = options
-        self.run = run = planner.new_run(CheckpointedRun)
+        self.run = run = planner.new_run(UpdatableRun)
         self.cluster, self.pauser = run.cluster, Pauser(run)
         self.store = Store(options.path)
         self.planner, self.contents = (

@@ -9,8 +9,9 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from granules import Checkpoint, Graph, Schedule, Task, dataset
+from granules import Checkpoint, CheckpointError, Graph, Schedule, Task, dataset
 from granules.testing import VirtualRuntime
 
 
@@ -78,6 +79,28 @@ def test_a_checkpoint_of_format_1_resumes_to_the_unbroken_answer(tmp_path, monke
     with VirtualRuntime() as rt:
         assert sorted(submit(rt, checkpoint="saved").result(30)) == expected
     assert len(expected) == 13 and expected[-1][2:] == (["a note"], 24571)
+
+
+def test_it_can_be_upgraded_where_its_state_allows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_input()
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", "saved")
+
+    def graph(size):
+        new, late = Graph(), Late()
+        late.unit = "kg"
+        new.add(late, size, datasets={"notes": dataset("stream", "notes")})
+        new.add(Member(), 2, gang=True, datasets={"rows": dataset("sqlite", "in.db", table="t")})
+        new.connect("Member", "Late", "key")
+        return new
+
+    with VirtualRuntime() as rt:
+        expected = sorted(first_half(rt).result(30))
+    with VirtualRuntime() as rt:
+        with pytest.raises(CheckpointError, match="'table' cannot be divided"):
+            rt.submit(graph(2), checkpoint=Checkpoint("saved", upgrade=True))
+        job = rt.submit(graph(1), checkpoint=Checkpoint("saved", upgrade=True))
+        assert sorted(job.result(30)) == expected
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Final
 
 from granules.host.jobs.planner import claims
-from granules.host.recovery.attempt import Update
 from granules.host.recovery.outline import Outline
 from granules.host.recovery.pause import Interrupted
 from granules.host.recovery.recorder import Recorder, Stored
+from granules.host.recovery.updates import Update
 from granules.host.recovery.upgrade.changes import Changes
 from granules.host.recovery.upgrade.convert import Upgrade
 from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost
