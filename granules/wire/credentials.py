@@ -30,24 +30,28 @@ def public(value: Any) -> Any:
     return value
 
 
-def secrets_in(name: Any, value: Any) -> list[bytes]:
-    """The credentials in a named value, and in the containers and objects that it holds."""
-    found: list[Any] = []
-    todo = [(name, value)]
-    for name, part in todo:
-        room = MOST_PARTS - len(todo)
-        if is_secret(name, part):
-            found += part[1:] if type(part) is tuple else [part]
-        elif type(part) is str:
-            found += [match[0] for match in _IN_TEXT.finditer(part)] if public(part) != part else []
+def secrets_in(name: Any, value: Any) -> dict[str, Any]:
+    """By their paths, the strings with credentials in a named value and in what it holds."""
+    found, others, todo = {}, set(), [(str(name), name, value)]
+    for path, name, part in todo:
+        room, inner = MOST_PARTS - len(todo), list[tuple[Any, Any]]()
+        if type(part) in (str, bytes):
+            if len(part) > 1 and (is_secret_name(name) or public(part) != part):
+                found[path] = part
+            else:
+                others.add(id(part))
+        elif is_secret(name, part):
+            inner = [("password", part[1])]
         elif isinstance(part, dict):
-            todo += part.items() if len(part) <= room else ()
+            inner = list(part.items()) if len(part) <= room else []
         elif isinstance(part, list | tuple):
-            names = getattr(part, "_fields", None) or [None] * min(len(part), max(room, 0))
-            todo += zip(names, part, strict=False) if len(part) <= room else ()
+            names = getattr(part, "_fields", range(len(part)))
+            inner = list(zip(names, part, strict=False)) if len(part) <= room else []
         elif room > 0 and _has_attributes(part):
-            todo += attributes(part).items()
-    return [one.encode(errors="replace") if type(one) is str else one for one in found if one]
+            inner = list(attributes(part).items())
+        todo += [(f"{path}.{key}", key, one) for key, one in inner if type(key) in (str, int)]
+    # A copy of a user's name must not follow a password that was the same string.
+    return {path: one[:1] + one[1:] if id(one) in others else one for path, one in found.items()}
 
 
 def _has_attributes(value: Any) -> bool:

@@ -103,6 +103,9 @@ class _Loader(pickle.Unpickler):
     A package says where to in `moved.MOVED`, by `"module"` or by `"module:Name"`.
     """
 
+    def persistent_load(self, name: str) -> Any:
+        return self.find_class(__name__, "named")(name)
+
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)

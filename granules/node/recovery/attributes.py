@@ -40,10 +40,12 @@ class Attributes:
         self.state: dict[str, Any] = {}  # during a `save` inside a round
         self.bare = False  # whether that leaves the task's own attributes out
         self.baseline: dict[str | Slot, bytes] = {}
-        self.secrets: list[bytes] = []  # the credentials that came with the job
+        self.brought: list[Any] = []  # the credentials that came with the job
+        self.credentials: dict[str, Any] = {}  # those that `setup` has left, by name
+        self.secret: set[str | Slot] = set()  # what holds those
         self.withheld: dict[str, bytes] = {}  # the pickles of the attributes that hold one
         for key, value, probe in self._probes():
-            self.secrets += secrets_in(_name(key), value) if probe.size <= SMALL else ()
+            self.brought += secrets_in(_name(key), value).values()
             for place in probe.places:
                 name = f"the shared array {_digest(place)}"
                 while self.names.setdefault(name, place) != place:
@@ -57,12 +59,16 @@ class Attributes:
         for key, value, probe in self._probes():  # now, as a node may be lost before any checkpoint
             if probe.written:
                 raise self._outside(key)
+            if found := self._credentials(key, value):
+                self.secret.add(key)
+                self.credentials |= {f"the credential {path}": one for path, one in found.items()}
             if probe.size <= SMALL:
                 small[key] = value
         self.made = {f"the transient {name}": value for name, value in self._split()[1].items()}
         self.made |= {f"the transient {describe(s)}": v for s, v in self.code.after_setup().items()}
 
         self._take_baseline(small)
+        self.names |= self.credentials
 
     def _take_baseline(self, values: dict[str | Slot, Any]) -> None:
         """Of the code's state, it needs only what a checkpoint would hold."""
@@ -77,17 +83,18 @@ class Attributes:
                 continue
             if (data := self._pickle(value, held)) is None:
                 continue
-            if not self._is_secret(key, value):
+            if key not in self.secret:
                 self.baseline[key] = data
             elif isinstance(key, str):
                 self.withheld[key] = data
 
-    def _is_secret(self, key: str | Slot, value: Any) -> bool:
+    def _credentials(self, key: str | Slot, value: Any) -> dict[str, Any]:
         """A token that `setup` has made up may be state, and is no credential."""
-        found = secrets_in(_name(key), value)
-        if found and _name(key).endswith("token"):
-            return any(one in self.secrets or one in os.environb.values() for one in found)
-        return bool(found)
+        return {
+            path: one
+            for path, one in secrets_in(_name(key), value).items()
+            if not path.endswith("token") or one in self.brought or one in os.environ.values()
+        }
 
     def _pickle(self, value: Any, held: set[int] | None = None) -> bytes | None:
         """`held` gains the ids of the value's parts."""
@@ -117,14 +124,15 @@ class Attributes:
         slots = self.code.read()
         if changed := self.code.changed(slots):
             values[CODE] = changed
+        exposed = not self.secret.isdisjoint([*values, *changed])
         alive = set(map(id, [*apart.values(), *self.code.transients().values()]))
         self.made = {name: value for name, value in self.made.items() if id(value) in alive}
-        saver = self._saver()
+        saver = self._saver(exposed)
         try:
             saved = saver.save(values)
             met = saver.memo.copy() if self.keyed.held else {}
             if shared := {key: value for key, value in self.keyed.held.items() if id(value) in met}:
-                saved = (saver := self._saver()).save(values | {KEYED: shared})
+                saved = (saver := self._saver(exposed)).save(values | {KEYED: shared})
         except Exception as error:
             culprit = next((key for key, found in self._arrays() if found is None), "(unknown)")
             advice = "make it in setup, and name it in the task's `transient`"
@@ -196,8 +204,9 @@ class Attributes:
         apart = {name: values.pop(name) for name in left_out}
         return {n: v for n, v in values.items() if n not in self.instance.class_body}, apart
 
-    def _saver(self) -> Saver:
-        saver = TaskSaver(self.made | self.names, script=self.instance.script)
+    def _saver(self, discreet: bool = False) -> Saver:
+        kind = _Discreet if discreet else TaskSaver
+        saver = kind(self.made | self.names, script=self.instance.script)
         saver.ctx = self.names["ctx"]
         return saver
 
@@ -223,6 +232,13 @@ class Attributes:
     def _holder(self, array: Any) -> str | Slot:
         holders = (key for key, found in self._arrays() if id(array) in map(id, found or ()))
         return next(holders, "(unknown)")
+
+
+class _Discreet(TaskSaver):
+    """Saves credentials by name too. That takes a call for each object, so it is not the rule."""
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return self.names.get(id(obj)) if type(obj) in (str, bytes) else None
 
 
 class _Probe(Collector):

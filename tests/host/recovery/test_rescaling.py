@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from granules import (
+    Cancelled,
     Checkpoint,
     CheckpointError,
     Graph,
@@ -177,6 +178,41 @@ def test_a_value_for_an_instance_that_would_go_is_not_lost(local, upgrade):
     local.stream("row.2").publish("last")
     with pytest.raises(CheckpointError, match="cannot move to 2 instances"):
         upgrade(graph(2))
+
+
+def test_a_logged_call_follows_its_key(local, scene):
+    class Busy(Task):
+        def run(self, ctx):
+            ctx.read("in")
+
+        def setup(self, ctx):
+            self.marks = ctx.state("marks")
+
+        def mark(self, key):
+            self.marks[key] = "marked"
+
+        def get(self, key):
+            return self.marks.get(key)
+
+    def long_round(ctx):
+        while not scene.notes("go on"):
+            time.sleep(0.01)
+
+    def graph(size):
+        new = subscribed(Busy(), size)
+        new.add(long_round)
+        return new
+
+    job = local.submit(graph(1), checkpoint=scene.checkpoint(3600))
+    for key in range(6):
+        job.call("main", "mark", key, key=key).result(30)
+    job.cancel()
+    scene.note("go on")
+    with pytest.raises(Cancelled):
+        job.result(30)
+    assert (scene.saved / "calls").stat().st_size
+    job = local.submit(graph(4), checkpoint=scene.checkpoint(upgrade=True))
+    assert {job.call("main", "get", key, key=key).result(30) for key in range(6)} == {"marked"}
 
 
 def burst(ctx):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from granules import CheckpointError, GranulesError, Graph, Schedule, Task, TaskError, dataset
+from granules.operators import Tumbling, Windows
 
 
 class Alarm(Task):
@@ -309,6 +310,35 @@ def test_only_a_running_job_with_checkpoints_is_updated(local, scene):
         job.update(tick)
 
 
+def test_windows_take_a_new_fold_and_a_new_size_with_their_open_windows(local, upgrade):
+    def graph(fold, size, length=10):
+        new = Graph()
+        rows = dataset("stream", "t", time="at")
+        new.add(by_sensor, datasets={"in": rows})
+        new.add(Windows(Tumbling(length), time="at", start=int, fold=fold), size)
+        new.connect("by_sensor", "Windows", "key")
+        return new
+
+    def publish(at):
+        local.stream("t").publish_many([{"sensor": n, "at": at} for n in range(4)])
+
+    job = upgrade.start(graph(lambda total, row: total + 1, 2))
+    publish(1)
+    while job.stats().edges[0].received < 4:
+        job.checkpoint(30)
+    with pytest.raises(CheckpointError, match="cannot be upgraded"):
+        upgrade(graph(lambda total, row: total + 1, 2, length=20))
+    job = upgrade(graph(lambda total, row: total + 100, 3))
+    publish(2)
+    local.stream("t").close()
+    assert sorted((one.key, one.value) for one in job.result(30)) == [(n, 101) for n in range(4)]
+
+
+def by_sensor(ctx):
+    for row in ctx.read("in"):
+        ctx.emit(row, key=row["sensor"])
+
+
 class Client(Alarm):
     def __init__(self, secret):
         super().__init__()
@@ -316,6 +346,10 @@ class Client(Alarm):
 
     def setup(self, ctx):
         self.login = {"password": self.password}
+
+    def run(self, ctx):
+        self.settings["retries"] += 1
+        super().run(ctx)
 
 
 def test_credentials_in_a_task_may_change_and_are_never_stored(local, scene, caplog):
@@ -325,11 +359,15 @@ def test_credentials_in_a_task_may_change_and_are_never_stored(local, scene, cap
         assert feed(local, job, 1) == [(1, False, seen)]
         assert get(job, "login") == {"password": secret}
         assert secret in get(job, "settings")["url"]
+        assert get(job, "settings")["retries"] >= 3 + seen
         job.suspend(30)
     other = Client("hush-3")
     other.settings["url"] += "b"
     with pytest.raises(CheckpointError, match="'settings'") as refusal:
         local.submit(lone(other), checkpoint=scene.checkpoint())
-    local.submit(lone(other), checkpoint=scene.checkpoint(upgrade=True)).suspend(30)
+    local.submit(
+        lone(Client("hush-4"), schedule=Schedule(every=9)),
+        checkpoint=scene.checkpoint(upgrade=True),
+    ).suspend(30)
     stored = b"".join(file.read_bytes() for file in scene.saved.rglob("*") if file.is_file())
     assert b"hush" not in stored + str(refusal.value).encode() + caplog.text.encode()

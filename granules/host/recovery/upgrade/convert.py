@@ -41,7 +41,10 @@ class Upgrade:
         plan = plan._replace(position=self.contents.own["position"])
         content = {**saved, "instances": {}, "outputs": []}
         content |= {part: datasets.moved(saved[part]) for part in ("partitions", "digests", "cuts")}
-        for was, now in changes.pairs() if saved["instances"] else ():
+        for was, now in changes.pairs():
+            if not saved["instances"]:
+                datasets.check_streams(plan, was, now)
+                continue
             for index, record in enumerate(self._stage(plan, content, was, now)):
                 content["instances"][now.number, index] = record
         self._check_ended(plan, content["instances"])

@@ -16,7 +16,7 @@ from granules.host.recovery.format import modes
 from granules.host.recovery.outline import StageOutline
 from granules.host.recovery.upgrade.changes import Changes
 from granules.model.errors import DatasetError
-from granules.plugin.dataset import Position
+from granules.plugin.dataset import Partition, Position
 from granules.wire.protocol.plan import JobPlan, Layout
 
 TIMING: Final = frozenset({"time", "lateness", "idle"})
@@ -54,7 +54,7 @@ class Datasets:
         layouts = {key: self._new_layout(key[0]) for key in self.planner.makers}
         layouts |= {key: self._layout(old) for key, old in self.kept.items()}
         for was, now in changes.pairs():
-            for key in self._keys(now) if was.size != now.size else ():
+            for key in self._keys(now) if was.size != now.size and self.saved["instances"] else ():
                 if self.used.get(self.kept[key]) == "read":
                     layouts[key] = layouts[key]._replace(cut=layouts[key].cut or was.size)
                 elif self.kept[key] in self.used:
@@ -72,6 +72,13 @@ class Datasets:
         self.planner.lay_out(
             {k: v if k in self.kept else v._replace(start=position) for k, v in layouts.items()}
         )
+
+    def check_streams(self, plan: JobPlan, was: StageOutline, now: StageOutline) -> None:
+        """Of a job whose instances have never been saved. Values may wait for them all the same."""
+        for key in self._keys(now) if was.size != now.size else ():
+            if self.kept[key] in self.saved["streams"]:
+                unread = (Partition(str(index)) for index in range(was.size))
+                self._ask(plan, key, [Position(one, None, False) for one in unread])
 
     def parts(
         self, plan: JobPlan, content: dict[str, Any], was: StageOutline, now: StageOutline
@@ -111,7 +118,7 @@ class Datasets:
     ) -> None:
         changes, key = self.changes, (now.number, name)
         data, engines = plan.stages[now.number].datasets[name], changes.engines(was)
-        what, own = f"dataset {name!r} of stage {was.name!r}", f"{was.name}.{name}"
+        what = f"dataset {name!r} of stage {was.name!r}"
         old = changes.contents.shares_of(plan, content, key)
         # An instance that has ended is done with finite input, whether or not it read it all.
         over = [record["over"] and not data.listing.followed for record in changes.records(was)]
@@ -128,14 +135,8 @@ class Datasets:
                 f"values of {what} wait to be read again, and have lost their keys. Let the old "
                 "graph take them, and try again"
             )
-        try:
-            if not data.held:  # which keeps its partitions
-                positions = self.planner.rescale(plan, key, positions, changes.store.folder)
-        except DatasetError as error:
-            changes.refuse(
-                f"the positions in {what} cannot move to {now.size} instances ({error}). Keep the "
-                f"size, or pass drop=[{own!r}] to start that input anew"
-            )
+        if not data.held:  # which keeps its partitions
+            positions = self._ask(plan, key, positions)
         new = share_out([one.partition for one in positions], now.size, data.listing.timed)
         changes.contents.deal(plan, content, key, new)
         cursors = {one.partition.name: (one.cursor, one.ended) for one in positions}
@@ -151,6 +152,17 @@ class Datasets:
                 p.name for p in old.get(index, ()) if cursors.get(p.name, [None])[0] is not None
             ]
             parts[holders[begun[-1]] if begun else index % now.size]["pending"][name] += records
+
+    def _ask(self, plan: JobPlan, key: Key, positions: list[Position]) -> list[Position]:
+        stage = plan.stages[key[0]]
+        try:
+            return self.planner.rescale(plan, key, positions, self.changes.store.folder)
+        except DatasetError as error:
+            self.changes.refuse(
+                f"the positions in dataset {key[1]!r} of stage {stage.name!r} cannot move to "
+                f"{len(stage.ranks)} instances ({error}). Keep the size, or pass "
+                f"drop={[f'{stage.name}.{key[1]}']} to start that input anew"
+            )
 
     def _check_rereading(self) -> None:
         """An input that goes and comes under another name would give all its records again."""
