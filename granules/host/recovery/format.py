@@ -10,7 +10,8 @@ digests       by stage and name, what stands for each input's records
 calls         the number of the next call to be logged, and those before it that it lacks
 replaced      by stage and name, the outputs that go to a draft
 instances     by stage and index, what its node saved, with each large block as a blob's name,
-              and under `keyed` the log of its keyed state
+              under `keyed` the log of its keyed state, and under `baseline` its small
+              attributes as `setup` left them
 partitions    by stage and dataset, each instance's partitions, for those that have been read
 reports       the stored reports not yet taken, and the count of all; `taken` counts those taken
 publishes     the same of what it published; `published` counts those that the broker has

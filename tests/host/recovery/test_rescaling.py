@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -213,6 +214,36 @@ def test_a_logged_call_follows_its_key(local, scene):
     assert (scene.saved / "calls").stat().st_size
     job = local.submit(graph(4), checkpoint=scene.checkpoint(upgrade=True))
     assert {job.call("main", "get", key, key=key).result(30) for key in range(6)} == {"marked"}
+
+
+class Ledger(Task):
+    schedule = Schedule(on_data=True)
+
+    def run(self, ctx):
+        pass
+
+    def setup(self, ctx):
+        self.entries = ctx.state("entries", list)
+
+    def add(self, key, entry):
+        self.entries[key].append(entry)
+        return len(self.entries[key])
+
+
+def test_calls_are_made_once_and_in_order_through_updates(rt, scene):
+    def update():
+        for size in 4, 1, 3:
+            job.update(Ledger(), instances=size, timeout=30)
+
+    job, answers = rt.submit(Ledger(), instances=2, checkpoint=scene.checkpoint()), []
+    with ThreadPoolExecutor(1) as pool:
+        updating = pool.submit(update)
+        while not updating.done():
+            key = len(answers) % 5
+            answers.append(job.call("Ledger", "add", key, "entry", key=key))
+            time.sleep(0.001)
+    updating.result()
+    assert [one.result(30) for one in answers] == [n // 5 + 1 for n in range(len(answers))]
 
 
 def burst(ctx):
