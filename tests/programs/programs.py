@@ -9,7 +9,7 @@ from random import Random
 import attrs
 from attrs import evolve
 
-from .model import expect
+from .model import BY_KEY, WINDOWS, expect, is_keyed, is_punctual
 
 MOST_RECORDS = 900
 
@@ -70,9 +70,28 @@ class Stage(Drawn):
     output: str | None = drawn(None, 0.35, "text", "csv", "jsonl", "sqlite")
     mode: str | None = drawn(None, 0.6, "append", "replace")
     writes: bool = drawn(True, 0.2, False)
+    keeps: str | None = drawn(None, 0.2, *["nothing"] * 6, *BY_KEY, *WINDOWS)
+    """It has no state but records that it keeps by key, so its size may change."""
+    timed: bool = drawn(False, 0.6, True)
+    """Its input has event time."""
 
 
 INPUTS = "text", "packed", "folder", "csv", "jsonl", "sqlite", "npy", "stream", "rounds"
+
+
+@attrs.frozen(repr=False)
+class Change(Drawn):
+    """An upgrade of the running job. Each gives every task a new starting value."""
+
+    after: float = drawn(0, 0.8, 0.005, 0.02, 0.05)
+    """Seconds since the job began, or was last changed."""
+    by: str = drawn("update", 0.4, "suspending")
+    size: int | None = drawn(None, 0.85, 0, 1, 2, 3)
+    """A stage that can be rescaled goes to `1 + (size + its number) % 4` instances."""
+    edit: str | None = drawn(None, 0.5, "adds a stage", "drops a stage", "reorders", "is refused")
+    kill: str | None = drawn(None, 0.45, "a node", "a node", "the host")
+    kill_after: float = drawn(0, 0.9, 0.002, 0.005, 0.01, 0.02, 0.04)
+    """Seconds since the change began."""
 
 
 @attrs.frozen(repr=False)
@@ -83,6 +102,7 @@ class Deployment(Drawn):
     victim: int | None = None
     """The stage whose node is killed: after that many `checkpoints`, or else in its last round."""
     checkpoints: int = 0
+    changes: tuple[Change, ...] = ()
 
 
 def is_legal(program):
@@ -110,13 +130,21 @@ def is_legal(program):
             stage.input == "npy"
             and stage.raises == "on some records"
             and (stage.limit or stage.schedule in ("ticks", "data and ticks")),
-            stage.input == "rounds" and stage != evolve(plain, state=stage.state),
+            stage.input == "rounds"
+            and stage != evolve(plain, state=stage.state, timed=stage.timed),
             stage.loads and (stage != evolve(plain, loads=True) or stage.input == "stream"),
             # Which records come first is a matter of timing, so only their number can be known.
             stage.quota
             and (followed or stage.input or not routes <= {"key", "broadcast", "function"}),
             stage.quota and (stage.gang or stage.loop or stage.output or stage.raises),
             not stage.output and (stage.mode or not stage.writes),
+            stage.timed and not stage.input,
+            stage.keeps and (stage.hoards or stage.quota or stage.fatal or stage.gang),
+            stage.keeps and (stage.loop == "on a later tick" or stage.schedule == "ticks"),
+            is_keyed(stage) and (routes - {"key"} or stage.loop),
+            is_keyed(stage) and (stage.input not in (None, "stream") or stage.schedule == "all"),
+            stage.keeps in WINDOWS and (stage.input or stage.raises == "on some records"),
+            stage.keeps in (*WINDOWS, "until the watermark") and not is_punctual(program, number),
         ]
         if any(wrong):
             return False
@@ -128,13 +156,18 @@ def is_legal(program):
 
 
 def draw_program(rng):
-    program = ()
-    for number in range(rng.randint(1, 5)):
+    """Two in five are services, in which most stages can be rescaled and have work enough."""
+    program, service = (), rng.random() < 0.4
+    for number in range(rng.randint(1 + service, 5)):
         while True:
             sources = rng.sample(range(number), min(number, rng.choice([0, 1, 1, 1, 1, 2, 2])))
             edges = tuple(Edge.draw(rng, source=source) for source in sources)
             kind = rng.choice(INPUTS) if not edges or rng.random() < 0.1 else None
-            if legal := _make_legal(program, Stage.draw(rng, edges=edges, input=kind), rng):
+            wanted = Stage.draw(rng, edges=edges, input=kind)
+            if service and rng.random() < 0.8:
+                keeps = rng.choice([*BY_KEY, *WINDOWS] if edges else ["nothing"] * 12 + [*BY_KEY])
+                wanted = evolve(wanted, keeps=keeps, records=rng.choice([60, 150]), timed=True)
+            if legal := _make_legal(program, wanted, rng):
                 break
         program = legal
     return program
@@ -144,7 +177,10 @@ def _make_legal(program, wanted, rng):
     """Adds a stage with as many of the wanted habits as go together, so that rare ones survive."""
     if wanted.loop == "on a later tick":
         wanted = evolve(wanted, schedule="data and ticks")
-    stage = Stage(wanted.edges, wanted.input, wanted.records, wanted.instances)
+    if is_keyed(wanted):
+        edges = tuple(evolve(edge, route="key") for edge in wanted.edges)
+        wanted = evolve(wanted, edges=edges, input=wanted.input and "stream")
+    stage = Stage(wanted.edges, wanted.input, wanted.records, wanted.instances, keeps=wanted.keeps)
     if not is_legal((*program, stage)):
         return None
     habits = wanted.oddities()
@@ -155,14 +191,41 @@ def _make_legal(program, wanted, rng):
 
 
 def draw(seed):
-    """A program, and its deployments: plain, with a checkpoint, and with a kill as well."""
+    """A program, and its deployments: plain, with a checkpoint, with a kill, and with changes."""
     program = draw_program(rng := Random(seed))
     kill = {"victim": rng.randrange(len(program)), "checkpoints": rng.randint(0, 4)}
+    changes = tuple(Change.draw(rng) for _ in range(rng.randint(1, 3)))
+    apart = {"transport": rng.choice(["shm", "tcp"])}  # so that a node has a process to kill
+    killing = apart if any(change.kill for change in changes) else {}
     return program, [
         Deployment.draw(rng),
         Deployment.draw(rng, checkpoint=True),
-        Deployment.draw(rng, checkpoint=True, transport=rng.choice(["shm", "tcp"]), **kill),
-    ]
+        Deployment.draw(rng, checkpoint=True, **apart, **kill),
+        Deployment.draw(rng, checkpoint=True, changes=changes, **killing),
+    ][: 3 if any(stage.fatal for stage in program) else 4]
+
+
+def rescaled(program, size):
+    """It gives the same answer, so a stage stays as it is if an edge depends on its size."""
+    fixed = {number for number, stage in enumerate(program) if not stage.keeps}
+    for number, stage in enumerate(program):
+        for edge in stage.edges:
+            if edge.route == "same" or stage.schedule == "all":
+                fixed |= {edge.source, number}
+            elif edge.route == "broadcast":
+                fixed.add(number)
+    return tuple(
+        stage if number in fixed else evolve(stage, instances=1 + (size + number) % 4)
+        for number, stage in enumerate(program)
+    )
+
+
+def fewer_changes(deployment):
+    """The deployments that lack one change of this one, or one habit of a change."""
+    changes = deployment.changes
+    for at, change in enumerate(changes):
+        for instead in [()] * (len(changes) > 1) + [(one,) for one in _plainer(change)]:
+            yield evolve(deployment, changes=(*changes[:at], *instead, *changes[at + 1 :]))
 
 
 def smaller(program):

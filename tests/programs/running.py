@@ -6,7 +6,7 @@ import json
 import sqlite3
 from collections import Counter
 from contextlib import closing, suppress
-from itertools import count
+from operator import add, itemgetter
 from types import SimpleNamespace
 
 import attrs
@@ -14,9 +14,10 @@ import cloudpickle
 import numpy as np
 
 from granules import Checkpoint, GranulesError, Graph, NoSubscriber, Schedule, dataset
+from granules.operators import Session, Sliding, Tumbling, Windows
 
-from . import tasks
-from .model import OLD, expect, has_fixed_places, is_bad, numbers
+from . import model, tasks
+from .model import OLD, WINDOWS, has_fixed_places, is_bad, is_keyed, is_punctual, numbers
 
 cloudpickle.register_pickle_by_value(tasks)
 
@@ -29,7 +30,11 @@ SCHEDULES = {
     "late": Schedule(on_data=True, at_start=True, delay=0.02),
     "all": Schedule(on_data="all"),
 }
-_runs = count()
+SHAPES = {
+    "tumbling": Tumbling(model.SIZE),
+    "sliding": Sliding(model.SIZE, model.STEP),
+    "session": Session(model.GAP),
+}
 
 
 def save(kind, path, column, values):
@@ -60,51 +65,75 @@ def bind(kind, path, **options):
     return dataset(kind, path, **options, **({"table": "records"} if kind == "sqlite" else {}))
 
 
-def make_input(kind, path, ids):
-    if kind == "stream":
-        return dataset("stream", str(path))
-    if kind == "npy":
-        np.save(path := path.with_suffix(".npy"), np.array(ids, int))
-    elif kind == "packed":
-        save("text", path, "id", ids)
-        (packed := path.with_suffix(".gz")).write_bytes(gzip.compress(path.read_bytes()))
-        return dataset("text", packed)
-    elif kind == "folder":
-        path.mkdir()
-        for part in range(4):
-            save("text", path / f"{part}.txt", "id", ids[part::4])
-        return dataset("text", path / "*.txt")
-    else:
-        save(kind, path, "id", ids)
-    return bind(kind, path)
+def lay_out(program, folder):
+    """Writes the inputs, and what the outputs hold beforehand."""
+    for number, stage in enumerate(program):
+        kind, path, ids = stage.input, folder / f"in{number}", numbers(number, stage)
+        if kind == "npy":
+            np.save(path.with_suffix(".npy"), np.array(ids, int))
+        elif kind == "packed":
+            save("text", path, "id", ids)
+            path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes()))
+        elif kind == "folder":
+            path.mkdir()
+            for part in range(4):
+                save("text", path / f"{part}.txt", "id", ids[part::4])
+        elif kind not in (None, "stream", "rounds"):
+            save(kind, path, "id", ids)
+        if stage.mode:
+            save(stage.output, folder / f"out{number}", "line", [OLD])
 
 
-def build(program, folder, kill):
-    graph, every_id = Graph(), [id for one in enumerate(program) for id in numbers(*one)]
+def bind_input(stage, path):
+    kind, source = {
+        "stream": ("stream", str(path)),
+        "npy": ("npy", path.with_suffix(".npy")),
+        "packed": ("text", path.with_suffix(".gz")),
+        "folder": ("text", path / "*.txt"),
+    }.get(stage.input, (stage.input, path))
+    time = "id" if kind in ("jsonl", "sqlite") else tasks.PARSE.get(kind, int)
+    return bind(kind, source, **({"time": time, "lateness": model.LATENESS} if stage.timed else {}))
+
+
+def build(program, folder, graph=None, backwards=False, kill=None, changing=None, version=0):
+    """Adds a program's stages to a graph. A file named `changing` appears after the last change."""
+    graph, every_id = graph or Graph(), [id for one in enumerate(program) for id in numbers(*one)]
     edges = [
         (f"{e.source} to stage{n}", e, n) for n, stage in enumerate(program) for e in stage.edges
     ]
-    for number, stage in enumerate(program):
+
+    def keys(edge, target):
+        keyed = edge.route in ("key", "function")
+        return model.KEYS if is_keyed(program[target]) else 1 << 30 if keyed else None
+
+    for number, stage in sorted(enumerate(program), key=itemgetter(0), reverse=backwards):
         raises = stage.raises == "on some records" or stage.fatal == "raises"
         habits = SimpleNamespace(
             **attrs.asdict(stage),
             number=number,
-            numbers=list(numbers(number, stage)),
+            numbers=numbers(number, stage),
             bad=[id for id in every_id if raises and is_bad(id)],
-            exits=[(n, e.route in ("key", "function")) for n, e, _ in edges if e.source == number],
+            exits=[(name, keys(edge, to)) for name, edge, to in edges if edge.source == number],
             fixed_places=has_fixed_places(stage),
+            punctual=is_punctual(program, number),
+            windows=stage.keeps in WINDOWS,
+            keys=model.KEYS,
+            step=model.STEP,
+            lateness=model.LATENESS,
             kill=kill,
+            changing=changing,
+            version=version,
         )
+        if changing and stage.keeps and stage.input != "npy":
+            habits.limit = stage.limit or 4  # which leaves input waiting when a change comes
         datasets, schedule = {}, SCHEDULES[stage.schedule]
         if stage.loop == "on a later tick":  # long after the cycle has fallen quiet
             schedule = Schedule(on_data=True, every=0.1)
         if stage.input == "rounds":
             schedule = Schedule(count=stage.records + 1)
         elif stage.input:
-            datasets["in"] = make_input(stage.input, folder / f"in{number}", habits.numbers)
+            datasets["in"] = bind_input(stage, folder / f"in{number}")
         if stage.output:
-            if stage.mode:
-                save(stage.output, folder / f"out{number}", "line", [OLD])
             mode = {"mode": stage.mode} if stage.mode else {}
             datasets["out"] = bind(stage.output, folder / f"out{number}", **mode)
         added = graph.add(
@@ -118,11 +147,30 @@ def build(program, folder, kill):
         )
         if stage.loop:
             graph.connect(added, added, feedback=True, name="loop")
-    for name, edge, target in edges:
+        if habits.windows:
+            windows = Windows(
+                SHAPES[stage.keeps], time=itemgetter(0), start=list, fold=tasks.collect, merge=add
+            )
+            graph.connect(
+                graph.add(windows, stage.instances, name=f"windows{number}"), added, "key"
+            )
+    for name, edge, target in reversed(edges) if backwards else edges:
         route = (lambda key, size: key % size) if edge.route == "function" else edge.route
-        ends = f"stage{edge.source}", f"stage{target}"
-        graph.connect(*ends, route, name=name, capacity=edge.capacity)
+        ends = f"stage{edge.source}", "windows" if program[target].keeps in WINDOWS else "stage"
+        graph.connect(ends[0], f"{ends[1]}{target}", route, name=name, capacity=edge.capacity)
     return graph
+
+
+def feed(rt, program, folder, part=0, parts=1):
+    """Publishes one of so many parts of each stream's records. The last closes the stream."""
+    for number, stage in enumerate(program):
+        if stage.input == "stream":
+            ids, stream = numbers(number, stage), rt.stream(str(folder / f"in{number}"))
+            with suppress(NoSubscriber):
+                for id in ids[len(ids) * part // parts : len(ids) * (part + 1) // parts]:
+                    stream.publish(id, id % model.KEYS if is_keyed(stage) else None, PATIENCE)
+                if part == parts - 1:
+                    stream.close()
 
 
 def run(rt, program, folder, deployment):
@@ -133,18 +181,14 @@ def run(rt, program, folder, deployment):
             **attrs.asdict(deployment), mark=str(folder / "killed"), folder=str(folder / "saved")
         )
     checkpoint = Checkpoint(folder / "saved", every=0.005) if deployment.checkpoint else None
-    job = rt.submit(build(program, folder, kill), checkpoint=checkpoint)
+    job = rt.submit(build(program, folder, kill=kill), checkpoint=checkpoint)
     try:
         tasks.SALT = "wrong"
         (folder / "other").mkdir()
         other = type(program[0])(input="rounds", records=0)
         with suppress(*[GranulesError] * bool(kill)):
-            rt.submit(build([other], folder / "other", None)).result(PATIENCE)
-        for number, stage in enumerate(program):
-            if stage.input == "stream":
-                with suppress(NoSubscriber), rt.stream(str(folder / f"in{number}")) as stream:
-                    for id in numbers(number, stage):
-                        stream.publish(id, timeout=PATIENCE)
+            rt.submit(build([other], folder / "other")).result(PATIENCE)
+        feed(rt, program, folder)
         with suppress(GranulesError):
             job.result(PATIENCE)
     finally:
@@ -152,10 +196,8 @@ def run(rt, program, folder, deployment):
     return job
 
 
-def check(rt, program, folder, deployment, log):
-    """Runs a program, and holds it to the model. `log` gives what has been logged."""
-    tasks.SALT = salt = f"s{next(_runs)}-"
-    expected, job = expect(program, salt), run(rt, program, folder, deployment)
+def check(job, program, folder, deployment, expected, log):
+    """Holds a job that has ended to the model. `log` has what has been logged."""
     outputs = {n: written(s.output, folder / f"out{n}") for n, s in enumerate(program) if s.output}
     if expected.failed is not None:
         check_failure(job, program, expected, outputs)
@@ -171,10 +213,11 @@ def check(rt, program, folder, deployment, log):
     assert (job.state, job.partial) == ("done", False), "the job is not simply done"
     same("reports", reports, expected.reports)
     same("outputs", Counter((n, line) for n in outputs for line in outputs[n]), expected.written)
-    same("records that the stages counted", taken, expected.taken)
+    counting = {n: count for n, count in expected.taken.items() if not program[n].keeps}
+    same("records that the stages counted", taken, Counter(counting))
     assert len(set(draws)) == len(draws), "instances drew the same random number"
     for number in expected.warned:
-        assert f"stage{number}" in log(), f"what stage{number} dropped was not logged"
+        assert f"stage{number}" in log, f"what stage{number} dropped was not logged"
     assert deployment.victim is None or (folder / "killed").exists(), "no node was killed"
 
 

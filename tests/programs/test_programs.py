@@ -13,10 +13,11 @@ import pytest
 
 from granules import Runtime
 
-from .programs import INPUTS, Edge, Stage, draw, smaller
-from .running import check
+from . import changing, running, tasks
+from .model import BY_KEY, WINDOWS, expect
+from .programs import INPUTS, Change, Edge, Stage, draw, fewer_changes, smaller
 
-QUICK = [*range(9, 24), 49]  # which have the rare habits too
+QUICK = [14, 34, 49, 51, 90, 150, 291, 507, 539, 579]  # which have the rare habits too
 ASKED = os.environ.get("GRANULES_PROGRAMS")
 SEEDS = range(*map(int, ASKED.split(":"))) if ASKED else QUICK
 AT_ONCE = 50
@@ -33,8 +34,15 @@ def fault(tmp_path, caplog):
             runtimes[key] = stack.enter_context(Runtime(key[0], transport=key[1]))
         (folder := tmp_path / str(next(folders))).mkdir()
         caplog.clear()
+        tasks.SALT = f"s{folder.name}-"
+        expected = expect(program, tasks.SALT)
+        expected.reports += changing.extra_reports(deployment.changes)
+        running.lay_out(program, folder)
         try:
-            check(runtimes[key], program, folder, deployment, lambda: caplog.text)
+            run = changing.run if deployment.changes else running.run
+            job = run(runtimes[key], program, folder, deployment)
+            log = caplog.text + "".join(file.read_text() for file in folder.glob("*.log"))
+            running.check(job, program, folder, deployment, expected, log)
         except Exception as error:
             return error
         shutil.rmtree(folder)
@@ -46,13 +54,19 @@ def fault(tmp_path, caplog):
 
 def shrink(program, deployment, error, fault):
     """The smallest program found that still goes wrong. A hang costs too long to try again."""
-    untried = smaller(program)
+
+    def candidates():
+        yield from ((program, plainer) for plainer in fewer_changes(deployment))
+        for less in smaller(program):
+            victim = deployment.victim and min(deployment.victim, len(less) - 1)
+            yield less, attrs.evolve(deployment, victim=victim)
+
+    untried = candidates()
     for _ in range(0 if isinstance(error, TimeoutError) else MOST_TRIES):
         if (candidate := next(untried, None)) is None:
             break
-        victim = deployment.victim and min(deployment.victim, len(candidate) - 1)
-        if found := fault(candidate, moved := attrs.evolve(deployment, victim=victim)):
-            program, deployment, error, untried = candidate, moved, found, smaller(candidate)
+        if found := fault(*candidate):
+            (program, deployment), error, untried = candidate, found, candidates()
     return program, deployment, error
 
 
@@ -69,9 +83,12 @@ def test_a_program_gives_what_the_model_does_on_every_deployment(first, fault):
 
 
 def test_every_habit_is_drawn():
-    stages = [stage for seed in range(400) for stage in draw(seed)[0]]
+    drawn = list(map(draw, range(200)))
+    stages = [stage for program, _ in drawn for stage in program]
     assert {stage.input for stage in stages} == {None, *INPUTS}
-    for kind, values in (Stage, stages), (Edge, [edge for one in stages for edge in one.edges]):
+    edges = [edge for stage in stages for edge in stage.edges]
+    changes = [change for _, deployments in drawn for change in deployments[-1].changes]
+    for kind, values in (Stage, stages), (Edge, edges), (Change, changes):
         for field in filter(lambda field: field.metadata, attrs.fields(kind)):
             seen = {getattr(value, field.name) for value in values}
             assert seen == {field.default, *field.metadata["choices"]}, field.name
@@ -82,3 +99,6 @@ def test_the_quick_programs_have_the_rare_habits():
     for name in "loads", "quota", "fatal", "gang", "skips", "raises":
         assert any(getattr(stage, name) for stage in stages), name
     assert any(stage.loop == "on a later tick" for stage in stages)
+    assert {stage.keeps for stage in stages} == {None, "nothing", *BY_KEY, *WINDOWS}
+    changes = [change for seed in QUICK for change in draw(seed)[1][-1].changes]
+    assert len({(change.by, change.kill) for change in changes}) == 2 * 3
