@@ -251,7 +251,7 @@ class Job:
 
         A lone task takes the options of `Graph.add`. If this raises, the job goes on as it was.
         """
-        from granules.host.recovery.fingerprint import Fingerprint
+        from granules.host.recovery.identity.fingerprint import Fingerprint
         from granules.host.recovery.updates import Update
         from granules.model.checkpoint import names_to_drop
 

@@ -40,7 +40,7 @@ def submit(
         if checkpoint is None:
             run = _deploy(planner, int.from_bytes(os.urandom(16)) if seed is None else seed)
         else:
-            from granules.host.recovery.fingerprint import Fingerprint
+            from granules.host.recovery.identity.fingerprint import Fingerprint
             from granules.host.recovery.supervisor import Supervisor
             from granules.model.checkpoint import Checkpoint
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules.host.recovery.describe import describe_as_format_1
+from granules.host.recovery.identity.describe import describe_as_format_1
 from granules_apps import tally
 from granules_apps.tally import Tally
 

@@ -33,7 +33,7 @@ from typing import Any, NoReturn
 
 from granules.host.jobs.planner import Planner
 from granules.host.recovery import keyed
-from granules.host.recovery.fingerprint import FREE, Fingerprint, Key
+from granules.host.recovery.identity.fingerprint import FREE, Fingerprint, Key
 from granules.host.recovery.migration import from_format_1, from_format_2, is_cut_elsewhere
 from granules.host.recovery.store import FORMAT, Store
 from granules.model.errors import CheckpointError

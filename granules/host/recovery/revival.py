@@ -10,7 +10,7 @@ and gave their totals, which would be counted again.
 from collections.abc import Mapping
 from typing import Any
 
-from granules.host.recovery.outline import Outline
+from granules.host.recovery.identity.outline import Outline
 
 
 def revived(content: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -23,7 +23,7 @@ import attrs
 from granules.diagnostics.tables import NOTHING, Table, amount
 from granules.host.recovery import keyed
 from granules.host.recovery.format import modes
-from granules.host.recovery.outline import Outline, StageOutline
+from granules.host.recovery.identity.outline import Outline, StageOutline
 from granules.host.recovery.store import Damaged, checkpoint_files, count_in, is_in_use, verified
 from granules.model.errors import CheckpointError
 

@@ -9,8 +9,8 @@ from time import monotonic, sleep
 from typing import Any, Final
 
 from granules.host.jobs.planner import Planner
-from granules.host.recovery.fingerprint import Fingerprint
 from granules.host.recovery.format import EMPTY
+from granules.host.recovery.identity.fingerprint import Fingerprint
 from granules.host.recovery.pause import Interrupted
 from granules.host.recovery.recorder import Recorder, is_over
 from granules.host.recovery.revival import revived

@@ -15,7 +15,7 @@ import attrs
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Again, Keep
 from granules.host.recovery.attempt import CheckpointedRun
-from granules.host.recovery.fingerprint import Fingerprint
+from granules.host.recovery.identity.fingerprint import Fingerprint
 from granules.model.errors import GranulesError, NodeLost
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.plan import JobPlan

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from granules import Checkpoint, CheckpointError, GranulesError, Runtime, Schedule, Task, dataset
-from granules.host.recovery.describe import describe, describe_as_format_1, state_of
+from granules.host.recovery.identity.describe import describe, describe_as_format_1, state_of
 from granules.host.recovery.migration import is_cut_elsewhere
 from granules.plugin import Dataset, Partition, hookimpl
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 from granules.host.jobs.planner import Planner
-from granules.host.recovery.fingerprint import Fingerprint
 from granules.host.recovery.format import Contents
-from granules.host.recovery.outline import Link, Outline, StageOutline
+from granules.host.recovery.identity.fingerprint import Fingerprint
+from granules.host.recovery.identity.outline import Link, Outline, StageOutline
 from granules.model.errors import CheckpointError, unknown
 from granules.wire.saved import load_leniently
 

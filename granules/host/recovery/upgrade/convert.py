@@ -6,7 +6,7 @@ from typing import Any
 from granules.host.recovery import keyed
 from granules.host.recovery.commit import Committer
 from granules.host.recovery.format import datasets_of
-from granules.host.recovery.outline import Link, StageOutline
+from granules.host.recovery.identity.outline import Link, StageOutline
 from granules.host.recovery.upgrade import messages, tasks
 from granules.host.recovery.upgrade.changes import Changes
 from granules.host.recovery.upgrade.datasets import Datasets

@@ -11,9 +11,9 @@ from typing import Any, Final
 
 from granules.host.jobs.placement import share_out
 from granules.host.recovery.commit import Committer
-from granules.host.recovery.fingerprint import FREE, Key
 from granules.host.recovery.format import modes
-from granules.host.recovery.outline import StageOutline
+from granules.host.recovery.identity.fingerprint import FREE, Key
+from granules.host.recovery.identity.outline import StageOutline
 from granules.host.recovery.upgrade.changes import Changes
 from granules.model.errors import DatasetError
 from granules.plugin.dataset import Partition, Position

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from granules.host.recovery.outline import Link, StageOutline
+from granules.host.recovery.identity.outline import Link, StageOutline
 from granules.host.recovery.upgrade.changes import Changes
 from granules.model.graph import Edge
 from granules.model.keys import index_of

@@ -8,8 +8,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from granules.host.recovery.describe import Whole, describe, describe_as_format_1, state_of
-from granules.host.recovery.outline import StageOutline
+from granules.host.recovery.identity.describe import Whole, describe, describe_as_format_1, state_of
+from granules.host.recovery.identity.outline import StageOutline
 from granules.host.recovery.upgrade.changes import Changes
 from granules.model.task import Task
 from granules.wire.attributes import CODE, attributes, own_values, transient

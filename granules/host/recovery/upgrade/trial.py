@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from granules.host.jobs.planner import claims
-from granules.host.recovery.outline import Outline
+from granules.host.recovery.identity.outline import Outline
 from granules.host.recovery.pause import Interrupted
 from granules.host.recovery.recorder import Recorder, Stored
 from granules.host.recovery.updates import Update

@@ -14,13 +14,13 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import attrs
 
-from granules.host.recovery.describe import (
+from granules.host.recovery.identity.describe import (
     describe,
     describe_as_format_1,
     state_of,
     without_credentials,
 )
-from granules.host.recovery.program import program_of
+from granules.host.recovery.identity.program import program_of
 from granules.host.recovery.store import FORMAT
 from granules.model.graph import Graph, Stage
 from granules.model.task import DatasetSpec, Items

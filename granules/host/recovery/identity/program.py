@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from granules.host.recovery.describe import Whole, state_of
+from granules.host.recovery.identity.describe import Whole, state_of
 from granules.wire.attributes import attributes
 
 
