@@ -101,8 +101,9 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
             return [LIST, items], size, ()
     elif kind in _codes:
         return [SCALAR, _codes[kind], value.item()], OVERHEAD, ()
-    elif pickler is None and isinstance(value, tuple) and (name := _name_of(kind)):
-        if named := _dated(value, name):
+    elif pickler is None and isinstance(value, tuple):
+        name = _name_of(kind)
+        if name and (named := _dated(value, name)):
             return named
     if _ndarray is None and "numpy" in sys.modules:
         _meet_numpy()
