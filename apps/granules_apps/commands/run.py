@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from granules import Checkpoint, Job, Runtime
 
 _UPGRADE = re.compile("upgrade=True( to Checkpoint)?")
-_DROP = re.compile(r"""drop=(\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)+\])""")
+_DROP = re.compile(r"""drop=(\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)+\])?""")
 
 
 @click.command("run")
@@ -45,7 +45,7 @@ _DROP = re.compile(r"""drop=(\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?
     "--drop",
     multiple=True,
     metavar="STAGE",
-    help="With --upgrade, let this stage's saved state go. It may be repeated.",
+    help="With --upgrade, let the saved state of a stage, an edge or STAGE.DATASET go.",
 )
 @runtime_options
 def command(
@@ -119,13 +119,12 @@ def _advice_as_flags() -> Iterator[None]:
     """Has the refusal of a changed graph name flags, in place of the keywords of `Checkpoint`."""
 
     def as_flags(found: re.Match[str]) -> str:
-        return shlex.join(word for stage in literal_eval(found[1]) for word in ("--drop", stage))
+        names = literal_eval(found[1] or "[]")
+        return " ".join(f"--drop {shlex.quote(name)}" for name in names) or "--drop"
 
     try:
         yield
     except CheckpointError as error:
-        if not error.other_graph:
-            raise
         text = _DROP.sub(as_flags, _UPGRADE.sub("--upgrade", str(error)))
         raise click.ClickException(printable(text)) from error
 
