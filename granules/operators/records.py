@@ -127,7 +127,8 @@ class Intake:
         if self._ctx.size > 1 and keys[0] is None and self._key is None:
             raise GraphError(
                 f"a record has no key, so {self._ctx.size} instances cannot share the work: emit "
-                "records with key= along an edge with route='key', or use one instance"
+                "records with key= along an edge with route='key', give the operator the key= "
+                "that a stream's values were published with, or use one instance"
             )
         return Batch(keys, in_seconds(column("time", self._time, records)), records)
 

@@ -177,7 +177,7 @@ def test_a_time_that_cannot_be_read_is_named(tmp_path):
 
     def run(**options):
         rows = dataset("csv", tmp_path / "a.csv", **options)
-        rt.submit(lambda ctx: ctx.read("r"), datasets={"r": rows}, on_error="continue").result()
+        rt.submit(lambda ctx: ctx.read("r"), datasets={"r": rows}).result()
 
     with VirtualRuntime() as rt:
         with pytest.raises(TaskError, match="give its column a type"):
@@ -188,3 +188,27 @@ def test_a_time_that_cannot_be_read_is_named(tmp_path):
             run(lateness=5)
         with pytest.raises(DatasetError, match="not negative"):
             run(time="at", lateness=-1)
+
+
+def test_under_continue_a_record_with_no_time_moves_no_watermark(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"at": 3}\n{}\n{"at": "x"}\n{"at": 9}\n')
+
+    def watch(ctx):
+        ctx.report((ctx.watermark, len(ctx.read("r", 3))))
+
+    rows = {"r": dataset("jsonl", tmp_path / "a.jsonl", time="at")}
+    with VirtualRuntime() as rt:
+        assert rt.submit(watch, datasets=rows, on_error="continue").result()[:2] == [
+            (-inf, 3),
+            (3, 1),
+        ]
+    assert "move no watermark" in caplog.text
+
+
+def test_a_timer_that_sets_itself_for_ever_fails_the_job(pair):
+    def hourly(ctx):
+        if ctx.receive() or ctx.fired():
+            ctx.set_timer("k", watermark=ctx.round * 3600)
+
+    with VirtualRuntime() as rt, pytest.raises(TaskError, match="keeps setting watermark timers"):
+        rt.submit(pair(lambda ctx: ctx.emit(1), hourly)).result(60)

@@ -78,6 +78,7 @@ class Run:
         self.job_id = os.urandom(8).hex()
         self.abandoned: list[str] = []
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
+        self.goes_on = False  # it has been stopped, and will go on if it is submitted again
         self.alone = False  # on one node, which starts it and forgets it by itself
         self.submitted, self.started = time(), 0.0
         self.ended: float | None = None
@@ -198,10 +199,10 @@ class Run:
                     error.__cause__ if isinstance(error.__cause__, GranulesError) else error
                 ) from None
 
-    def settle(self, goes_on: bool = False) -> None:
+    def settle(self) -> None:
         """Commits its drafts if it has done its work. It is called without the lock."""
         if any(stage.replaced for stage in self.plan.stages):
-            done = may_replace(self.plan, self.feeds, self.totals.values(), goes_on)
+            done = may_replace(self.plan, self.feeds, self.totals.values(), self.goes_on)
             self.replace("commit" if done else "discard")
 
     def release(self, values: list[Any], size: int) -> None:

@@ -98,7 +98,7 @@ class Unread:
                 del hand[:]
             finally:
                 self.batch.extendleft(hand[::-1])
-            self.run.took(count if self.run.suspended else 0)
+            self.run.took(count if self.run.suspended or self.run.goes_on else 0)
         return list(self._kept)
 
     def _taking(self) -> Iterator[Any]:

@@ -213,7 +213,8 @@ class Recorder:
         if last:
             self._sync_leases(True)
             if over := is_over(content):
-                run.settle(revived(content) is not None)
+                run.goes_on = revived(content) is not None
+                run.settle()
                 self.ended.reach(self.number + 1, durable=True)
             with suppress(OSError):
                 self.contents.note_advice("")

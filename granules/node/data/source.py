@@ -87,8 +87,9 @@ class Source:
         if (timing := event_time(dataset)) is not None:
             from granules.node.data.timeline import Timeline
 
+            lenient = instance.plan.on_error == "continue"
             names = [part.partition.name for part in self.parts]
-            self.timeline = Timeline(name, timing, names, instance.links.clock())
+            self.timeline = Timeline(name, timing, names, instance.links.clock(), lenient)
 
     def open(self) -> None:
         """Its job is now on the node."""

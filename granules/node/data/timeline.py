@@ -1,5 +1,6 @@
 """Event time in one instance's share of a dataset: how far each partition has come."""
 
+import logging
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -27,8 +28,11 @@ class Track:
 class Timeline:
     """A partition has a track of its own, under None, and one for each file that it follows."""
 
-    def __init__(self, name: str, options: EventTime, parts: Iterable[str], now: float) -> None:
-        self.name, self.options = name, options
+    def __init__(
+        self, name: str, options: EventTime, parts: Iterable[str], now: float, lenient: bool
+    ) -> None:
+        """If it is `lenient`, a record whose time cannot be read is left to the task."""
+        self.name, self.options, self.lenient, self.warned = name, options, lenient, False
         self.tracks: dict[str, dict[str | None, Track]] = {p: {None: Track(now)} for p in parts}
         self.unfed: set[str] = set()  # partitions that have no file to follow
         self.remembered: dict[str, float] = {}  # by origin, from a checkpoint
@@ -53,7 +57,15 @@ class Timeline:
         except Exception as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             message = f"time= of dataset {self.name!r} failed on a record: {cause}"
-            raise DatasetError(message, outage=True) from error
+            if not self.lenient:
+                advice = "To pass over such a record, make time= a function that gives None for it"
+                raise DatasetError(f"{message}. {advice}", outage=True) from error
+        if not self.warned:
+            self.warned = True
+            logging.getLogger("granules").warning("%s. Such records move no watermark", message)
+        if len(records) == 1:
+            return -inf
+        return max(self.latest_in(records[at : at + 1]) for at in range(len(records)))
 
     def foresee(self, part: str, first: float) -> None:
         self.tracks[part][None].latest = first

@@ -18,7 +18,7 @@ from granules.node.keyed.timers import KeyedTimers
 UPTIME: Final = 1e9
 """A number below this is on the scale of `ctx.now`. Since the epoch, it would be before 2001."""
 
-MOST_FINAL_ROUNDS: Final = 1_000_000
+MOST_FINAL_ROUNDS: Final = 20_000  # for timers that lie past all the input
 
 
 class Keyed:
@@ -124,11 +124,12 @@ class Keyed:
         self.seen, timers = self.watermark.time, self.timers
         if not self.asked and self.life.bell <= began:  # or they would bring rounds for ever
             timers.set_aside(timers.take(began, self.seen))
-        if self.seen == inf and timers.event.times and not self.life.box.took:
+        if self.seen == inf and self.watermark.furthest < timers.event.next < inf:
             self.final_rounds += 1
             if self.final_rounds > MOST_FINAL_ROUNDS:
-                advice = "set none once ctx.watermark is infinite"
-                self.instance.fail(GraphError(f"its watermark timers never end: {advice}"))
+                advice = "once ctx.watermark is infinite, do what is left and set no more"
+                cause = "its input has ended, and it keeps setting watermark timers"
+                self.instance.fail(GraphError(f"{cause}: {advice}"))
         self.update()
         if not self.instance.plan.gang:
             self._send(stays=False)

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from granules import Checkpoint, CheckpointError, Schedule, Task, dataset
+from granules import Checkpoint, CheckpointError, Graph, Schedule, Task, dataset
+from granules.operators import Tumbling, Windows
 
 
 def test_values_that_change_in_place_come_back_however_they_were_reached(rt, tmp_path):
@@ -128,3 +129,57 @@ def test_now_does_not_wait_for_a_checkpoint_and_loses_no_other_report(rt, tmp_pa
     job.suspend()
     assert job.result() == ["held too"]
     listener.stop()
+
+
+def test_result_takes_the_reports_of_a_service_that_will_go_on(rt, scene):
+    def echo(ctx):
+        for value in ctx.read("in"):
+            ctx.report(value)
+
+    for value in 1, 2:
+        job = rt.submit(
+            echo, datasets={"in": dataset("stream", "s")}, checkpoint=scene.checkpoint()
+        )
+        rt.stream("s").publish(value)
+        job.stop()
+        assert job.result() == [value]
+
+
+@pytest.mark.parametrize("cure", [{"drop": ["read"]}, {"time": "mended"}])
+def test_an_upgrade_takes_back_a_watermark_that_a_bad_time_has_moved(rt, scene, cure):
+    def read(ctx):
+        ctx.emit_many(ctx.read("in"))
+
+    def judge(ctx):
+        for row in ctx.receive():
+            ctx.report(row["mended"] < ctx.watermark)
+
+    def graph(time):
+        made, rows = Graph(), {"in": dataset("stream", "s", time=time)}
+        made.connect(made.add(read, datasets=rows), made.add(judge))
+        return made
+
+    def is_late(at, mended):
+        rt.stream("s").publish({"at": at, "mended": mended})
+        return next(iter(job))
+
+    job = rt.submit(graph("at"), checkpoint=scene.checkpoint())
+    assert [is_late(5000, 5), is_late(6, 6)] == [False, True]
+    job.update(graph(cure.get("time", "at")), drop=cure.get("drop", ()))
+    assert [is_late(7, 7), is_late(8, 8), is_late(1, 1)] == [False, False, True]
+    job.suspend()
+
+
+def test_another_task_does_not_inherit_an_operators_state_unasked(rt, scene):
+    def graph(task):
+        made = Graph()
+        made.add(task, name="w", datasets={"in": dataset("stream", "s", time=float)})
+        return made
+
+    job = rt.submit(graph(Windows(Tumbling(9), float, float, max)), checkpoint=scene.checkpoint())
+    rt.stream("s").publish(1)
+    while not job.stats().stages["w"].rounds:
+        job.checkpoint()
+    with pytest.raises(CheckpointError, match="the keyed state of Windows"):
+        job.update(graph(lambda ctx: ctx.read("in")))
+    job.suspend()

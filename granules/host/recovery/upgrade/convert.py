@@ -83,6 +83,7 @@ class Upgrade:
         inlets, ids = messages.inlets(changes, now)
         parts = self.datasets.parts(plan, content, was, now)
         restarts, resized = was.name in changes.drop, was.size != now.size
+        rewinds = self._rewinds(plan)
         logs = keyed.divide([record.get("keyed", []) for record in records], now.size)
         marks = [engine["watermark"] for engine in engines if "watermark" in engine]
         outgoing = {e.name for e in changes.planner.edges if e.source.name == now.name}
@@ -100,6 +101,8 @@ class Upgrade:
                 engine |= {} if model == index else {"rng": None, "failures": 0, "tally": {}}
                 if marks:  # the least, so that no record that was on time becomes late
                     engine["watermark"] = tuple(map(min, zip(*marks, strict=True)))
+            if rewinds:
+                engine.pop("watermark", None)
             if restarts:
                 record |= {"attributes": None, "baseline": {}, "keyed": [], "stopped": None}
                 record |= {"over": False, "revived": False, "round": 0, "calls": 0}
@@ -110,6 +113,12 @@ class Upgrade:
             record |= {"read": list(engine["cursors"]), "written": list(engine["written"])}
             found.append(record | {"engine": (self._pickle(engine, was), [])})
         return found
+
+    def _rewinds(self, plan: JobPlan) -> bool:
+        """Whether records may now come that the saved watermarks have passed."""
+        changes, datasets = self.changes, self.datasets
+        timed = (key for key, data in datasets_of(plan).items() if data.listing.timed)
+        return bool(changes.drop or datasets.retimed or set(timed) - datasets.kept.keys())
 
     def _pickle(self, engine: dict[str, Any], was: StageOutline) -> bytes:
         saver = Saver(self.contents.names, apart=False)

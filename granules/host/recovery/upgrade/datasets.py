@@ -45,6 +45,7 @@ class Datasets:
         for was in changes.old.stages.values() if self.saved["format"] == 1 else ():
             names = (name for engine in changes.engines(was) for name in engine["cursors"])
             self.used |= {(was.number, name): "read" for name in names}  # its streams too
+        self.retimed: set[tuple[str, str]] = set()  # by stage and name: their `time` has changed
         self.kept: dict[Key, Key] = {}  # by its new key, the old key of each that goes on
         for was in changes.old.stages.values():
             for name in was.datasets:
@@ -105,6 +106,10 @@ class Datasets:
             for part, engine in zip(parts, engines, strict=True) if not resized else ():
                 for kind in "cursors", "pending", "times":
                     part[kind] |= {name: engine[kind][name]} if name in engine.get(kind, ()) else {}
+        for name in names:
+            if was.name in self.changes.drop or (was.name, name) in self.retimed:
+                for part in parts:
+                    part["times"].pop(name, None)
         return parts
 
     def _rescale(
@@ -206,10 +211,12 @@ class Datasets:
         if own in changes.drop or not mode:
             return False
         if now is not None and name in now.datasets:
-            free = FREE | TIMING | changes.contents.advised()
+            free = FREE | changes.contents.advised() - TIMING
             new, folder = (now.number, name), changes.store.folder
             differing = changes.then.dataset_changes(self.saved, key, new, folder, free) - free
-            is_input = mode == "read"
+            if "time" in differing:
+                self.retimed.add((was.name, name))
+            differing, is_input = differing - TIMING, mode == "read"
             if not differing or (not is_input and differing.isdisjoint((None, "kind"))):
                 return True
             if is_input:

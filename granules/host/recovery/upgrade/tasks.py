@@ -43,6 +43,13 @@ def upgrades(changes: Changes, was: StageOutline, now: StageOutline) -> list[Tas
     other = bool(changed) or was.task != now.task
     is_new = changes.saved["hooks"].get(was.name) != changes.fingerprint.hooks[was.name]
     calls = has_hook and (other or is_new)
+    unrelated = was.task != now.task and was.starts and not was.starts.keys() & now.starts.keys()
+    if unrelated and not has_hook and any(record.get("keyed") for record in records):
+        changes.lose(
+            f"stage {was.name!r} has the keyed state of {was.task}, and {now.task} is another task",
+            was.name,
+            cure="Give it an upgraded(self, ctx, old) method that takes that state on",
+        )
     if (was.size, was.gang) != (now.size, now.gang) or other:
         _check_gang(changes, was, engines, (was.size, was.gang) != (now.size, now.gang))
     if was.size != now.size:
