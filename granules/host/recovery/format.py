@@ -269,7 +269,8 @@ class Contents:
             raise CheckpointError(
                 f"the input {key[1]!r} of stage {stage.name!r} has changed since the checkpoint in "
                 f"{self.store.folder}: {change}. To read it anew, pass upgrade=True and "
-                f"drop=['{stage.name}.{key[1]}']"
+                f"drop=['{stage.name}.{key[1]}']",
+                other_graph=True,
             )
         return shares
 

@@ -1,6 +1,7 @@
 """A checkpoint as the new graph would have left it. Nothing here changes the folder's state."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from granules.host.recovery import keyed
@@ -97,7 +98,8 @@ class Upgrade:
             if resized:
                 record |= {"baseline": {}, "stopped": None}
                 record |= {} if upgrades[index].shared else {"attributes": None}
-                engine |= {"dropped": {}, "spent": False}
+                dropped = (Counter[Any](e.get("dropped")) for e in engines[index :: now.size])
+                engine |= {"dropped": dict(sum(dropped, Counter())), "spent": False}
                 engine |= {} if model == index else {"rng": None, "failures": 0, "tally": {}}
                 if marks:  # the least, so that no record that was on time becomes late
                     engine["watermark"] = tuple(map(min, zip(*marks, strict=True)))
