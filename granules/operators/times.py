@@ -7,8 +7,10 @@ starts a window of size 0.1, though `3 * 0.1 > 0.3`.
 from datetime import UTC, date, datetime, timedelta
 from fractions import Fraction
 from functools import lru_cache
+from itertools import repeat
 from math import floor, isfinite
 from numbers import Integral, Real
+from operator import sub
 from typing import Any, Final
 
 from granules import GraphError, epoch_seconds
@@ -51,8 +53,9 @@ def in_seconds(times: list[Any]) -> list[float]:
     """`epoch_seconds` of each, without a call for each where all are of one usual type."""
     types = set(map(type, times))
     if types == {datetime} and len(zoned := {time.tzinfo is not None for time in times}) == 1:
-        epoch = _EPOCHS["aware" if zoned.pop() else "naive"]
-        return [(time - epoch).total_seconds() for time in times]
+        if zoned.pop():
+            return list(map(datetime.timestamp, times))
+        return list(map(timedelta.total_seconds, map(sub, times, repeat(_EPOCHS["naive"]))))
     seconds = times if types <= _NUMBERS.keys() else list(map(epoch_seconds, times))
     if not isfinite(sum(seconds)):
         raise ValueError(f"a record's time must be finite, not {sum(seconds)}")

@@ -1,17 +1,17 @@
 """Encoding the values that travel between ranks.
 
 An immutable built-in value stands for itself, as does a tuple of those, and a copy of a dict of
-those. So a batch of such records needs no work for each beyond `marshal`'s. Anything else is
-captured, at once, as a list that starts with a tag. Large blocks of memory stay outside that list,
-as buffers that still alias the sender's value: the caller must have the transport copy them before
-it returns.
+those. So a batch of such records needs no work for each beyond `marshal`'s or, if they hold dates
+and times, `pickle`'s. Anything else is captured, at once, as a list that starts with a tag. Large
+blocks of memory stay outside that list, as buffers that still alias the sender's value: the caller
+must have the transport copy them before it returns.
 """
 
 import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, date, datetime
+from datetime import date, datetime, timezone
 from importlib import import_module
 from typing import Any, Final, TypeAlias
 
@@ -38,7 +38,7 @@ ENVELOPE: Final = 6  # an encoded value, key, final flag and id; the receiver's 
 ELSEWHERE: Final = 7  # the sender, number and size of a gang's letter that has gone ahead
 LIST: Final = 8  # items that stand for themselves
 DECODED: Final = 9  # a value that has been decoded ahead of its turn; never sent
-RECORD: Final = 10  # a flat dict or tuple, the places of its times, and any named tuple's class
+NAMED: Final = 10  # items that stand for themselves, and the module and name of a named tuple
 
 # numpy takes longer to import than the rest of a node, so these are filled when it shows up.
 _ndarray: Any = None
@@ -70,8 +70,6 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
             return value, size, ()
         if len(value) <= 8 and (mixed := _mixed_tuple(value, pickler is None)):
             return mixed
-        if dated := _dated(value, None):
-            return dated
     elif kind in PLAIN:
         size = value.__sizeof__()
         if size < LARGE:
@@ -81,8 +79,6 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
     elif kind is dict:
         if (size := _weigh_dict(value)) < LARGE:
             return value.copy(), size, ()
-        if dated := _dated(value, None):
-            return dated
     elif kind is _ndarray:
         # Pickling a small array takes 10 microseconds more than this.
         dtype = value.dtype
@@ -103,8 +99,8 @@ def encode(value: Any, pickler: Callable[..., code.Pickler] | None = None) -> En
         return [SCALAR, _codes[kind], value.item()], OVERHEAD, ()
     elif pickler is None and isinstance(value, tuple):
         name = _name_of(kind)
-        if name and (named := _dated(value, name)):
-            return named
+        if name and (size := _weigh(fields := tuple(value), _DEEPEST)) < LARGE:
+            return [NAMED, fields, name], size + OVERHEAD, ()
     if _ndarray is None and "numpy" in sys.modules:
         _meet_numpy()
     return _pickled(value, pickler)
@@ -129,7 +125,7 @@ def _weigh(items: tuple[Any, ...], depth: int) -> int:
             size += item.__sizeof__()
         elif kind is tuple and depth and size < LARGE:
             size += _weigh(item, depth - 1)
-        else:
+        elif not _is_time(item):
             return LARGE
     return size
 
@@ -154,48 +150,20 @@ def _weigh_dict(record: dict[Any, Any]) -> int:
         elif kind is int:
             number: int = item
             size += number.bit_length() >> 3
-        elif kind is not float and item is not None:
+        elif kind is not float and item is not None and not _is_time(item):
             size += _weigh((item,), _DEEPEST)
     return size
 
 
-def _dated(record: Any, name: tuple[str, str] | None) -> Encoded | None:
-    """A flat record that has times or a class, in a fifth of the time that pickling it takes."""
-    if len(record) > 64:
-        return None
-    places: list[Any] = []
-    if type(record) is dict:
-        fields: dict[Any, Any] = record.copy()
-        for field, item in record.items():
-            if (state := _state_of_time(item)) is not None:
-                fields[field] = state
-                places.append(field)
-        flat: Any = fields
-        size = _weigh_dict(fields) if places else LARGE
-    else:
-        items = list(record)
-        for at in range(len(items)):
-            if (state := _state_of_time(items[at])) is not None:
-                items[at] = state
-                places.append(at)
-        flat = tuple(items)
-        size = _weigh(flat, _DEEPEST) if places or name else LARGE
-    return ([RECORD, flat, tuple(places), name], size + OVERHEAD, ()) if size < LARGE else None
-
-
-def _state_of_time(item: Any) -> bytes | None:
-    """The bytes that a date, or a naive or UTC datetime, pickles as. One more stands for UTC."""
-    kind = type(item)
-    if kind is not datetime and kind is not date:
-        return None
-    state = item.__reduce_ex__(4)[1]
-    packed: bytes = state[0]
-    return packed if len(state) == 1 else packed + b"Z" if state[1] is UTC else None
-
-
-def _time_of(state: bytes) -> Any:
-    make: Any = date if len(state) == 4 else datetime
-    return make(state[:10], UTC) if len(state) == 11 else make(state)
+def _is_time(item: Any) -> bool:
+    """Whether it is a date or a datetime that any process can load, and that cannot change."""
+    if type(item) is not datetime:
+        return type(item) is date
+    zone: Any = item.tzinfo
+    if zone is None or type(zone) is timezone:
+        return True
+    zones = sys.modules.get("zoneinfo")
+    return zones is not None and type(zone) is zones.ZoneInfo and zone.key is not None
 
 
 def _name_of(kind: Any) -> tuple[str, str] | None:
@@ -212,15 +180,9 @@ def _name_of(kind: Any) -> tuple[str, str] | None:
     return name
 
 
-def _record(flat: Any, places: tuple[Any, ...], name: Any) -> Any:
-    if places:
-        flat = flat.copy() if type(flat) is dict else list(flat)
-        for place in places:
-            flat[place] = _time_of(flat[place])
-    if name is None:
-        return flat if type(flat) is dict else tuple(flat)
+def _named(items: Any, name: Any) -> Any:
     kind = getattr(sys.modules.get(name[0]), name[1], None)
-    return _new_tuple(kind or getattr(import_module(name[0]), name[1]), flat)
+    return _new_tuple(kind or getattr(import_module(name[0]), name[1]), items)
 
 
 def _by_rows(array: Any) -> bool:
@@ -338,8 +300,8 @@ def decode(encoded: Any, buffers: Iterator[Any] = iter(())) -> Any:  # noqa: B00
             return pickle.loads(data)
         own = [next(buffers) if part is None else bytearray(part) for part in encoded[2:]]
         return pickle.loads(data, buffers=own)
-    if tag == RECORD:
-        return _record(encoded[1], encoded[2], encoded[3])
+    if tag == NAMED:
+        return _named(encoded[1], encoded[2])
     if tag == TUPLE:
         return tuple([decode(item) for item in encoded[1:]])
     if tag == LIST:

@@ -1,10 +1,10 @@
 import enum
-import marshal
 import subprocess
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, namedtuple
 from datetime import UTC, date, datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -308,6 +308,7 @@ def test_a_subclass_of_an_array_keeps_its_attributes(pickler):
         datetime(2024, 10, 27, 2, 30, 1, 5, fold=1),
         datetime(1, 1, 1, tzinfo=UTC),
         datetime(2024, 1, 1, tzinfo=timezone(timedelta(hours=2))),
+        datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris")),
         date(2024, 2, 29),
         b"\x07\xe8\x02\x1d",
     ],
@@ -323,7 +324,7 @@ def test_a_subclass_of_an_array_keeps_its_attributes(pickler):
     ],
 )
 def test_a_record_with_times_arrives_as_it_was_and_as_a_copy(record, time):
-    encoded = marshal.loads(marshal.dumps(codec.encode(record(time))[0]))
+    encoded = frames.unpack(frames.dumps(codec.encode(record(time))[0]))
     first, second = codec.decode(encoded), codec.decode(encoded)
     assert repr(first) == repr(second) == repr(record(time))
     assert first is not second or type(first) is tuple

@@ -7,7 +7,6 @@ less one if it has buffers. That leaves two codes for numbers that take one word
 
 from __future__ import annotations
 
-import marshal
 import sys
 import weakref
 from collections import deque
@@ -15,6 +14,7 @@ from typing import Any, Final
 
 from granules.model.errors import GraphError
 from granules.wire.codec import PLAIN, Encoded, attach, decode, encode
+from granules.wire.protocol.frames import dumps, unpack
 
 FLOAT: Final = 0
 INTEGER: Final = -1
@@ -28,8 +28,6 @@ RECYCLED: Final = 2 << 20
 _dtypes: Final[dict[Any, int]] = {}
 _shapes: Final[dict[Any, int]] = {}
 _forms: Final[dict[int, tuple[Any, Any]]] = {}
-_dumps: Final[Any] = marshal.dumps
-_loads: Final[Any] = marshal.loads
 
 
 class Numpy:
@@ -113,9 +111,9 @@ def prepare(value: Any) -> tuple[int, int, Any]:
         return code, value.nbytes, value
     encoded = encode(value)
     if not encoded[2]:
-        data: bytes = _dumps(encoded[0], 2)
+        data: bytes = dumps(encoded[0], 2)
         return -2 * len(data), len(data), data
-    head: bytes = _dumps((encoded[0], [len(buffer) for buffer in encoded[2]]), 2)
+    head: bytes = dumps((encoded[0], [len(buffer) for buffer in encoded[2]]), 2)
     found, size = [(0, len(head).to_bytes(8, "little") + head)], aligned(8 + len(head))
     for buffer in encoded[2]:
         found.append((size, buffer))
@@ -135,17 +133,17 @@ def as_encoded(code: int, payload: Any) -> Encoded:
     """For a prepared value that must go in a frame after all."""
     if code > 0:
         return encode(payload)
-    encoded: Encoded = payload[1] if code & 1 else (_loads(payload), len(payload), ())
+    encoded: Encoded = payload[1] if code & 1 else (unpack(payload), len(payload), ())
     return encoded
 
 
 def revive(code: int, data: Any) -> Any:
     """A value that is no plain array, from bytes that become its own."""
     if not code & 1:
-        return decode(_loads(data))
+        return decode(unpack(data))
     view = memoryview(data)
     at = 8 + int.from_bytes(view[:8], "little")
-    encoded, sizes = _loads(view[8:at])
+    encoded, sizes = unpack(view[8:at])
     buffers = []
     for size in sizes:
         buffers.append(view[aligned(at) : aligned(at) + size])
@@ -211,7 +209,7 @@ class Records:
         if code > 0:
             return self.view(code, at).copy()
         if not code & 1:
-            return decode(_loads(self.memory[at : at + (-code >> 1)]))
+            return decode(unpack(self.memory[at : at + (-code >> 1)]))
         return revive(code, bytearray(self.bytes[at : at + (-code >> 1)]))
 
     def size(self, code: int, at: int) -> int:

@@ -1,18 +1,35 @@
 """The kinds of frame that ranks send each other.
 
 A frame is a tuple that starts with its kind. It holds only built-in types and encoded values, so
-`marshal` can carry it, in half of pickle's time. Host and nodes run the same Python.
+`marshal` can carry it, in half of pickle's time, unless a value holds a date. Host and nodes run
+the same Python.
 """
 
 import marshal
+import pickle
 from typing import Any, Final, TypeAlias
 
 Frame: TypeAlias = tuple[Any, ...]
 
-dumps: Final = marshal.dumps
-unpack: Final = marshal.loads
+_dumps: Final[Any] = marshal.dumps
+_loads: Final[Any] = marshal.loads
 FORMAT: Final = 2
 """Later ones look for repeated objects, which doubles the time for a small frame."""
+
+
+def dumps(value: Any, version: int = FORMAT) -> bytes:
+    try:
+        data: bytes = _dumps(value, version)
+    except ValueError:
+        return pickle.dumps(value, 5)
+    return data
+
+
+def unpack(data: Any) -> Any:
+    try:
+        return _loads(data)
+    except ValueError:  # a pickle's first byte is no code of marshal's
+        return pickle.loads(data)
 
 
 def pack(frame: Frame) -> bytes:
