@@ -286,7 +286,7 @@ class Job:
         self._cluster.check_may_wait()
         self._cluster.do(self._run.suspend)
         limit = inf if timeout is None else seconds(timeout)
-        if not self._wait(self.done, limit):
+        if not self._run.wait(limit):  # which leaves a virtual clock where it is
             raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
         self._raise()
 

@@ -10,11 +10,13 @@ round, and what is left after that is an error. A keyed timer that is still to f
 open too.
 """
 
+from collections.abc import Callable
 from math import inf
 from typing import Any, Final
 
 import attrs
 
+from granules.kernel.calendar import Calendar
 from granules.kernel.credit import Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.schedule import Grid, Schedule, Trigger
@@ -70,47 +72,21 @@ class Life:
     """
 
     __slots__ = (
-        "alarm",
-        "awaited",
-        "bell",
-        "box",
-        "calls_closed",
-        "calls_waited",
-        "cause",
-        "drained",
-        "earliest",
-        "finished",
-        "fixed",
-        "full",
-        "given",
-        "grid",
-        "in_gang",
-        "last",
-        "left",
-        "lingers",
-        "looped",
-        "loops",
-        "next_schedule",
-        "on_data",
-        "orders",
-        "passing",
-        "patience",
-        "paused",
-        "quit",
-        "resumed",
-        "retry",
-        "round",
-        "schedule",
-        "state",
-        "stopped",
-        "stopped_early",
-        "timed",
-        "unfinished",
-        "watermark",
-        "working",
+        "alarm", "awaited", "bell", "box", "calendar", "calls_closed", "calls_waited", "cause",
+        "drained", "earliest", "finished", "fixed", "full", "given", "grid", "in_gang", "last",
+        "left", "lingers", "looped", "loops", "next_schedule", "on_data", "orders", "passing",
+        "patience", "paused", "quit", "resumed", "retry", "round", "saved_time", "schedule",
+        "state", "stopped", "stopped_early", "timed", "unfinished", "wall", "watermark", "working",
     )  # fmt: skip
 
-    def __init__(self, schedule: Schedule | None, inputs: bool, in_gang: bool = False) -> None:
+    def __init__(
+        self,
+        schedule: Schedule | None,
+        inputs: bool,
+        in_gang: bool = False,
+        wall: tuple[Callable[[], float], float] = (float, inf),
+    ) -> None:
+        """`wall` gives the wall clock's lead over `now`, and has how often that must be asked."""
         self.state: str = INITIALIZE
         self.schedule = self.given = schedule or (ON_DATA if inputs else ONCE)
         self.next_schedule: Schedule | None = self.given
@@ -125,6 +101,9 @@ class Life:
         self.on_data = 0
         self.left = inf
         self.grid: Grid | None = None
+        self.wall = wall
+        self.calendar: Calendar | None = None  # its grid, if that is one; it outlasts a stop
+        self.saved_time: float | None = None  # of its next tick
         self.earliest = -inf
         self.alarm = inf  # when time alone changes the votes
         self.timed = False  # whether a keyed timer keeps it from ending
@@ -154,14 +133,17 @@ class Life:
         self.left = inf if schedule.count is None else schedule.count
         self.on_data = DATA if schedule.on_data else 0
         self.box.set_whole(schedule.on_data == "all")
-        self.grid = Grid(schedule, now) if schedule.every else None
+        time, self.saved_time, self.calendar = self.saved_time, None, None
+        if schedule.is_calendar:
+            self.calendar = Calendar(schedule, now, self.wall[0], self.wall[1], time)
+        self.grid = Grid(schedule, now) if schedule.every else self.calendar
         self.earliest = now + schedule.delay if schedule.delay else -inf
         self.alarm = self.earliest if schedule.delay else self.grid.due if self.grid else inf
         self.fixed &= DONE
         self.patience, self.looped, self.lingers = PATIENCE, -1, inf
         self.retry = now if self.retry != inf else inf
         if not schedule.on_data:
-            self.fixed |= STAYS if schedule.every else STAYS | READY
+            self.fixed |= STAYS if self.grid else STAYS | READY
         if schedule is ONCE and self.round:  # only its timers are left
             self.fixed &= ~READY
         if not self.left:
@@ -172,11 +154,19 @@ class Life:
             (self.left, ready, tick, delay), self.resumed = self.resumed, None
             self.passing |= READY | OPEN if ready else 0
             self.earliest = now + delay if delay else -inf
-            if self.grid:
+            if self.grid and not self.calendar:
                 self.grid.first = self.grid.due = now + tick
             self.alarm = self.earliest if delay else self.grid.due if self.grid else inf
+        self._retire_calendar()
         if self.stopped:
             self.stop()
+
+    def _retire_calendar(self) -> None:
+        """Past its last time, only data can bring a round."""
+        if self.calendar is not None and self.grid is not None and self.grid.due == inf:
+            self.grid = None
+            self.fixed |= 0 if self.on_data or self.passing & READY or self.timed else DONE
+            self.left = min(self.left, 1.0) if not self.on_data else self.left
 
     def votes(self, now: float) -> int:
         if self.unfinished >= 0:  # once it has started, nothing comes before that round
@@ -198,6 +188,10 @@ class Life:
             votes |= HELD
         if now >= self.alarm:
             self.earliest = -inf
+            if self.calendar is not None and self.grid is not None:
+                self.calendar.look(now)
+                self._retire_calendar()
+                votes |= self.fixed
             self.alarm = self.grid.due if self.grid else inf
             if now >= self.alarm:
                 votes |= TIMER
@@ -252,8 +246,7 @@ class Life:
             box.fresh = False
         if box.whole and not votes & LACKS:
             box.deal()
-        # Members' clocks differ a little: a tick that is nearly due is the one the gang runs for.
-        if votes & TIMER and (grid := self.grid) and grid.due - now < grid.every / 2:
+        if votes & TIMER and (grid := self.grid) and grid.is_near(now):
             grid.take(now)
             self.alarm = grid.due
         return True
@@ -283,6 +276,8 @@ class Life:
         elif (grid := self.grid) and grid.missed == "skip":
             grid.pass_over(now)
             self.alarm = grid.due
+        if self.calendar is not None:
+            self._retire_calendar()
 
     def _idle(self, now: float) -> None:
         """A round has taken none of the data that waits."""
@@ -292,7 +287,7 @@ class Life:
         if not drained and not self.box.holds_sender():
             return
         if self.grid:  # its ticks bring the rounds: 4 s of them, but from 10 to 200
-            cost = min(max(round(self.grid.every * 50), 1), 20)
+            cost = min(max(round(min(self.grid.every, 1.0) * 50), 1), 20)
             self.patience -= cost if self.cause & TIMER else 0
             return
         self.patience -= 1 if self.schedule.on_data else PATIENCE  # or else a stop woke it
@@ -370,6 +365,10 @@ class Life:
         if self.schedule is ONCE and self.round and not (self.timed or self.next_schedule):
             self.fixed |= DONE
 
+    def clock_stepped(self, now: float) -> None:
+        if self.calendar is not None and self.grid is not None and self.earliest <= now:
+            self.alarm = min(self.alarm, now)
+
     def defer(self, until: float) -> None:
         """Starts no round before then. Minus infinity lifts that."""
         if self.grid is None and not self.stopped:
@@ -419,7 +418,7 @@ class Life:
         """Its part of a checkpoint. The keys belong to the stored format."""
         return {
             "round": self.round,
-            "schedule": None if self.schedule is self.given else attrs.asdict(self.schedule),
+            "schedule": None if self.schedule is self.given else _fields(self.schedule),
             "fresh": self.box.fresh or self.retry != inf,
             "left": self.left,
             "ready": bool(self.passing & READY),
@@ -427,12 +426,13 @@ class Life:
             "asked": bool(self.passing & ASKED),
             "finished": bool(self.fixed & DONE),
             "next tick": self.grid.due - now if self.grid else None,
+            "next time": self.calendar.time if self.calendar else None,
             "delay": max(self.earliest - now, 0),
         }
 
     def save_round(self) -> dict[str, Any]:
         """What a checkpoint needs besides, if it is taken inside a round."""
-        schedule = attrs.asdict(self.next_schedule) if self.next_schedule else None
+        schedule = _fields(self.next_schedule) if self.next_schedule else None
         return {"cause": self.cause, "took": self.box.took, "next schedule": schedule}
 
     def repeat_round(self, saved: dict[str, Any]) -> None:
@@ -450,8 +450,13 @@ class Life:
     def restore(self, saved: dict[str, Any]) -> None:
         """After `setup`: has `start` go on from the checkpoint."""
         self.next_schedule = Schedule(**saved["schedule"]) if saved["schedule"] else self.given
+        self.saved_time = saved.get("next time")
         tick = inf if saved["next tick"] is None else saved["next tick"]
         self.resumed = saved["left"], saved["ready"], tick, saved["delay"]
         self.passing |= (SPENT if saved.get("spent") else 0) | (ASKED if saved.get("asked") else 0)
         if saved["finished"]:
             self.finish()
+
+
+def _fields(schedule: Schedule) -> dict[str, Any]:
+    return attrs.asdict(schedule, recurse=False)

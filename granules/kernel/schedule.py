@@ -1,9 +1,10 @@
 """Schedules: the three axes of count, period and data, and the grid that a period lies on."""
 
-from datetime import timedelta
+from collections.abc import Iterable
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from math import floor, inf, isfinite
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -23,6 +24,66 @@ def _period(value: float | timedelta | None) -> float | None:
     return None if value is None else seconds(value)
 
 
+def _zone_name(zone: str | tzinfo | None) -> str | None:
+    if zone is None or isinstance(zone, str):
+        return zone
+    name = "UTC" if zone is UTC else getattr(zone, "key", None)
+    if not isinstance(name, str):
+        raise TypeError(f"tz is a name such as 'Europe/Paris', or a ZoneInfo, not {zone!r}")
+    return name
+
+
+Moment: TypeAlias = datetime | time | str
+
+
+def _moments(at: Moment | Iterable[Moment] | None) -> tuple[datetime | time, ...]:
+    given: Any = at
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    moments = tuple(map(_moment, given if several else () if at is None else [given]))
+    if several and not moments and given != ():
+        raise ValueError("at names no time")
+    return moments
+
+
+def _moment(given: Any) -> datetime | time:
+    if isinstance(given, str):
+        try:
+            daily = ":" in given[:3]
+            given = time.fromisoformat(given.zfill(5)) if daily else datetime.fromisoformat(given)
+        except ValueError:
+            raise ValueError(f"at={given!r} is not as in '02:00' or '2030-01-31 02:00'") from None
+    if isinstance(given, time) and given.tzinfo is not None:
+        raise ValueError("a time of day takes its zone from tz=")
+    if isinstance(given, datetime | time):
+        return given
+    if isinstance(given, date):
+        return datetime.combine(given, time())
+    raise TypeError(f"at takes a datetime, a time of day, or a list of those, not {given!r}")
+
+
+_ALIASES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+def _cron_after(line: str, after: float, zone: tzinfo) -> float:
+    from cronsim import CronSim
+
+    second, *rest = line.split() or [""]
+    if len(rest) == 5 and second.isdigit() and int(second) < 60:
+        # cronsim allows for changes of the clocks only in a line that has no seconds.
+        return _cron_after(" ".join(rest), after - int(second), zone) + int(second)
+    # In an hour that the clocks repeat, the first that it gives may be of the earlier pass.
+    ticks = CronSim(_ALIASES.get(line.strip().lower(), line), datetime.fromtimestamp(after, zone))
+    return next((tick for tick in map(datetime.timestamp, ticks) if tick > after), inf)
+
+
 @attrs.frozen
 class Schedule:
     """When a task's rounds are due.
@@ -32,6 +93,10 @@ class Schedule:
     run back to back. `at_start` adds a round at the start. No round starts before `delay`, which
     is also the first tick; without a delay that comes one period in. `missed` says what ticks
     during a long round give: one round, none, or one each.
+
+    In place of `every`, ticks may lie on the calendar of the zone `tz`, or else of UTC. `cron` is a
+    line of a crontab. `at` is a `datetime`, a time of day, or a list of those. `missed` then also
+    covers the time for which a job with checkpoints was down.
     """
 
     count: int | None = None
@@ -40,6 +105,9 @@ class Schedule:
     at_start: bool = False
     delay: float = attrs.field(default=0, converter=seconds)
     missed: Literal["coalesce", "skip", "all"] = "coalesce"
+    cron: str | None = attrs.field(default=None, kw_only=True)
+    tz: str | None = attrs.field(default=None, converter=_zone_name, kw_only=True)
+    at: tuple[datetime | time, ...] = attrs.field(default=None, converter=_moments, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         count: Any = self.count
@@ -52,6 +120,63 @@ class Schedule:
             raise ValueError(f"on_data must be True, False or 'all', not {self.on_data!r}")
         if self.missed not in ("coalesce", "skip", "all"):
             raise ValueError(f"missed must be 'coalesce', 'skip' or 'all', not {self.missed!r}")
+        if self.is_calendar or self.tz is not None:
+            self._check_calendar()
+
+    @property
+    def is_calendar(self) -> bool:
+        """Whether its ticks lie on the wall clock."""
+        return self.cron is not None or bool(self.at)
+
+    @property
+    def zone(self) -> tzinfo:
+        """The zone that `tz` names."""
+        if self.tz in (None, "UTC"):
+            return UTC
+        from zoneinfo import ZoneInfo
+
+        return ZoneInfo(str(self.tz))
+
+    def time_after(self, after: float) -> float:
+        """Its first calendar time past that one, in seconds since the epoch, or else infinity."""
+        daily = [f"{t.second} {t.minute} {t.hour} * * *" for t in self.at if isinstance(t, time)]
+        lines = daily if self.cron is None else [self.cron, *daily]
+        times = [_cron_after(line, after, self.zone) for line in lines] + self._fixed_times()
+        return min((one for one in times if one > after), default=inf)
+
+    def first_time(self, now: float) -> float:
+        """As `time_after`, but a `datetime` that has passed is a tick that was missed."""
+        return min([self.time_after(now), *self._fixed_times()])
+
+    def _fixed_times(self) -> list[float]:
+        fixed = (one for one in self.at if isinstance(one, datetime))
+        return [one.replace(tzinfo=one.tzinfo or self.zone).timestamp() for one in fixed]
+
+    def _check_calendar(self) -> None:
+        from zoneinfo import ZoneInfoNotFoundError, available_timezones
+
+        from cronsim import CronSimError
+
+        if self.every is not None:
+            raise ValueError("every counts from the start, and cannot go with cron, at or tz")
+        if not self.is_calendar:
+            raise ValueError("tz is the zone of cron or at: pass one of them")
+        try:
+            zone = self.zone
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            from difflib import get_close_matches
+
+            near = get_close_matches(str(self.tz), available_timezones(), 1, 0.5)
+            example = near[0] if near else "Europe/Paris"
+            raise ValueError(f"unknown zone {self.tz!r}: use a name such as {example!r}") from None
+        if not isinstance(self.cron, str | None):
+            raise TypeError(f"cron is a line such as '0 2 * * *', not {self.cron!r}")
+        try:
+            if self.cron is not None and _cron_after(self.cron, 0, zone) == inf:
+                raise CronSimError("it names no day that there is")
+        except CronSimError as error:
+            fields = "minute, hour, day of the month, month and day of the week"
+            raise ValueError(f"cron={self.cron!r}: {error}. Its fields are {fields}") from None
 
 
 class Trigger(NamedTuple):
@@ -71,6 +196,13 @@ class Grid:
         self.missed = schedule.missed
         self.first = self.due = now + (schedule.delay or self.every)
         self.tick = 0
+
+    def look(self, now: float) -> None:
+        """Brings `due` up to date."""
+
+    def is_near(self, now: float) -> bool:
+        """Members' clocks differ a little: a tick that is nearly due is the one a gang runs for."""
+        return self.due - now < self.every / 2
 
     def take(self, now: float) -> None:
         """A round starts for the tick that is due."""

@@ -119,6 +119,14 @@ class Context(Group, Protocol):
         """The time on the clock that schedules follow: `time.monotonic()`, or a test's own."""
 
     @property
+    def time(self) -> datetime:
+        """The wall clock, in the zone of its schedule, or else in UTC."""
+
+    @property
+    def tick(self) -> datetime | None:
+        """The calendar time that this round runs for. None if it runs for something else."""
+
+    @property
     def trigger(self) -> Trigger:
         """Why this round runs."""
 

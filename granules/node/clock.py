@@ -11,10 +11,16 @@ class VirtualClock:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.timers = Timers()
-        self.now = 0.0
+        self.now = self.lead = 0.0
 
     def read(self) -> float:
         return self.now
+
+    def wall(self) -> float:
+        return self.now + self.lead
+
+    def read_lead(self) -> float:
+        return self.lead
 
     def advance(self, until: float, one_tick: bool) -> float:
         """Runs all that is due up to a time, or to the next tick before it. Returns the time."""

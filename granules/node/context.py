@@ -7,11 +7,13 @@ as numpy's integers, or explains.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.ballot import Ballot
-from granules.kernel.life import TRIGGER
+from granules.kernel.life import TIMER, TRIGGER
 from granules.kernel.mailbox import Taken
 from granules.kernel.schedule import Schedule, Trigger
 from granules.kernel.state import ACTIVATED
@@ -69,6 +71,17 @@ class TaskContext(Group):
     @property
     def now(self) -> float:
         return self.instance.links.clock() + self._shift
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromtimestamp(self.instance.links.wall(), self.instance.life.schedule.zone)
+
+    @property
+    def tick(self) -> datetime | None:
+        life = self.instance.life
+        if life.calendar is None or not life.cause & TIMER or life.calendar.taken == -inf:
+            return None
+        return datetime.fromtimestamp(life.calendar.taken, life.schedule.zone)
 
     @property
     def trigger(self) -> Trigger:

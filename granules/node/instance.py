@@ -111,7 +111,7 @@ class Instance(ABC):
         self.plan: StagePlan = job.plan.stages[number]
         self.stage, self.size, self.task = self.plan.first, len(self.plan.ranks), task
         inputs = bool(job.sources[number] or self.plan.inputs)
-        self.life = Life(self.plan.schedule, inputs, self.plan.gang)
+        self.life = Life(self.plan.schedule, inputs, self.plan.gang, self.links.wall_clock)
         self.meter = Meter()
         self.keyed: Any = None  # its `Keyed`, once it needs one
         self.review_gang: Callable[[], None] | None = None

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import inf
 from time import monotonic, time
 from typing import Any, TypeAlias
 
+from granules.kernel.calendar import LOOK
 from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
 from granules.kernel.watermark import Mark
@@ -33,6 +35,10 @@ from granules.wire.protocol.plan import Settings
 Handler: TypeAlias = Callable[[Frame, Sequence[Any]], None]
 
 
+def _lead() -> float:
+    return time() - monotonic()
+
+
 class Links:
     """An inlet's `owner` has `deliver`, `marked` and `ended`, as an `Instance` does."""
 
@@ -48,11 +54,12 @@ class Links:
         self.gangs: dict[int, Callable[[int, Any, Sequence[Any]], None]] = {}
         self.clock: Callable[[], float] = monotonic  # that schedules follow
         self.wall: Callable[[], float] = time
+        self.wall_clock: tuple[Callable[[], float], float] = _lead, LOOK  # as a `Life` takes it
         self.at: Callable[[float, Callable[[], None], object], None] = self.pool.at
         self.virtual = VirtualClock(self.pool)
         if settings.virtual:
             self.clock, self.at = self.virtual.read, self.virtual.timers.add
-            self.wall = self.virtual.read
+            self.wall, self.wall_clock = self.virtual.wall, (self.virtual.read_lead, inf)
         self.handlers: dict[int, Handler] = {
             DATA: self._on_data,
             GANG: self._on_gang,

@@ -175,6 +175,13 @@ class Node:
             case orders.Count(id, spans):
                 with self.links.lock:
                     return self.jobs[id].counters(spans) if id in self.jobs else None
+            case orders.SetClock(time):
+                with self.links.lock:
+                    clock = self.links.virtual
+                    clock.lead = time - clock.now
+                    for instance in (i for job in self.jobs.values() for i in job.instances):
+                        instance.life.clock_stepped(clock.now)
+                        instance.changed_outside()
             case orders.Advance(until, one_tick):
                 return self.links.virtual.advance(until, one_tick)
             case _:

@@ -1,7 +1,7 @@
 """The real engine on a clock that a test moves, so that an hour of ticks takes no time."""
 
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from math import inf
 from time import monotonic
 
@@ -11,7 +11,8 @@ from granules.host.runtime import Runtime
 from granules.kernel.schedule import seconds
 from granules.kernel.timers import Timers
 from granules.model.task import DatasetSpec
-from granules.wire.protocol.orders import Advance
+from granules.model.times import epoch_seconds
+from granules.wire.protocol.orders import Advance, SetClock
 
 
 class _VirtualClock(Clock):
@@ -53,14 +54,26 @@ class VirtualRuntime(Runtime):
     """One node in this process, whose schedules, `ctx.now` and `stop_after` follow a virtual clock.
 
     The clock starts at 0, and stands still while rounds run. It moves in `advance`, and from tick
-    to tick while the test waits for a job's next value or its result.
+    to tick while the test waits for a job's next value or its result. The wall clock, which
+    `ctx.time` and calendars follow, moves with it from `start`.
     """
 
     def __init__(
-        self, plugins: Iterable[object] = (), datasets: Mapping[str, DatasetSpec] | None = None
+        self,
+        plugins: Iterable[object] = (),
+        datasets: Mapping[str, DatasetSpec] | None = None,
+        start: datetime | float = 0,
     ) -> None:
-        self._virtual = _VirtualClock()
+        self._virtual, wall = _VirtualClock(), epoch_seconds(start)
         super().__init__(1, 1, "inproc", plugins=plugins, datasets=datasets, clock=self._virtual)
+        if wall:
+            self.set_time(wall)
+
+    def set_time(self, time: datetime | float) -> None:
+        """Steps the wall clock, as an administrator might. The monotonic one stays."""
+        self.advance(0)
+        (rank,) = self._virtual.cluster.ready()
+        self._virtual.cluster.ask([(rank, SetClock(epoch_seconds(time)))])
 
     @property
     def now(self) -> float:

@@ -20,7 +20,8 @@ PATIENCE: Final = 1.0
 
 def is_paced(stage: StagePlan) -> bool:
     """Whether it reads finite input with event time, and as fast as it can."""
-    slow = stage.schedule is not None and (stage.schedule.every or stage.schedule.delay)
+    schedule = stage.schedule
+    slow = schedule is not None and (schedule.every or schedule.delay or schedule.is_calendar)
     finite = any(data.listing.timed and not data.listing.followed for data in stage.inputs)
     return finite and not (stage.gang or slow)
 

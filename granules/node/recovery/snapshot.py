@@ -146,7 +146,11 @@ class Snapshot:
         if (
             any(source.dataset.follow for source in sources)
             or not (sources or life.box.inlets)
-            or (schedule.every and schedule.count is None and not schedule.on_data)
+            or (
+                (schedule.every or schedule.is_calendar)
+                and schedule.count is None
+                and not schedule.on_data
+            )
         ):
             return "endless source"
         unended = any(not part.ended for source in sources for part in source.parts)

@@ -19,6 +19,7 @@ def reschedule(engine: dict[str, Any], schedule: Schedule, changed: bool) -> Non
     engine["left"] = inf if schedule.count is None else max(schedule.count - engine["round"], 0)
     engine["finished"] |= not engine["left"]
     if changed:
+        engine["next time"] = None
         engine["delay"] = min(engine["delay"], schedule.delay)
         tick = inf if engine["next tick"] is None else engine["next tick"]
         engine["next tick"] = schedule.every and min(tick, engine["delay"] or schedule.every)

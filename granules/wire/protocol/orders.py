@@ -56,6 +56,12 @@ class Advance(NamedTuple):
     one_tick: bool
 
 
+class SetClock(NamedTuple):
+    """Step the virtual wall clock to a time."""
+
+    time: float
+
+
 class Pause(NamedTuple):
     """Let these stages start no more rounds. Name those still in one after `patience`."""
 

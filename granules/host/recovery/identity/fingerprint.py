@@ -122,7 +122,8 @@ class Fingerprint:
             of, task = f"of stage {stage.name!r}", stage.task
             facts[f"the task {of}"] = getattr(task, "__qualname__", type(task).__qualname__)
             facts[f"the size {of}"] = f"{stage.instances}" + " (a gang)" * stage.gang
-            schedule = stage.schedule and attrs.astuple(stage.schedule)[:6]
+            fields = None if stage.schedule and stage.schedule.is_calendar else 6
+            schedule = stage.schedule and attrs.astuple(stage.schedule)[:fields]
             facts[f"the schedule {of}"] = repr(schedule)
             for name, value in attributes(task).items():
                 if name not in transient(task):
