@@ -363,3 +363,24 @@ def test_hosts_that_are_killed_before_and_during_upgrades_write_each_row_once(
 
 if __name__ == "__main__":
     host(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+
+
+def test_messages_that_were_dropped_before_a_rescale_are_still_counted(rt, scene, caplog):
+    def forward(ctx):
+        for value in ctx.read("in"):
+            ctx.emit(value)
+            ctx.report(value)
+
+    def graph(size):
+        made = Graph()
+        source = made.add(forward, size, datasets={"in": dataset("stream", "t")})
+        made.connect(source, made.add(lambda ctx: ctx.finish(), schedule=Schedule(count=1)))
+        return made
+
+    job = rt.submit(graph(1), checkpoint=scene.checkpoint())
+    rt.stream("t").publish_many(range(50))
+    assert len([value for _, value in zip(range(50), job, strict=False)]) == 50
+    job.update(graph(2))
+    rt.stream("t").close()
+    job.result()
+    assert "without taking 50 of the messages" in caplog.text
