@@ -1,0 +1,1 @@
+"""Datasets that live on a message broker."""
