@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Final
 
@@ -51,7 +52,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             options["secret"] = folder / os.path.expanduser(options.pop("secret_file"))
         tables = options.get("datasets", {})
         options["datasets"] = {
-            name: _dataset(name, tables[name], folder, plugins) for name in tables
+            name: _dataset(name, tables[name], folder, plugins, tables) for name in tables
         }
     except OSError as error:
         raise GranulesError(f"{path}: {error.strerror}") from None
@@ -77,7 +78,9 @@ def _launcher(table: dict[str, Any], plugins: Plugins) -> Any:
         raise GranulesError(f"[launcher]: {error}") from None
 
 
-def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSpec:
+def _dataset(
+    name: str, table: Any, folder: Path, plugins: Plugins, names: Collection[str]
+) -> DatasetSpec:
     try:
         if not isinstance(table, dict):
             raise GranulesError("must be a table")
@@ -94,7 +97,12 @@ def _dataset(name: str, table: Any, folder: Path, plugins: Plugins) -> DatasetSp
             raise GranulesError("path must be a string, or a list of them")
         args = tuple(os.path.normpath(folder / os.path.expanduser(path)) for path in paths)
         cls = plugins.load("dataset", kind)
-        datasets.build(kind, cls, args, options)  # which checks its options, and touches nothing
+        letters = options.get("on_malformed")
+        if isinstance(letters, dict):
+            options["on_malformed"] = _dataset(f"{name}.on_malformed", letters, folder, plugins, ())
+        kept = isinstance(letters, dict) or (isinstance(letters, str) and letters in names)
+        own = options | {"on_malformed": "skip"} if kept else options
+        datasets.build(kind, cls, args, own)  # which checks its options, and touches nothing
     except (GranulesError, TypeError, ValueError) as error:
         raise GranulesError(f"[datasets.{name}]: {error}") from None
     return DatasetSpec(kind, args, options)

@@ -92,6 +92,8 @@ class Runner(Instance):
         for port in self.ctx.exits():
             for outlet in port.outlets:
                 outlet.close()
+        for source in self.data.sources.values():
+            source.cancel()
         if self.waits_for is not None:
             self.links.pool.resume(self.worker)
         if self.life.state is INITIALIZE and self.work is None:
@@ -159,6 +161,8 @@ class Runner(Instance):
         unsent = links.unsent
         while unsent:
             links.flush_outlet(unsent.popleft())
+        if self.data.unacknowledged:
+            self._call("acknowledging the input", self.data.acknowledge)
         if box.unsettled:
             box.settle()
             links.repay(box)
@@ -251,6 +255,7 @@ class Runner(Instance):
             if not self.job.cancelled:
                 self._check_unread()
                 self.data.note_stop()
+                self.data.acknowledge()
 
     def _terminate(self) -> None:
         """The end travels on, and its senders need not wait for it."""

@@ -43,11 +43,20 @@ class Batch(NamedTuple):
     more: bool
 
 
+def _storable(raw: str | bytes) -> str:
+    """Text that any format can hold. What is not UTF-8 is written as escapes."""
+    data = raw.encode(errors="backslashreplace") if isinstance(raw, str) else bytes(raw)
+    return data.decode(errors="backslashreplace")
+
+
 class Reader(ABC):
     """An open partition. One thread uses it at a time."""
 
     skipped: int = 0
     """The malformed records that it has left out, as it was asked to."""
+
+    dead_letters: list[dict[str, str]] | None = None
+    """Where `reject` puts them. The runtime sets it after `open` if they are to be kept."""
 
     progress: float = 0.0
     """The share of the partition that it has passed, from 0 to 1, if it can tell."""
@@ -58,6 +67,17 @@ class Reader(ABC):
     @abstractmethod
     def read(self, limit: int | None) -> Batch:
         """At most `limit` records, or with None a batch of a handy size. It never waits."""
+
+    def reject(self, place: str, raw: str | bytes, error: object) -> None:
+        """Counts a malformed record as `skipped`, and keeps it if the user asked for dead letters.
+
+        A dataset that was given `on_malformed="skip"` calls it in the `read` whose cursor passes
+        the record, so that each is kept once.
+        """
+        self.skipped += 1
+        if self.dead_letters is not None:
+            letter = {"record": raw, "error": str(error), "place": place}
+            self.dead_letters.append({key: _storable(text) for key, text in letter.items()})
 
     def origins(self) -> Collection[str] | None:
         """For a partition that mixes sequences, such as files: all that may still give records.
@@ -76,10 +96,21 @@ class Reader(ABC):
         """
 
     def committed(self, cursor: Any) -> None:  # noqa: B027 (most keep nothing for a recovery)
-        """A checkpoint holds all before `cursor`, so a followed source may let go of that.
+        """The job no longer needs the records before `cursor`, so they may be acknowledged.
+
+        With checkpoints, one that holds the cursor has been stored. Without, the round that took
+        them is over. Later records may have been read by then, and those are still needed. A cursor
+        may come twice. The last comes before `close`, unless the job fails or is cancelled.
 
         It may come from another thread, during a `read`, and must not wait.
         """
+
+    def wants_commit(self) -> bool:
+        """Whether its source sends no more until `committed`. That brings a checkpoint forward.
+
+        It is asked after each read, and of a `Feed` at each `notify` too. It must not wait.
+        """
+        return False
 
     @abstractmethod
     def close(self) -> None:

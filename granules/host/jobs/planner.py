@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
+from granules.host.jobs.letters import bound_datasets
 from granules.host.jobs.loading import Loading, dump, part_for
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.placement import place, share_out
@@ -24,7 +25,6 @@ from granules.model.errors import (
     GraphError,
     NodeLost,
     TaskError,
-    unknown,
 )
 from granules.model.graph import Edge, Graph, Stage
 from granules.model.task import DatasetSpec, Items, Task
@@ -84,10 +84,12 @@ class Planner:
         self.claims: dict[tuple[int, str], int] = {}
         self.layouts: dict[tuple[int, str], Layout] = {}
         self.items: dict[tuple[int, str], Items] = {}
+        self.letters: dict[tuple[int, str], str | None] = {}
         self.digests = False  # whether listings must have them
         for stage in self.stages:
-            for name, spec in stage.datasets.items():
-                self._bind(stage, name, spec or _named(stage, name, named), resources.plugins)
+            for name, (spec, letters) in bound_datasets(stage, named).items():
+                self._bind(stage, name, spec, resources.plugins)
+                self.letters[self.numbers[stage], name] = letters
         try:
             self.definitions = bundle.definitions()
         except Exception as error:
@@ -189,7 +191,7 @@ class Planner:
             shares = share_out(listing.partitions, size, listing.timed)
             listing = listing._replace(partitions=())
             data = DatasetPlan(maker, listing, shares, key in self.items, self.claims[key], layout)
-            stages[key[0]].datasets[key[1]] = data
+            stages[key[0]].datasets[key[1]] = data._replace(letters=self.letters[key])
         streams = any(data.listing.topic for stage in stages for data in stage.datasets.values())
         edges = [
             EdgePlan(e.name, *self._ends(e), route, e.feedback, e.capacity, first)
@@ -348,12 +350,3 @@ def claims(plan: JobPlan, folder: Path | None) -> dict[tuple[int, str], Claim]:
 
 def _channels(edge: Edge) -> int:
     return edge.source.instances * (1 if edge.route == "same" else edge.target.instances)
-
-
-def _named(stage: Stage, name: str, named: Mapping[str, DatasetSpec]) -> DatasetSpec:
-    if name not in named:
-        raise GraphError(
-            f"a dataset of stage {stage.name!r} is not bound, and no config supplies it: "
-            + unknown("dataset", name, named)
-        )
-    return named[name]

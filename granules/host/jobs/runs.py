@@ -38,6 +38,7 @@ class Runs:
             (frames.STALLED, "on_stalled"),
             (frames.STANDING, "on_standing"),
             (frames.PUBLISHES, "on_publishes"),
+            (frames.HURRY, "on_hurry"),
             (frames.DRAINING, "on_draining"),
             (frames.DONE, "on_done"),
         ]:

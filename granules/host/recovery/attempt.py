@@ -164,6 +164,9 @@ class CheckpointedRun(Run):
             self.changed.notify_all()
         return self.wanted
 
+    def on_hurry(self, rank: int) -> None:
+        self.hurry()
+
     def is_hurried(self) -> bool:
         backlog = sum(lease.backlog for _, lease in self.leases)
         return self.wanted > self.applied or backlog > CROWDED

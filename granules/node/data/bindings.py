@@ -101,7 +101,10 @@ def _watched(records: Iterator[Any], errors: list[Exception]) -> Iterator[Any]:
 
 
 class Bindings:
-    __slots__ = ("instance", "outputs", "publisher", "sources", "tally", "writes", "written")
+    __slots__ = (
+        "instance", "outputs", "publisher", "sources", "tally", "unacknowledged", "writes",
+        "written",
+    )  # fmt: skip
 
     def __init__(
         self, instance: Instance, datasets: Mapping[str, Dataset], broker: NodeBroker
@@ -110,10 +113,14 @@ class Bindings:
         self.sources: dict[str, Source] = {}
         self.outputs: dict[str, Output] = {}
         self.written: list[Output] = []  # since the last flush
+        self.unacknowledged: dict[Source, None] = {}
         self.writes, self.tally = 0, Tally()
         for name, plan in instance.plan.datasets.items():
             if plan.listing.mode == "read":
-                self.sources[name] = Source(instance, name, datasets[name], plan)
+                set_aside = None if plan.letters is None else partial(self._write, plan.letters)
+                self.sources[name] = Source(
+                    instance, name, datasets[name], plan, self.unacknowledged, set_aside
+                )
             else:
                 self.outputs[name] = self._output(name, datasets[name], plan)
 
@@ -139,6 +146,10 @@ class Bindings:
             with self.instance.links.lock:
                 self.instance.fail(error, "writing in")
             raise error
+        self._write(name, records)
+        self.writes += 1
+
+    def _write(self, name: str, records: Any) -> None:
         output = self.outputs.get(name) or self._unknown(name)
         if output not in self.written:
             self.written.append(output)
@@ -149,7 +160,6 @@ class Bindings:
             if not own and is_outage(error, handled):
                 outage(error)
             raise
-        self.writes += 1
 
     def flush(self) -> None:
         try:
@@ -159,6 +169,13 @@ class Bindings:
             if is_outage(error):
                 outage(error)
             raise
+
+    def acknowledge(self) -> None:
+        """Without checkpoints: tells sources that the task is done with what it has read."""
+        if self.unacknowledged and not self.instance.job.cancelled:
+            self.flush()
+            for source in list(self.unacknowledged):
+                source.acknowledge()
 
     def note_stop(self) -> None:
         """Tallies whether a stop has kept an instance that is ending from its finite work."""

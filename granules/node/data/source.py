@@ -6,21 +6,25 @@ import sys
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from math import inf
 from operator import mul
+from threading import Thread
 from typing import TYPE_CHECKING, Any, Final
 
 from granules.kernel.state import DORMANT
 from granules.kernel.watermark import UNKNOWN, Mark
 from granules.model.errors import DatasetError
 from granules.node.data.outages import outage
+from granules.node.data.parts import Part, close_all, has_committed
 from granules.node.instance import Instance
-from granules.plugin.dataset import Dataset, Feed, Partition, Reader
+from granules.plugin.broker import TopicDataset
+from granules.plugin.dataset import Dataset, Feed, Reader
 from granules.wire.datasets import event_time
 from granules.wire.protocol.failure import Failure, revive
+from granules.wire.protocol.frames import HOST, HURRY
 from granules.wire.protocol.plan import DatasetPlan, Settings
 
 if TYPE_CHECKING:
@@ -45,45 +49,32 @@ def cause_of(failure: Failure) -> BaseException:
     return error.__cause__ or DatasetError(str(error))
 
 
-class _Part:
-    __slots__ = (
-        "cursor",
-        "ended",
-        "news",
-        "partition",
-        "queued",
-        "reader",
-        "saved",
-        "sealed",
-        "share",
-    )
-
-    def __init__(self, partition: Partition) -> None:
-        self.partition = partition
-        self.reader: Reader | None = None
-        self.cursor: Any = None
-        self.saved: Any = None  # the cursor that the last snapshot has
-        self.queued = self.ended = False
-        self.sealed = False  # a feed to which no more can come, though records may wait
-        self.share = 0.0
-        self.news = False  # notified since its last read began
-
-
 class Source:
     """`read`, `load`, `close` and those for checkpoints are called without the node's lock."""
 
-    def __init__(self, instance: Instance, name: str, dataset: Dataset, plan: DatasetPlan) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        name: str,
+        dataset: Dataset,
+        plan: DatasetPlan,
+        unacknowledged: dict[Source, None],
+        set_aside: Callable[[Any], None] | None,
+    ) -> None:
+        """It joins `unacknowledged` when a round owes it that. `set_aside` writes dead letters."""
+        self.unacknowledged, self.set_aside = unacknowledged, set_aside
+        self.closed = self.hurried = False
         self.instance, self.name, self.dataset = instance, name, dataset
         self.failure = plan.listing.failure  # it is raised by a read, which the task may catch
-        self.parts = [_Part(partition) for partition in plan.shares.get(instance.index, ())]
-        self.todo: deque[_Part] = deque()  # those that may have records
+        self.parts = [Part(partition) for partition in plan.shares.get(instance.index, ())]
+        self.todo: deque[Part] = deque()  # those that may have records
         self.pending: list[Any] = []  # records that are past the cursors, and not yet taken
         self.was_read = self.cut = self.stopped = self.stocked = self.live = False
         self.announced = self.dry = False
         self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
         self.timeline: Timeline | None = None
         self.by_time = False  # whether `todo` is in the order of its partitions' watermarks
-        self.opened: dict[_Part, None] = {}  # then, those with readers
+        self.opened: dict[Part, None] = {}  # then, those with readers
         if (timing := event_time(dataset)) is not None:
             from granules.node.data.timeline import Timeline
 
@@ -165,14 +156,19 @@ class Source:
     def _peek(self) -> bool:
         places = [(part.cursor, part.ended, part.share) for part in self.parts]
         records, was_read, cut, self.cut = self.records, self.was_read, self.cut, False
+        letters: list[Any] = []
+        set_aside, self.set_aside = self.set_aside, letters.extend if self.set_aside else None
         try:
-            return len(self.read(1)) > 0
+            found = len(self.read(1)) > 0
         except Exception:
-            return True
-        finally:
-            self.records, self.was_read, self.cut = records, was_read, cut
-            for part, place in zip(self.parts, places, strict=True):
-                part.cursor, part.ended, part.share = place
+            found = True
+        self.records, self.was_read, self.cut, self.set_aside = records, was_read, cut, set_aside
+        for part, (cursor, ended, share) in zip(self.parts, places, strict=True):
+            part.cursor = part.cursor if letters and not found else cursor
+            part.ended, part.share = ended, share
+        if set_aside and letters and not found:  # all that was left is malformed
+            set_aside(letters)
+        return found
 
     def stop(self) -> None:
         """What has been pushed to it drains. All else is an input no longer."""
@@ -188,14 +184,22 @@ class Source:
                 self.stop()
             _, skipped, self.bytes, backlog = self.counts()
             self.skipped, self.pending = skipped + backlog, []
-            self.cut = True
+            self.cut = self.closed = True
             self._count()
-        self._close_readers()
+            job = self.instance.job
+            waits = job.plan.checkpointed and not job.cancelled  # for the checkpoint of its end
+            readers = self._take_readers([p for p in self.parts if not (waits and p.acknowledges)])
+        close_all(readers)
+
+    def cancel(self) -> None:
+        """No checkpoint will come for the readers that wait. Closing them may need the lock."""
+        if self.closed and (readers := self._take_readers(self.parts)):
+            Thread(target=close_all, args=(readers,), name="granules-close", daemon=True).start()
 
     def counts(self) -> tuple[int, int, int, int]:
         """The records that were read and skipped, and of feeds the bytes read and the backlog."""
         skipped, size, backlog = self.skipped, self.bytes, len(self.pending)
-        for reader in filter(None, (part.reader for part in self.parts)):
+        for reader in filter(None, (part.reader for part in self.parts if not self.closed)):
             taken, waiting = reader.traffic() if isinstance(reader, Feed) else (0, 0)
             skipped, size, backlog = skipped + reader.skipped, size + taken, backlog + waiting
         return self.records, skipped, size, backlog
@@ -210,8 +214,7 @@ class Source:
 
     def save(self) -> dict[str, tuple[Any, bool]]:
         """By partition, where it has got to and whether that is its end."""
-        for part in self.parts:
-            part.saved = part.cursor
+        self._note_cursors()
         final = not (self.dataset.pushed and self.stopped)
         return {p.partition.name: (p.cursor, p.ended and final) for p in self.parts}
 
@@ -219,7 +222,7 @@ class Source:
         """Follows `setup`. With no cursors, it had not been read."""
         if cursors is None and not self.dataset.pushed:
             return
-        self._close_readers()
+        close_all(self._take_readers(self.parts))
         with self.instance.links.lock:
             self.todo.clear()
             self.by_time, self.opened = False, {}
@@ -230,9 +233,33 @@ class Source:
             self._open_parts()
 
     def commit(self) -> None:
+        """Tells the readers that the saved cursors are safe, and closes those that have ended."""
         for part in self.parts:
-            if (reader := part.reader) is not None and part.saved is not None:
-                reader.committed(part.saved)
+            part.commit()
+        if spent := [part for part in self.parts if part.spent and part.reader is not None]:
+            with self.instance.links.lock:
+                readers = self._take_readers(spent)
+                self.skipped += 0 if self.closed else sum(reader.skipped for reader in readers)
+            close_all(readers)
+
+    def acknowledge(self) -> None:
+        """Without checkpoints, after a round. Records that were put back are before the cursors."""
+        if not self.pending:
+            del self.unacknowledged[self]
+            self._note_cursors()
+            self.commit()
+
+    def _note_cursors(self) -> None:
+        self.hurried = False
+        for part in self.parts:
+            part.saved = part.cursor
+            part.spent = self.closed or (part.ended and not self.dataset.follow)
+
+    def _hurry(self, part: Part) -> None:
+        """Asks for a checkpoint, if the part's source waits for one. The lock is held."""
+        if not self.hurried and part.cursor != part.saved:
+            self.hurried = True
+            self.instance.links.post(HOST, (HURRY, self.instance.job.id))
 
     def _open_parts(self) -> None:
         for part in self.parts:
@@ -244,12 +271,11 @@ class Source:
             self._settle(part, not part.ended)
         self._count(self.dataset.follow and bool(self.todo or self.pending))
 
-    def _close_readers(self) -> None:
-        with ExitStack() as stack:
-            for part in self.parts:
-                if part.reader is not None:
-                    stack.callback(part.reader.close)
-                    part.reader = None
+    def _take_readers(self, parts: list[Part]) -> list[Reader]:
+        readers = [part.reader for part in parts if part.reader is not None]
+        for part in parts:
+            part.reader = None
+        return readers
 
     def _check_readable(self) -> None:
         self.was_read = True
@@ -266,17 +292,22 @@ class Source:
         self.records += len(records)
         return records
 
-    def _reader(self, part: _Part) -> Reader:
+    def _reader(self, part: Part) -> Reader:
         if part.reader is None:
             with located(self.instance.links.settings):
                 part.reader = self.dataset.open(
                     part.partition, part.cursor, partial(self._news, part)
                 )
+            if self.set_aside:
+                part.reader.dead_letters = []
+            # A stream's lease lets go of the last records, and its publishers wait for the close.
+            leased = isinstance(self.dataset, TopicDataset)
+            part.acknowledges = not leased and has_committed(part.reader)
             if self.timeline and self.dataset.follow:
                 part.reader.order_by(partial(self.timeline.latest, part.partition.name))
         return part.reader
 
-    def _latest(self, part: _Part) -> float:
+    def _latest(self, part: Part) -> float:
         return self.timeline.latest(part.partition.name) if self.timeline else -inf
 
     def _order_by_time(self, timeline: Timeline) -> None:
@@ -292,16 +323,17 @@ class Source:
         with self.instance.links.lock:
             self.todo, self.by_time = deque(sorted(self.todo, key=self._latest)), True
 
-    def _limit_readers(self, part: _Part) -> None:
+    def _limit_readers(self, part: Part) -> None:
         self.opened.pop(part, None)
         if part.reader is not None and len(self.opened) < MOST_OPEN:
             self.opened[part] = None
         elif part.reader is not None:
             self._close_reader(part, part.reader)
 
-    def _close_reader(self, part: _Part, reader: Reader) -> None:
-        part.reader, self.skipped = None, self.skipped + reader.skipped
-        reader.close()
+    def _close_reader(self, part: Part, reader: Reader) -> None:
+        if not part.acknowledges:  # or else `commit` will
+            part.reader, self.skipped = None, self.skipped + reader.skipped
+            reader.close()
 
     def _next(self, limit: int | None) -> Any:
         instance, part = self.instance, self.todo[0]
@@ -311,6 +343,11 @@ class Source:
         try:
             reader = self._reader(part)
             records, part.cursor, more = reader.read(limit)
+            if self.set_aside and (letters := reader.dead_letters):
+                reader.dead_letters = []
+                self.set_aside(letters)
+            checkpointed = instance.job.plan.checkpointed
+            waits = part.acknowledges and checkpointed and reader.wants_commit()
             if timeline := self.timeline:
                 latest = timeline.latest_in(records) if len(records) else None
                 timeline.note(part.partition.name, latest, instance.links.clock(), reader)
@@ -322,6 +359,8 @@ class Source:
             raise
         self.records += len(records)
         part.share = reader.progress
+        if part.acknowledges and not checkpointed:
+            self.unacknowledged[self] = None
         if not more and not self.dataset.follow:
             self._close_reader(part, reader)
         if self.by_time:
@@ -331,11 +370,13 @@ class Source:
             follow = self.dataset.follow  # then a busy partition must not hide the others
             self._settle(part, more or (part.news and follow), first=not follow)
             self._count(took=True)
+            if waits:
+                self._hurry(part)
         if more and not len(records) and part.cursor == before:  # as on a database that is locked
             time.sleep(0.005)
         return records
 
-    def _settle(self, part: _Part, stocked: bool, first: bool = False) -> None:
+    def _settle(self, part: Part, stocked: bool, first: bool = False) -> None:
         """Queues a part that may have records, or notes its end."""
         live = self.dataset.follow
         if isinstance(part.reader, Feed):
@@ -352,9 +393,12 @@ class Source:
         elif not live:
             part.ended = True
 
-    def _news(self, part: _Part) -> None:
+    def _news(self, part: Part) -> None:
         with self.instance.links.lock:
             part.news = True
+            feed, checkpointed = part.reader, self.instance.job.plan.checkpointed
+            if checkpointed and isinstance(feed, Feed) and feed.wants_commit():
+                self._hurry(part)
             if not self.cut and self.dataset.follow:
                 self._settle(part, True)
                 self._count(True)

@@ -114,6 +114,7 @@ SOURCE: Final = 36  # the name, its source or None
 # For checkpoints.
 RESUME: Final = 32  # job: its checkpoint has been taken, or put off
 PUBLISHES: Final = 33  # to the host: job, stage, a topic or "*" that it has begun to publish to
+HURRY: Final = 58  # to the host: job, one of whose sources waits for a checkpoint
 
 # For a stopped job that has subscriptions.
 DRAIN: Final = 40  # job, stage: end its subscriptions

@@ -108,6 +108,7 @@ class DatasetPlan(NamedTuple):
     held: bool  # whether its records came with the job
     claim: int
     layout: Layout
+    letters: str | None = None  # the dataset that takes its malformed records
 
 
 class StagePlan(NamedTuple):

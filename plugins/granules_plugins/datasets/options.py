@@ -60,7 +60,10 @@ def seconds(name: str, value: object) -> float:
 
 def skips(on_malformed: object) -> bool:
     if on_malformed not in ("fail", "skip"):
-        raise DatasetError(f"on_malformed must be 'fail' or 'skip', not {on_malformed!r}")
+        raise DatasetError(
+            "on_malformed must be 'fail' or 'skip', or for dead letters a dataset(...) or the name "
+            f"of one that the stage or the config has, not {on_malformed!r}"
+        )
     return on_malformed == "skip"
 
 

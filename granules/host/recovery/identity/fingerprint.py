@@ -14,6 +14,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import attrs
 
+from granules.host.jobs.letters import bound_datasets
 from granules.host.recovery.identity.describe import (
     describe,
     describe_as_format_1,
@@ -51,9 +52,9 @@ class Fingerprint:
     ) -> None:
         self.graph, self.named, self.format = graph, named, format
         self.specs = {
-            (number, name): bound or named[name]
+            (number, name): bound.spec
             for number, stage in enumerate(graph.stages)
-            for name, bound in stage.datasets.items()
+            for name, bound in bound_datasets(stage, named).items()
         }
         text = {1: describe_as_format_1, 2: _state}.get(format, _public)
         self.facts = self._outline(text) | {self._what(key): "present" for key in self.specs}
