@@ -9,7 +9,7 @@ from pyarrow import csv
 
 from granules_plugins.datasets.csv.cells import unguard
 from granules_plugins.datasets.csv.quotes import whole_rows
-from granules_plugins.datasets.csv.reader import dialect_of, spelling_of
+from granules_plugins.datasets.csv.reader import dialect_of, has_line, spelling_of
 from granules_plugins.datasets.csv.rows import within_limits
 from granules_plugins.datasets.lines.blocks import LINE_END
 from granules_plugins.datasets.lines.partitions import Span
@@ -30,6 +30,7 @@ class CsvParser:
     def __init__(self, span: Span, quoting: bool | None, shape: Shape, schema: Any) -> None:
         self._shape, self._schema, self._codec = shape, schema, span.file.codec
         self._names: tuple[str, ...] = span.layout["names"]
+        self._header: bytes = span.layout.get("header", "").encode(errors="replace")
         self._dialect = dialect_of(span.layout, quoting)
         self._spelling = spelling = spelling_of(span.layout, shape)
         plain = [int, float] if spelling.decimal or points_are_decimal(spelling) else [int]
@@ -47,7 +48,7 @@ class CsvParser:
             size, multiline = whole_rows(data, ord(dialect.delimiter))
             if not size or dialect.padded or (multiline and dialect.may_join_rows):
                 return None
-        if (text := in_utf8(data[:size], self._codec)) is None:
+        if (text := in_utf8(data[:size], self._codec)) is None or has_line(text, self._header):
             return None
         for numbers in [self._numbers, {}] if self._has_plain_numbers(text) else [{}]:
             with suppress(pa.ArrowInvalid, Misfit):

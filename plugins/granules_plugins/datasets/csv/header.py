@@ -21,6 +21,18 @@ class Row(NamedTuple):
     after_gap: bool
 
 
+def without_repeats(rows: list[Row]) -> list[Row]:
+    """Files that were joined end to end have their header again, perhaps with a byte-order mark."""
+    first = next((row for row in rows if len(row.cells) > 1), None)
+    if first is None or not is_names(first):
+        return rows
+    return [
+        row
+        for row in rows
+        if row is first or [cell.strip('\ufeff"') for cell in row.cells] != first.cells
+    ]
+
+
 def sure_header(file: TextFile, rows: list[Row]) -> Row:
     """The row that names the columns. What is above it must plainly be a title."""
     width = Counter(len(row.cells) for row in rows[1:] or rows).most_common(1)[0][0]

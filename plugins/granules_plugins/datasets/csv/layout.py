@@ -56,6 +56,8 @@ class Layout(NamedTuple):
     titles: Sequence[Row] = ()
     rows: Sequence[Row] = ()
     """The first rows of data."""
+    header_line: str = ""
+    """The header as the file has it, if a line like it is surely no record."""
 
     @property
     def width(self) -> int:
@@ -76,7 +78,8 @@ class Layout(NamedTuple):
     def plain(self) -> dict[str, Any]:
         """What a reader needs, in built-in types, since checkpoints keep it."""
         dialect = self.dialect
-        return {"names": self.names, "delimiter": dialect.delimiter, "padded": dialect.padded}
+        plain = {"names": self.names, "delimiter": dialect.delimiter, "padded": dialect.padded}
+        return plain | {"header": self.header_line}
 
 
 def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None) -> Layout:
@@ -104,16 +107,30 @@ def find_layout(file: TextFile, options: Options, numbers: Numbers | None = None
     dialect = Dialect(delimiter, _padded(lines, delimiter), quoting=options.quoting)
     rows = _sample_rows(file, dialect, start, SAMPLE_ROWS)
     if options.columns or not rows:
-        if rows and options.header is not False:
-            headed = options.header or tuple(map(unguard, rows[0].cells)) == options.columns
-            start, rows = (rows[0].end, rows[1:]) if headed else (start, rows)
-        return Layout(options.columns or (), dialect, start, rows=rows)
+        line = ""
+        if (
+            rows
+            and options.header is not False
+            and (options.header or tuple(map(unguard, rows[0].cells)) == options.columns)
+        ):
+            start, rows, line = rows[0].end, rows[1:], _header_line(file, start, rows[0])
+        return Layout(options.columns or (), dialect, start, rows=rows, header_line=line)
+    rows = headers.without_repeats(rows)
     if not (options.delimiter or options.header) and all(row.width == 1 for row in rows):
         _check_lone_column(file, start, lines)
     header = rows[0] if options.header else headers.sure_header(file, rows)
     headers.check_names(file, header)
     data = [row for row in rows if row.line > header.line]
-    return Layout(tuple(map(unguard, header.cells)), dialect, header.end, header, rows=data)
+    names, line = tuple(map(unguard, header.cells)), _header_line(file, start, header)
+    return Layout(names, dialect, header.end, header, rows=data, header_line=line)
+
+
+def _header_line(file: TextFile, start: int, header: Row) -> str:
+    """In a lone column, the name may well be among the values."""
+    if len(header.cells) < 2 or any("\n" in cell or "\r" in cell for cell in header.cells):
+        return ""
+    line = next(line for line, end in _lines(file, start) if end >= header.end)
+    return line if line.count('"') % 2 == 0 else ""
 
 
 def _table_of_numbers(file: TextFile, start: int, options: Options, numbers: Numbers) -> Layout:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, AnyStr, NoReturn
 
 from granules_plugins.datasets.csv.cells import MAYBE_GUARDED, unguard
 from granules_plugins.datasets.csv.rows import Dialect, ParseError, Rows, parse, within_limits
@@ -15,6 +15,7 @@ from granules_plugins.datasets.tables.shape import Shape
 from granules_plugins.datasets.tables.values import Misfit, Spelling, convert_texts
 
 WIDEST_QUICK = 2000  # columns, past which compiling a maker of dicts costs more than it saves
+_BEFORE_A_LINE = {*"\r\n\ufeff", *b"\r\n\xbf"}  # in text, and in UTF-8
 
 
 def dialect_of(layout: dict[str, Any], quoting: bool | None) -> Dialect:
@@ -30,6 +31,14 @@ def spelling_of(layout: dict[str, Any], shape: Shape) -> Spelling:
     )
 
 
+def has_line(text: AnyStr, line: AnyStr) -> bool:
+    """Whether a line of the text may be that one, perhaps behind a byte-order mark."""
+    at = text.find(line) if line else -1
+    while at > 0 and text[at - 1] not in _BEFORE_A_LINE:
+        at = text.find(line, at + 1)
+    return at >= 0
+
+
 class RowReader(SpanReader):
     """A block of plain rows is taken at once. From any other block on, it judges row by row."""
 
@@ -43,6 +52,7 @@ class RowReader(SpanReader):
         self._file.delimiters = self._dialect.delimiter
         self._blocks = self._file.blocks(self.cursor, span.end)
         self._rows: Rows | None = None
+        self._header: str = span.layout.get("header", "")
 
     def step(self, limit: int) -> Any:
         records: list[dict[str, Any]] | None = None
@@ -65,6 +75,7 @@ class RowReader(SpanReader):
             not (0 < len(names) <= WIDEST_QUICK and within_limits(len(text)))
             or (self._file.damaged and UNDECODED.search(text))
             or ("'" in text and MAYBE_GUARDED.search(text))
+            or has_line(text, self._header)
         ):
             return None
         quoted = dialect.quoting is not False and '"' in text
@@ -96,12 +107,15 @@ class RowReader(SpanReader):
         records: list[dict[str, Any]] = []
         lines = reader.line_num
         stop = rows.unparsed = 0
+        last_name = next(parse([self._header], self._dialect))[-1] if self._header else None
         try:
             for row in reader:
                 if reader.line_num > lines + 1:
                     rows.check_joined(row, lines)
                 if file.damaged and UNDECODED.search("".join(row)):
                     self._refuse(rows, lines, f"not {file.encoding} text")
+                elif last_name in row and rows.text(lines).lstrip("\ufeff") == self._header:
+                    pass  # files were joined end to end
                 elif (len(row) == width > 0 and row[0].strip()) or self._fits(rows, row, lines):
                     if rows.guarded:
                         row = list(map(unguard, row))
@@ -145,8 +159,7 @@ class RowReader(SpanReader):
         return False
 
     def _refuse(self, rows: Rows, lines: int, cause: str) -> None:
-        file = self._file
-        self.malformed(lambda: file.error(rows.line_number(lines), cause), file.lenient)
+        self.malformed(rows.start, lines, rows.text(lines), cause)
 
     def close(self) -> None:
         self._blocks.close()

@@ -92,7 +92,7 @@ class Rows:
         """Whether a cell may have been written by `guard`."""
         self._delimiters = 0
         self._earlier: list[str] = []
-        self._start, self._dialect = start, dialect
+        self.start, self._dialect = start, dialect
         self._blocks = file.blocks(start, end)
         self._block: Block | None = None
         self._lines: list[str] = []
@@ -101,12 +101,15 @@ class Rows:
 
     def _feed(self, block: Block) -> list[str]:
         self._delimiters *= self.unparsed > 0
+        if not self.unparsed:
+            self._earlier = []
+        self._earlier += self._lines  # a row may have begun there
         self.unparsed += len(block.text)
         if self.unparsed > 1 << 20:
             self._delimiters += block.text.count(self._dialect.delimiter)
             if self._delimiters > MOST_DELIMITERS:
                 raise self.file.too_wide(self.line_number(self.fed))
-        self._block, self._earlier = block, self._lines
+        self._block = block
         self.guarded = self.guarded or bool(MAYBE_GUARDED.search(block.text))
         self._lines = io.StringIO(block.text, newline="").readlines()
         if comment := self._dialect.comment:
@@ -123,7 +126,7 @@ class Rows:
     def place(self) -> int:
         """Where the next row starts."""
         if self._block is None:
-            return self._start
+            return self.start
         left = self.fed - self.reader.line_num
         return self._block.offset_after(len(self._lines) - left) if left else self._block.end
 
@@ -137,6 +140,13 @@ class Rows:
             return False
         return '"' not in self._lines[self.reader.line_num - self.fed - 1]
 
+    def text(self, lines: int) -> str:
+        """The row just parsed, which follows the first `lines`, as the file has it."""
+        before = self.fed - len(self._lines)
+        first, end = lines - before, self.reader.line_num - before
+        found = self._lines[first:end] if first >= 0 else self._earlier[first:] + self._lines[:end]
+        return "".join(found).rstrip("\r\n")
+
     def check_joined(self, row: list[str], lines: int) -> None:
         """Checks a row of several lines, which follows the first `lines`."""
         delimiter = self._dialect.delimiter
@@ -145,9 +155,7 @@ class Rows:
         parts = re.split("[\r\n]+", delimiter.join(row))
         if any(part.count(delimiter) != len(row) - 1 for part in parts):
             return
-        text = "".join(
-            (self._earlier + self._lines)[lines - self.fed :][: self.reader.line_num - lines]
-        )
+        text = self.text(lines)
         if not (text.startswith('"') and text.rstrip().endswith('"') and f'"{delimiter}"' in text):
             raise self.file.error(
                 self.line_number(lines),
@@ -157,7 +165,7 @@ class Rows:
 
     def line_number(self, lines: int) -> int:
         """The number in the file of the line that follows the first `lines` parsed here."""
-        return self.file.line_number(self._start) + lines
+        return self.file.line_number(self.start) + lines
 
     def unfinished(self, error: Exception) -> bool:
         """Whether a `ParseError` only means that the rest of a quoted cell is yet to be written."""
@@ -165,7 +173,7 @@ class Rows:
 
     def place_after(self, lines: int) -> int:
         """The place after the first `lines` of an excerpt, which is one block."""
-        return self._block.offset_after(lines) if self._block else self._start
+        return self._block.offset_after(lines) if self._block else self.start
 
     def explain(self, error: Exception, lines: int) -> DatasetError:
         """The message for a `ParseError` in the row that follows the first `lines`."""

@@ -16,6 +16,7 @@ from granules_plugins.datasets.follow.listing import (
     rotated_from,
     signature,
 )
+from granules_plugins.datasets.lines.counter import LineCounter
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.packing import packing
 from granules_plugins.datasets.paths import compressed, naming
@@ -154,6 +155,7 @@ class Log:
         self.origin = f"{name} {key:08x}"
         self.offset = self.top = self.tail = 0
         self.layout: Any = None
+        self.counter = LineCounter()
         self.drained: Signature | None = None
         """The file's state when all its whole records had been read."""
         self.unended = False
@@ -178,6 +180,7 @@ class Log:
         self.path, self.identity, self.drained, self._mark = path, identity, None, None
 
     def leave(self) -> None:
+        self.counter.close()
         if self.unended:
             warn(f"{self.path}: the last record has no end yet, so it has not been read")
             self.unended = False

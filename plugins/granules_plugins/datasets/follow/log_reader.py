@@ -193,7 +193,7 @@ class LogReader(Reader):
             self._pass_on(log, last, stuck=True)
             return False
         reader = self._dataset.reader(span, None)
-        reader.first_skipped = self._first_skipped
+        reader.first_skipped, reader.counter = self._first_skipped, log.counter
         top = top if start else data[:WINDOW]
         self._pieces[log] = _Piece(reader, top, data, start, last, log.offset)
         return True
@@ -212,14 +212,17 @@ class LogReader(Reader):
         rest = b"".join(data[at:].splitlines(True)[:1])
         if rest.rstrip(b"\r\n"):
             text = self._dataset.text(log.path)
-            error = text.error(
-                text.line_number(log.offset),
-                "the line grew after it was read, when the file had been closed without a line "
-                f"end; write whole lines, and put a line end after byte {log.offset} to go on",
+            line = text.line_number(log.offset)
+            cause = (
+                "the line grew after it was read, when the file had been closed without a line end"
             )
+            cure = f"write whole lines, and put a line end after byte {log.offset} to go on"
+            error = text.error(line, f"{cause}; {cure}")
             if not text.lenient:
                 raise error
-            self.skipped, self._first_skipped = self.skipped + 1, self._first_skipped or str(error)
+            self._first_skipped = self._first_skipped or str(error)
+            raw = rest.rstrip(b"\r\n").decode(text.encoding, "backslashreplace")
+            self.reject(f"{text.name}, line {line}", raw, cause)
         return at + len(rest)
 
     def _first_span(self, log: Log, lines: Excerpt) -> Span | None:
@@ -237,6 +240,7 @@ class LogReader(Reader):
 
     def _parse(self, log: Log, limit: int | None) -> Any:
         reader, top, data, start, last, _ = self._pieces.pop(log)
+        reader.dead_letters = self.dead_letters
         records, offset, more = reader.read(limit)
         self.skipped, reader.skipped = self.skipped + reader.skipped, 0
         self._first_skipped = self._first_skipped or reader.first_skipped

@@ -205,9 +205,7 @@ class TextFile:
         """The line, counted from 1, that holds the byte at `offset`."""
         number, after_cr = 1, False
         for chunk in self.chunks(0, offset) if offset else ():
-            number += chunk.count(b"\n") - (after_cr and chunk.startswith(b"\n"))
-            if b"\r" in chunk:
-                number += chunk.count(b"\r") - chunk.count(b"\r\n")
+            number += line_ends_in(chunk, after_cr)
             after_cr = chunk.endswith(b"\r")
         return number
 
@@ -312,6 +310,11 @@ def need_bytewise(encoding: str, done: str) -> None:
         raise DatasetError(
             f"a file in {encoding} cannot be {done}; use UTF-8, ISO 8859 or a Windows code page"
         )
+
+
+def line_ends_in(chunk: bytes, after_cr: bool) -> int:
+    count = chunk.count(b"\n") - (after_cr and chunk.startswith(b"\n"))
+    return count + chunk.count(b"\r") - chunk.count(b"\r\n") if b"\r" in chunk else count
 
 
 def whole_lines(data: bytes) -> bytes:

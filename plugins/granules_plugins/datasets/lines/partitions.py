@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from granules import DatasetError
 from granules.plugin import Batch, Partition, Reader
 from granules_plugins.datasets.lines.blocks import TextFile
+from granules_plugins.datasets.lines.counter import LineCounter
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.paths import File, compressed
 
@@ -80,6 +81,7 @@ class SpanReader(Reader):
         self.cursor = span.start if cursor is None else cursor
         self.more, self._span = True, span
         self.first_skipped = ""
+        self.counter = self._own_counter = LineCounter()  # one that reads excerpts lends its own
         self._failure: DatasetError | None = None
 
     @abstractmethod
@@ -89,14 +91,22 @@ class SpanReader(Reader):
     def join(self, steps: list[Any]) -> Any:
         return steps[0] if len(steps) == 1 else list(chain.from_iterable(steps))
 
-    def malformed(self, error: Callable[[], DatasetError], lenient: bool) -> None:
-        """Counts a bad record, or raises. Only the first is explained, as that counts lines."""
-        if not lenient:
-            raise DatasetError(f"{error()}; mend it, or pass on_malformed='skip'") from None
-        self.first_skipped = self.first_skipped or str(error())
-        self.skipped += 1
+    def malformed(self, start: int, lines: int, raw: str, cause: str) -> None:
+        """Rejects the record that is so many `lines` after a place, or raises."""
+        file = self._span.file
+        if not file.lenient:
+            error = file.error(file.line_number(start) + lines, cause)
+            raise DatasetError(f"{error}; mend it, or pass on_malformed='skip'") from None
+        if self.first_skipped and self.dead_letters is None:  # nobody will ask for its line
+            self.skipped += 1
+            return
+        line = self.counter.line_number(file, start) + lines
+        self.first_skipped = self.first_skipped or str(file.error(line, cause))
+        self.reject(f"{file.name}, line {line}", raw.encode(errors="surrogateescape"), cause)
 
     def close(self) -> None:
+        if self.counter is self._own_counter:
+            self.counter.close()
         if self.skipped and self.first_skipped:
             warn_of_skipped(self.skipped, self.first_skipped)
             self.first_skipped = ""

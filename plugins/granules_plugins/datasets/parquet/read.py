@@ -1,5 +1,6 @@
 """Reading Parquet. A partition is a run of row groups, and a cursor the number of a file's row."""
 
+import json
 from collections.abc import Collection, Generator
 from typing import Any, NamedTuple
 
@@ -157,11 +158,13 @@ class GroupReader(Reader):
         return self._shape.label(table, self._path)
 
     def _typed(self, batch: Any) -> Any:
-        batch, misfits = typed(batch, self._shape)
+        stored = batch
+        batch, misfits = typed(stored, self._shape)
         for row, misfit in sorted(misfits.items()):
+            place = f"{self._path}, row {self._cursor + row + 1}"
             if not (misfit.malformed and self._lenient):
                 cure = "; change types=, or pass on_malformed='skip' to leave out such rows"
-                place = f"{self._path}, row {self._cursor + row + 1}"
                 raise DatasetError(f"{place}: {misfit}{cure * misfit.malformed}")
-        self.skipped += len(misfits)
+            cells = None if self.dead_letters is None else dicts_of(stored.slice(row, 1))[0]
+            self.reject(place, json.dumps(cells, ensure_ascii=False, default=str), misfit)
         return batch.take(np.delete(np.arange(len(batch)), list(misfits))) if misfits else batch

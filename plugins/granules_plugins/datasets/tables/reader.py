@@ -90,7 +90,8 @@ class TableReader(SpanReader):
         return self._data[at : end.end() if end else None]
 
     def _convert(self, dicts: SpanReader, limit: int) -> Any:
-        dicts.first_skipped = self.first_skipped
+        dicts.first_skipped, dicts.dead_letters = self.first_skipped, self.dead_letters
+        dicts.counter = self.counter
         records, cursor, more = dicts.read(limit)
         self.first_skipped, self.skipped = dicts.first_skipped, self.skipped + dicts.skipped
         dicts.skipped = 0

@@ -162,7 +162,7 @@ class ValueReader(LineReader):
             except Misfit as misfit:
                 if not misfit.malformed:
                     raise self.file.error(self.file.line_number(start) + at, str(misfit)) from None
-                self.refuse(start, at, str(misfit))
+                self.malformed(start, at, line, str(misfit))
             except (ValueError, RecursionError) as error:
                 # Skipping bad lines is no advice for a file that is one indented document.
                 if line.strip() in ("[", "{") and not (start or at or self.file.lenient):
@@ -171,7 +171,7 @@ class ValueReader(LineReader):
                         f"{_cause(error, line)}; rewrite the file with one record on each line",
                     ) from None
                 if line.strip():
-                    self.refuse(start, at, _cause(error, line))
+                    self.malformed(start, at, line, _cause(error, line))
         return values
 
 

@@ -1,6 +1,5 @@
 """The `text` dataset: files read as lines, or as blocks of lines."""
 
-from functools import partial
 from typing import Any
 
 from granules import DatasetError
@@ -74,14 +73,8 @@ class LineReader(SpanReader):
 
     def decoded(self, line: str, start: int, at: int) -> bool:
         if found := UNDECODED.search(line):
-            self.refuse(start, at, f"not {self.file.encoding} text")
+            self.malformed(start, at, line, f"not {self.file.encoding} text")
         return not found
-
-    def refuse(self, start: int, at: int, cause: str) -> None:
-        self.malformed(partial(self._error, start, at, cause), self.file.lenient)
-
-    def _error(self, start: int, at: int, cause: str) -> DatasetError:
-        return self.file.error(self.file.line_number(start) + at, cause)
 
     def close(self) -> None:
         self._blocks.close()
