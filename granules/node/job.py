@@ -83,6 +83,17 @@ class NodeJob(Scope):
             for source in instance.data.sources.values():
                 source.open()
 
+    def wait_ready(self) -> None:
+        """Until its feeds will get all that is sent. It releases the lock meanwhile."""
+        sources = [source for one in self.instances for source in one.data.sources.values()]
+        if feeds := [feed for source in sources for feed in source.feeds()]:
+            self.links.lock.release()
+            try:
+                for feed in feeds:
+                    feed.wait_ready()
+            finally:
+                self.links.lock.acquire()
+
     def detach(self) -> None:
         """Frames that are still on their way to it will find no one."""
         links = self.links

@@ -96,10 +96,10 @@ class Node:
             self.console.take_over()
 
     def _for_job(self, act: Any, frame: Frame, _: Sequence[Any]) -> None:
-        if (job := self.jobs.get(frame[1])) is not None:
-            act(job, *frame[2:])
-        elif frame[1] in self.loading:
+        if frame[1] in self.loading:
             self.loading[frame[1]].append(frame)
+        elif (job := self.jobs.get(frame[1])) is not None:
+            act(job, *frame[2:])
 
     def _on_quit(self, frame: Frame, _: Sequence[Any]) -> None:
         for job in self.jobs.values():
@@ -215,15 +215,16 @@ class Node:
         except BaseException as error:
             failure = self._describe(error)
         links.lock.acquire()
-        frames_since = self.loading.pop(id)
-        if links.pool.closing:
-            return
-        if job is not None:
+        if job is not None and not links.pool.closing:
             self.jobs[id] = job
             try:
                 job.attach()
+                job.wait_ready()
             except Exception as error:
                 failure = self._describe(error)
+        frames_since = self.loading.pop(id)
+        if links.pool.closing:
+            return
         links.post(HOST, (ANSWER, ticket, failure is None, failure))
         if job is not None and alone:
             job.on_done = partial(self._forget, job)

@@ -120,8 +120,14 @@ class Reader(ABC):
 class Feed(Reader):
     """An open partition that records are pushed to, as from a broker. See `Dataset.pushed`.
 
-    Its own methods may be called from any thread, and never wait or call `notify`.
+    Its own methods may be called from any thread. None calls `notify`, and only `wait_ready` waits.
     """
+
+    def wait_ready(self) -> None:
+        """Waits, for a bounded time, until what is sent from now on will reach it, or raises.
+
+        `submit` waits for it. A feed that is opened at a checkpoint's cursor is not asked.
+        """
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that have been taken and the records that wait, if it can tell."""
@@ -208,6 +214,12 @@ class Dataset(ABC):
     """Whether its followed partitions are `Feed`s, which open at once and without waiting.
 
     They bring a round only when records wait, can end by themselves, and drain after a stop.
+    """
+
+    reader_name: str | None = None
+    """In a job with checkpoints, a name for this input that outlasts recoveries and upgrades.
+
+    The runtime sets it before `open`, for a source that keeps a session for each of its readers.
     """
 
     @abstractmethod

@@ -29,7 +29,7 @@ def survey(
 ) -> Listing:
     """With no `mode`, it is an input if it is followed or exists, and otherwise a new output."""
     topic = (dataset.topic, dataset.topics) if isinstance(dataset, TopicDataset) else None
-    if mode == "write" and topic is None:
+    if mode == "write" and not dataset.follow:
         raise DatasetError("mode='write' is for a stream: pass mode='append' or mode='replace'")
     if mode not in (None, "read"):
         return Listing("append" if mode == "write" else mode, topic=topic)

@@ -64,7 +64,11 @@ class Source:
         """It joins `unacknowledged` when a round owes it that. `set_aside` writes dead letters."""
         self.unacknowledged, self.set_aside = unacknowledged, set_aside
         self.closed = self.hurried = False
+        # A stream's lease in the host keeps its records, from the job's start to its end.
+        self.leased = isinstance(dataset, TopicDataset)
         self.instance, self.name, self.dataset = instance, name, dataset
+        if instance.job.plan.checkpointed:
+            dataset.reader_name = f"{instance.job.plan.name}-{plan.layout.label}-{name}"
         self.failure = plan.listing.failure  # it is raised by a read, which the task may catch
         self.parts = [Part(partition) for partition in plan.shares.get(instance.index, ())]
         self.todo: deque[Part] = deque()  # those that may have records
@@ -86,6 +90,9 @@ class Source:
         """Its job is now on the node."""
         if not (self.dataset.pushed and self.instance.restoring):  # or else `restore` will
             self._open_parts()
+
+    def feeds(self) -> list[Feed]:
+        return [p.reader for p in self.parts if isinstance(p.reader, Feed) and not self.leased]
 
     def announce(self) -> None:
         self.announced = True
@@ -300,9 +307,7 @@ class Source:
                 )
             if self.set_aside:
                 part.reader.dead_letters = []
-            # A stream's lease lets go of the last records, and its publishers wait for the close.
-            leased = isinstance(self.dataset, TopicDataset)
-            part.acknowledges = not leased and has_committed(part.reader)
+            part.acknowledges = not self.leased and has_committed(part.reader)
             if self.timeline and self.dataset.follow:
                 part.reader.order_by(partial(self.timeline.latest, part.partition.name))
         return part.reader

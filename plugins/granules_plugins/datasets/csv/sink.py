@@ -4,6 +4,7 @@ from typing import Any
 
 from granules import DatasetError
 from granules_plugins.datasets.csv.layout import Options, find_layout
+from granules_plugins.datasets.csv.reader import has_line
 from granules_plugins.datasets.csv.spelling import Speller
 from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import unpacked_name
@@ -16,6 +17,10 @@ from granules_plugins.datasets.records import (
 )
 from granules_plugins.datasets.write.sink import LineSink
 from granules_plugins.datasets.write.tables import taken
+
+
+class _Heading(dict[str, str]):
+    """The header, as a record."""
 
 
 class CsvSink(LineSink):
@@ -43,18 +48,25 @@ class CsvSink(LineSink):
         self.hold(self.encode(records) if pieces is None else pieces, len(records))
 
     def lines(self, records: list[Any]) -> bytes:
-        return self._speller.rows(columns_of(records, self._names)).encode()
+        header = () if records and isinstance(records[0], _Heading) else self._names
+        return self._speller.rows(columns_of(records, self._names), header).encode()
 
     def table_lines(self, batch: Any) -> bytes:
         from granules_plugins.datasets.csv.table_spelling import table_rows
 
         check_columns(batch.schema.names, self._names)
-        return table_rows(list(map(batch.column, self._names)), self._speller)
+        rows = table_rows(list(map(batch.column, self._names)), self._speller)
+        textual = all("string" in str(kind) for kind in batch.schema.types)
+        if textual and has_line(
+            bytes(rows), self._speller.rows([[n] for n in self._names]).encode()
+        ):
+            return self.lines(batch.to_pylist())  # which tells that row from the header
+        return rows
 
     def heading(self) -> bytes:
         if not self._names or self._options.header is False:
             return b""
-        return self.encode([dict(zip(self._names, self._names, strict=True))])[0]
+        return self.encode([_Heading(zip(self._names, self._names, strict=True))])[0]
 
     def _names_in(self, records: Any) -> tuple[str, ...]:
         if not isinstance(records, list):

@@ -32,8 +32,8 @@ class Speller:
         self._marked = re.compile(marked).search
         self._awkward = re.compile(rf"{marked}|^(\s|#|%|//)" + "|^$" * (delimiter == " ")).search
 
-    def rows(self, columns: list[list[Any]]) -> str:
-        """The lines of columns of values. It raises `ValueError`."""
+    def rows(self, columns: list[list[Any]], header: tuple[str, ...] = ()) -> str:
+        """The lines of columns of values, with none like `header`. It raises `ValueError`."""
         plain = [_numerals(column) if self.delimiter in DELIMITERS else None for column in columns]
         cells = [found or texts(column) for found, column in zip(plain, columns, strict=True)]
         if not self.quoting:
@@ -41,11 +41,15 @@ class Speller:
         elif self.delimiter in "\t|" and any(_BREAK("".join(column)) for column in cells):
             # Or a reader might take one row for two.
             broken = [_BREAK("".join(row)) for row in zip(*cells, strict=True)]
-            cells = [self._quoted_with(column, broken) for column in cells]
+            cells = [_forced(self.quoted(column), broken) for column in cells]
         else:
             cells = [found or self.quoted(each) for found, each in zip(plain, cells, strict=True)]
         if all("" in column for column in cells):  # readers leave out an empty row
             cells[0] = [row[0] if any(row) else '""' for row in zip(*cells, strict=True)]
+        if self.quoting and len(header) > 1 and not plain[0] and header[0] in columns[0]:
+            # Readers leave out a line that repeats the header.
+            alike = [row == header for row in zip(*columns, strict=True)]
+            cells = [_forced(column, alike) for column in cells]
         step = 2 * len(cells)
         pieces = ([self.delimiter] * (step - 1) + ["\n"]) * len(cells[0])
         for number, column in enumerate(cells):
@@ -62,15 +66,17 @@ class Speller:
             return cells
         return ['"' + cell.replace('"', '""') + '"' if needs(cell) else cell for cell in cells]
 
-    def _quoted_with(self, cells: list[str], forced: list[Any]) -> list[str]:
-        pairs = zip(self.quoted(cells), forced, strict=True)
-        return [f'"{cell}"' if force and cell[:1] != '"' else cell for cell, force in pairs]
-
     def _check_bare(self, cells: list[list[str]]) -> None:
         rows = list(map("".join, zip(*cells, strict=True)))
         joined = "".join(rows)
         if not all(map(str.strip, rows)) or self.delimiter in joined or _BREAK(joined):
             raise ValueError("an empty row, a delimiter or a line end needs quoting=True")
+
+
+def _forced(cells: list[str], rows: list[Any]) -> list[str]:
+    """Puts quotes around the cells of some rows, unless they have them."""
+    pairs = zip(cells, rows, strict=True)
+    return [f'"{cell}"' if force and cell[:1] != '"' else cell for cell, force in pairs]
 
 
 def texts(values: list[Any]) -> list[str]:
