@@ -7,7 +7,8 @@ that is due makes all run, and one that lacks a message or has input left holds 
 Data that waits keeps an instance's input open. If it takes none, and a sender is held or nothing
 new can come, it is given more rounds for as long as its `patience` lasts. Then comes its last
 round, and what is left after that is an error. A keyed timer that is still to fire keeps its input
-open too.
+open too, and so does work that the task is `holding`. Such a task may leave its input waiting for
+as long as it likes, since it will be woken.
 """
 
 from collections.abc import Callable
@@ -73,10 +74,11 @@ class Life:
 
     __slots__ = (
         "alarm", "awaited", "bell", "box", "calendar", "calls_closed", "calls_waited", "cause",
-        "drained", "earliest", "finished", "fixed", "full", "given", "grid", "in_gang", "last",
-        "left", "lingers", "looped", "loops", "next_schedule", "on_data", "orders", "passing",
-        "patience", "paused", "quit", "resumed", "retry", "round", "saved_time", "schedule",
-        "state", "stopped", "stopped_early", "timed", "unfinished", "wall", "watermark", "working",
+        "drained", "earliest", "finished", "fixed", "full", "given", "grid", "holding", "in_gang",
+        "last", "left", "lingers", "looped", "loops", "next_schedule", "on_data", "orders",
+        "passing", "patience", "paused", "quit", "resumed", "retry", "round", "saved_time",
+        "schedule", "state", "stopped", "stopped_early", "timed", "unfinished", "wall", "watermark",
+        "working",
     )  # fmt: skip
 
     def __init__(
@@ -108,6 +110,7 @@ class Life:
         self.alarm = inf  # when time alone changes the votes
         self.timed = False  # whether a keyed timer keeps it from ending
         self.bell = inf  # when the first of those brings a round
+        self.holding = False  # whether work that goes on between its rounds does
         self.watermark: Watermark | None = None
         self.full = 0  # outputs that hold it back
         self.patience, self.retry = PATIENCE, inf
@@ -259,7 +262,9 @@ class Life:
         box = self.box
         if box.hand:
             box.clear_hand()
-        if box.took:
+        if self.holding:
+            self.patience, self.retry, self.last = PATIENCE, inf, self.last and self.in_gang
+        elif box.took:
             self.patience, self.retry = PATIENCE, inf
         elif self.on_data and (box.active or box.stocked):
             self._idle(now)
@@ -306,10 +311,14 @@ class Life:
     def may_act_later(self) -> bool:
         """Whether a later round may yet take what waits, or a tick send what it has kept back."""
         box = self.box
-        if self.bell != inf or (
-            self.patience > 0
-            and (self.grid or self.retry != inf)
-            and (box.stocked or (box.active and not box.whole))
+        if (
+            self.bell != inf
+            or self.holding
+            or (
+                self.patience > 0
+                and (self.grid or self.retry != inf)
+                and (box.stocked or (box.active and not box.whole))
+            )
         ):
             return True
         grid = self.grid
@@ -350,7 +359,7 @@ class Life:
         return self.full > 0 and VERDICT[self.votes(now) & ~HELD] == RUN
 
     def may_wake(self) -> bool:
-        return self.alarm != inf or self.bell != inf or self.box.live > 0
+        return self.alarm != inf or self.bell != inf or self.box.live > 0 or self.holding
 
     def stays(self, now: float) -> bool:
         """Whether its next round would not be its last."""
@@ -361,9 +370,13 @@ class Life:
 
     def ring_at(self, bell: float, awaits: bool) -> None:
         """Takes when its first keyed timer is due, and whether another `awaits` its gang's end."""
-        self.bell, self.timed = bell, awaits or bell != inf
+        self.bell, self.timed = bell, awaits or bell != inf or self.holding
         if self.schedule is ONCE and self.round and not (self.timed or self.next_schedule):
             self.fixed |= DONE
+
+    def hold_open(self, holding: bool) -> None:
+        """It counts from the next `ring_at`."""
+        self.holding = holding
 
     def clock_stepped(self, now: float) -> None:
         if self.calendar is not None and self.grid is not None and self.earliest <= now:
@@ -405,7 +418,9 @@ class Life:
             return
         self.grid, self.earliest, self.alarm = None, -inf, inf
         self.fixed &= DONE
-        if self.on_data or self.box.inlets or self.box.live or self.box.stocked:
+        if self.holding:  # so that it may cut its work short
+            self.wake()
+        if self.on_data or self.box.inlets or self.box.live or self.box.stocked or self.holding:
             self.on_data = DATA
             self.box.fresh = True
         else:

@@ -43,8 +43,8 @@ class Watermark:
     """One instance's. It is brought up to date only between rounds, so a round sees one value."""
 
     __slots__ = (
-        "alarm", "box", "feedback", "furthest", "idle", "in_gang", "own", "passed", "promised",
-        "reached", "sent", "time", "timed", "united_alarm", "waiting",
+        "alarm", "box", "feedback", "furthest", "held", "idle", "in_gang", "own", "passed",
+        "promised", "reached", "sent", "time", "timed", "united_alarm", "waiting",
     )  # fmt: skip
 
     def __init__(self, box: Mailbox, feedback: Collection[str], timed: bool, in_gang: bool) -> None:
@@ -58,6 +58,7 @@ class Watermark:
         self.reached = -inf  # the last finite time, from which a stopped job goes on
         self.furthest = -inf  # of any input
         self.promised = -inf  # by the task itself
+        self.held = inf  # the furthest that the task lets it go downstream
         self.alarm = self.united_alarm = inf  # its first timer, and its gang's
 
     def arrive(self, inlet: Inlet, mark: Mark) -> None:
@@ -69,6 +70,9 @@ class Watermark:
 
     def promise(self, time: float) -> None:
         self.timed, self.promised = True, max(self.promised, time)
+
+    def hold(self, time: float) -> None:
+        self.held = time
 
     def restore(self, reached: float, promised: float) -> None:
         self.time = self.reached = reached
@@ -114,6 +118,8 @@ class Watermark:
             mark = (seen, False) if self.sent[0] < seen < inf else self.sent
         elif self.time == inf:
             mark = (max(self.reached, self.furthest), True) if stays else self.sent
+        if self.held != inf:
+            mark = min(mark[0], self.held), False
         if not self.timed or mark == self.sent:
             return None
         self.sent = mark

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from datetime import datetime, timedelta
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from granules.kernel.schedule import Schedule, Trigger
@@ -155,6 +156,10 @@ class Context(Group, Protocol):
         """The names of its stage's input datasets."""
 
     @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of its stage's output datasets."""
+
+    @property
     def input_edges(self) -> tuple[str, ...]:
         """The names of the edges that lead to its stage."""
 
@@ -198,6 +203,22 @@ class Context(Group, Protocol):
 
     def fired(self) -> list[Any]:
         """Takes the keys whose timers are due, earliest first."""
+
+    def hold(
+        self, watermark: float | datetime = inf, until: float = inf, busy: bool = False
+    ) -> None:
+        """Says that work goes on between rounds, so the instance must not end, even after a stop.
+
+        Its input may wait meanwhile, and no later watermark than this goes downstream. A round
+        comes when `ctx.now` is `until`. If threads are `busy`, a virtual clock waits for `wake`.
+        Each call replaces the last. A checkpoint does not save it: call it again in `restored`.
+        """
+
+    def release(self) -> None:
+        """Ends the `hold`."""
+
+    def wake(self) -> None:
+        """Brings one more round. Unlike the rest of `ctx`, any thread may call it."""
 
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
         """Takes the values that wait: all, or those of one edge, or at most `limit`."""

@@ -2,9 +2,12 @@
 
 import time
 from math import inf
+from typing import Final
 
 from granules.kernel.timers import Timers
 from granules.node.pool import Pool
+
+LONGEST_WAIT: Final = 2.0  # real seconds for which it stands still for a task's own threads
 
 
 class VirtualClock:
@@ -12,6 +15,7 @@ class VirtualClock:
         self.pool = pool
         self.timers = Timers()
         self.now = self.lead = 0.0
+        self.busy: dict[int, float] = {}  # by the id of an instance, until when to wait for it
 
     def read(self) -> float:
         return self.now
@@ -21,6 +25,13 @@ class VirtualClock:
 
     def read_lead(self) -> float:
         return self.lead
+
+    def wait_for(self, instance: object, busy: bool) -> None:
+        """Work outside an instance's rounds stops the clock as a round does, unless it hangs."""
+        if busy:
+            self.busy.setdefault(id(instance), time.monotonic() + LONGEST_WAIT)
+        else:
+            self.busy.pop(id(instance), None)
 
     def advance(self, until: float, one_tick: bool) -> float:
         """Runs all that is due up to a time, or to the next tick before it. Returns the time."""
@@ -40,7 +51,11 @@ class VirtualClock:
     def _settle(self) -> None:
         pool = self.pool
         pool.fill()
-        while (pool.running or pool.ready) and not pool.closing:
+        while (pool.running or pool.ready or self._is_busy()) and not pool.closing:
+            pause = 0 if pool.running or pool.ready else 0.0005
             pool.lock.release()
-            time.sleep(0)
+            time.sleep(pause)
             pool.lock.acquire()
+
+    def _is_busy(self) -> bool:
+        return bool(self.busy) and max(self.busy.values()) > time.monotonic()

@@ -130,6 +130,10 @@ class TaskContext(Group):
         return tuple(self._data.sources)
 
     @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self._data.outputs)
+
+    @property
     def input_edges(self) -> tuple[str, ...]:
         return tuple(self.instance.job.sources[self.instance.number])
 
@@ -156,6 +160,19 @@ class TaskContext(Group):
 
     def fired(self) -> list[Any]:
         return [] if self.instance.restoring else list(self.keyed().fired())
+
+    def hold(self, watermark: Any = inf, until: Any = inf, busy: Any = False) -> None:
+        self.keyed().hold(True, epoch_seconds(watermark), float(until) - self._shift, bool(busy))
+
+    def release(self) -> None:
+        self.keyed().hold(False, inf, inf, False)
+
+    def wake(self) -> None:
+        instance = self.instance
+        with self.lock:
+            instance.links.virtual.wait_for(instance, False)
+            instance.life.wake()
+            instance.changed_outside()
 
     def receive(self, edge: Any = None, limit: Any = None) -> list[Any]:
         box, lone = self._box, None
@@ -306,6 +323,8 @@ class TaskContext(Group):
         return cost
 
     def close(self) -> None:
+        if (keyed := self.instance.keyed) and keyed.works_apart and self._data.tally.first_error:
+            self._data.tally.doubt()
         if self._data.tally.batched and self._results():
             self._data.tally.gave = True
         seen = self._opener.seen

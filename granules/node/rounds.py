@@ -261,6 +261,7 @@ class Runner(Instance):
         """The end travels on, and its senders need not wait for it."""
         links = self.links
         self.life.terminate()
+        links.virtual.wait_for(self, False)
         self.meter.ended, self.meter.held_since = links.clock(), inf
         for name in self.plan.datasets if self.meter.set_up != inf else ():
             self.tell("dataset closed", name)

@@ -1,7 +1,9 @@
-"""Ready tasks for streams in event time. They are written on Granules' public names alone."""
+"""Ready tasks for streams. They are written on Granules' public names alone."""
 
 from granules.operators.join import IntervalJoin
+from granules.operators.map.retry import Retry
+from granules.operators.map.task import Map
 from granules.operators.shapes import Session, Sliding, Tumbling, Window
 from granules.operators.windows import Windows
 
-__all__ = ["IntervalJoin", "Session", "Sliding", "Tumbling", "Window", "Windows"]
+__all__ = ["IntervalJoin", "Map", "Retry", "Session", "Sliding", "Tumbling", "Window", "Windows"]

@@ -1,7 +1,9 @@
 """What operators share: taking records with their keys and times, and passing results on."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,29 +66,33 @@ class Batch(NamedTuple):
 
 
 class Intake:
-    """Takes batches from edges and datasets. A table counts as its rows."""
+    """Takes batches from edges and datasets. A table counts as its rows.
 
-    def __init__(self, ctx: Context, errors: Errors, time: Field, key: Field | None) -> None:
+    With no `time`, batches have no times, and their records need no keys.
+    """
+
+    def __init__(self, ctx: Context, errors: Errors, time: Field | None, key: Field | None) -> None:
         self._ctx, self._errors, self._time, self._key = ctx, errors, time, key
 
-    def from_edge(self, edge: str | None) -> Batch:
+    def from_edge(self, edge: str | None, limit: int | None = None) -> Batch:
         """With None, from all edges."""
         if self._key is not None:
-            records = list(self._ctx.receive(edge))
+            records = list(self._ctx.receive(edge, limit))
             keys: list[Any] = [None] * len(records)
         else:
-            messages = self._ctx.messages(edge)
+            messages = self._ctx.messages(edge, limit)
             keys, records = list(map(itemgetter(2), messages)), list(map(itemgetter(0), messages))
         if (table := _table_type()) and table in map(type, records):
             keys, records = self._with_rows(keys, records, table)
         return self._batch(keys, records)
 
-    def from_dataset(self, name: str) -> Batch:
-        read = self._ctx.read(name)
+    def from_dataset(self, name: str, limit: int | None = None) -> Batch:
+        read = self._ctx.read(name, limit)
         records = read.to_pylist() if type(read) is _table_type() else list(read)
         return self._batch([None] * len(records), records)
 
     def raw_time(self, record: Any) -> Any:
+        assert self._time is not None
         return (
             self._time(record) if callable(self._time) else column("time", self._time, [record])[0]
         )
@@ -96,8 +102,9 @@ class Intake:
     ) -> tuple[list[Any], list[Any]]:
         row_keys: list[Any] = []
         records: list[Any] = []
+        needs_keys = self._key is None and self._time is not None
         for key, value in zip(keys, values, strict=True):
-            if type(value) is table and key is None and self._key is None:
+            if type(value) is table and key is None and needs_keys:
                 advice = "name their column in key=, as in emit_table's by="
                 self._errors.add(GraphError(f"the rows of a table come without keys: {advice}"))
                 continue
@@ -124,6 +131,8 @@ class Intake:
     def _measured(self, keys: list[Any], records: list[Any]) -> Batch:
         if self._key is not None:
             keys = column("key", self._key, records)
+        if self._time is None:
+            return Batch(keys, [], records)
         if self._ctx.size > 1 and keys[0] is None and self._key is None:
             raise GraphError(
                 f"a record has no key, so {self._ctx.size} instances cannot share the work: emit "
@@ -140,9 +149,27 @@ def _table_type() -> Any:
 class Outlet:
     """Passes results along all edges, with their keys where those are taken, or reports them."""
 
-    def __init__(self, ctx: Context, errors: Errors) -> None:
-        self._ctx, self._errors = ctx, errors
-        self._takes_key = {edge: route != "spread" for edge, route in ctx.output_edges.items()}
+    def __init__(self, ctx: Context, errors: Errors, edges: Iterable[str] | None = None) -> None:
+        """With `edges`, it uses only those."""
+        self._ctx, self._errors, routes = ctx, errors, ctx.output_edges
+        self._takes_key = {e: routes[e] != "spread" for e in (routes if edges is None else edges)}
+
+    def give_all(self, results: list[Any], keys: list[Any]) -> None:
+        """As `give` for each, with the loop in C."""
+        ctx = self._ctx
+        sends = [
+            map(ctx.emit, results, keys if takes_key else repeat(None), repeat(edge))
+            for edge, takes_key in self._takes_key.items()
+        ]
+        if len(sends) > 1:  # one edge must not run ahead of another
+            sends = [map(self.give, results, keys)]
+        sending = sends[0] if sends else map(ctx.report, results)
+        while True:
+            try:
+                deque(sending, maxlen=0)
+                return
+            except Exception as error:
+                self._errors.add(error)
 
     def give(self, result: Any, key: Any) -> None:
         try:

@@ -27,6 +27,10 @@ class Tally:
     def has_worked(self) -> bool:
         return self.fed > self.spoiled or (self.batched and self.gave)
 
+    def doubt(self) -> None:
+        """Its records fail in later rounds than take them, so only a result shows success."""
+        self.spoiled, self.batched = self.fed, True
+
     def fail(self, round: int, records: int, summary: str) -> None:
         self.batched |= records > 1
         self.spoiled += round == self.last_fed

@@ -44,6 +44,9 @@ class Keyed:
         self.armed = [inf]  # when the node will look at it, soonest last
         self.asked = False  # whether this round has called `fired`
         self.final_rounds = 0
+        self.until = inf  # when its hold brings a round
+        self.works_apart = False  # whether it has ever called `hold` or `release`
+        self.renewed = False  # whether this round has called `hold`
 
     def check(self, key: Any) -> None:
         instance = self.instance
@@ -104,6 +107,14 @@ class Keyed:
         else:
             self.check(key)
 
+    def hold(self, holding: bool, watermark: float, until: float, busy: bool) -> None:
+        with self.links.lock:
+            self.life.hold_open(holding)
+            self.watermark.hold(watermark)
+            self.until, self.renewed, self.works_apart = until, True, True
+            if self.links.settings.virtual:
+                self.links.virtual.wait_for(self.instance, busy)
+
     def fired(self) -> list[Any]:
         self.asked = True
         return self.timers.take(self.links.clock(), self.watermark.time)
@@ -117,13 +128,15 @@ class Keyed:
         """A round may be about to start."""
         self.update()
         self.expire()
-        self.asked = False
+        self.asked = self.renewed = False
 
     def end(self, began: float) -> None:
         """A round has ended. What it emitted has been sent."""
         self.seen, timers = self.watermark.time, self.timers
         if not self.asked and self.life.bell <= began:  # or they would bring rounds for ever
             timers.set_aside(timers.take(began, self.seen))
+        if self.until <= began and not self.renewed:
+            self.until = inf
         if self.seen == inf and self.watermark.furthest < timers.event.next < inf:
             self.final_rounds += 1
             if self.final_rounds > MOST_FINAL_ROUNDS:
@@ -161,7 +174,7 @@ class Keyed:
             marks.append((mark, not (source.stocked or source.live)))
             look = min(look, idle_at)
         watermark.update(marks, timers.event.next)
-        bell = inf if self.life.stopped else timers.clock.next
+        bell = self.until if self.life.stopped else min(timers.clock.next, self.until)
         if timers.event.is_due(watermark.time):
             bell = -inf
         self.life.ring_at(bell, bool(timers.event.times) and watermark.own[0] == inf)

@@ -1,0 +1,1 @@
+"""`Map`: calls a function on each record, outside the rounds, and keeps the order."""
