@@ -4,15 +4,18 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import cloudpickle
 import pytest
 
-from granules import Checkpoint, Graph, Runtime, dataset
+from granules import Checkpoint, CheckpointError, Graph, Runtime, dataset
 from granules.operators import Map, Retry, Tumbling, Windows
 from granules.testing import VirtualRuntime
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+CLIENT = None
 
 
 def down(record):
@@ -88,6 +91,29 @@ def test_a_call_that_hangs_holds_up_no_checkpoint_or_update(tmp_path):
         job.update(service(str.upper, 2), timeout=10)
         assert next(iter(job)) == "A"
         job.suspend(timeout=10)
+
+
+def test_a_client_in_a_global_stops_no_checkpoint_or_rescale(script, serve):
+    async def call(record):
+        global CLIENT
+        CLIENT = CLIENT or asyncio.get_running_loop()
+        return record
+
+    rounds = [[("k", 1)], [("k", 2)]]
+    assert serve(script(Map(call), rounds, 1, service=True), 1, "suspend") == [1]
+    assert serve(script(Map(call), rounds, 2, service=True), 1, "stop", upgrade=True) == [2]
+
+
+def test_a_finished_job_does_not_stand_for_another_function(tmp_path):
+    def run(fn):
+        graph = Graph()
+        graph.connect(graph.add(lambda ctx: ctx.emit(2)), graph.add(Map(fn)))
+        with VirtualRuntime() as rt:
+            return rt.submit(graph, checkpoint=tmp_path / "saved").result()
+
+    assert run(partial(pow, 2)) == [4]
+    with pytest.raises(CheckpointError):
+        run(partial(pow, 3))
 
 
 def test_a_subclass_may_name_transient_attributes_of_its_own(script, serve):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from granules.model.errors import CheckpointError
 from granules.node.instance import Instance
@@ -28,6 +28,11 @@ from granules.wire.state import (
 
 Slot: TypeAlias = tuple[str, str]
 """What holds a value, such as "class Sum", and the value's name there. Checkpoints store these."""
+
+GLOBALS: Final = "<globals>"
+"""In `transient`, it stands for all globals, closures and class attributes but the task's own."""
+
+_BODY: Final = "the task's class"
 
 
 class Holder(NamedTuple):
@@ -93,6 +98,8 @@ def imported_holders(task: Any, own: Container[str]) -> dict[str, Holder]:
 
 
 def _read(holders: dict[str, Holder], left_out: Container[str]) -> dict[Slot, Any]:
+    if GLOBALS in left_out:
+        holders = {label: holder for label, holder in holders.items() if label == _BODY}
     return {
         (label, name): value
         for label, holder in holders.items()
@@ -206,7 +213,7 @@ class CodeState:
     def _holders(self) -> dict[str, Holder]:
         found = holders_in(self.script, self.functions)
         if body := self.instance.class_body:
-            found["the task's class"] = Holder(vars(self.task), body)
+            found[_BODY] = Holder(vars(self.task), body)
         return found
 
     def _shared(self) -> dict[Slot, Any]:

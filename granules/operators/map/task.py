@@ -27,7 +27,8 @@ class Map(Task):
     A result has its message's key, or what `key`, a function or a column, gives for the record.
     """
 
-    transient: Sequence[str] = ("_flow", "fn")  # calls may be changing `fn` during a checkpoint
+    # Calls may be changing `fn` and the globals during a checkpoint, and are made again after one.
+    transient: Sequence[str] = ("_flow", "fn", "<globals>")
 
     def __init_subclass__(cls) -> None:
         own = [cls.transient] if isinstance(cls.transient, str) else cls.transient
