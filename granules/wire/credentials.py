@@ -8,7 +8,8 @@ from granules.wire.attributes import attributes
 MOST_PARTS: Final = 1000  # of a value, that are searched
 
 _NAME: Final = re.compile(
-    r"(?i)(.*_)?(pass(word|wd|phrase)|secret(_key)?|token|credentials?|(api|access)_?key|auth)"
+    r"(?i)(.*[_.])?(pass(word|wd|phrase)|secret(_key)?|token|credentials?|(api|access)_?key|auth"
+    r"|key\.pem|oauthbearer\.config)"
 )
 _IN_TEXT: Final = re.compile(r"(?i)(?<=://)[^/\s]*@|\b(password|pwd|token|secret)=[^\s&;]*")
 

@@ -9,6 +9,7 @@ def granules_datasets() -> dict[str, str]:
         "csv": "granules_plugins.datasets.csv.dataset:CsvDataset",
         "files": "granules_plugins.datasets.files:FilesDataset",
         "jsonl": "granules_plugins.datasets.text.jsonl:JsonlDataset",
+        "kafka": "granules_plugins.datasets.brokers.kafka.dataset:KafkaDataset",
         "mqtt": "granules_plugins.datasets.brokers.mqtt.dataset:MqttDataset",
         "npy": "granules_plugins.datasets.npy.dataset:NpyDataset",
         "parquet": "granules_plugins.datasets.parquet.dataset:ParquetDataset",

@@ -1,0 +1,1 @@
+"""The `"kafka"` dataset, on confluent-kafka."""
