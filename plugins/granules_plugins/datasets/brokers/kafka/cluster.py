@@ -191,7 +191,7 @@ def _config(given: object) -> dict[str, Any]:
         elif name in _INSTEAD:
             raise DatasetError(f"config cannot set {name!r}: {_INSTEAD[name]}")
         elif str(name).endswith(".location") and value and value != "probe":
-            config[name] = os.path.abspath(os.path.expanduser(value))
+            config[name] = os.path.abspath(os.path.expanduser(str(value)))
         else:
             config[str(name)] = value
     return config

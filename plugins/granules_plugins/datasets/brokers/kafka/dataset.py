@@ -116,7 +116,9 @@ class KafkaDataset(Dataset):
         fetcher = Fetcher(
             self.cluster, self.monitor.acquire(), starts, ends, lambda n: n % size == index, notify
         )
-        return KafkaReader(fetcher, starts, self.decoding, self.monitor.release)
+        reader = KafkaReader(fetcher, starts, self.decoding, self.monitor.release)
+        reader.unsaved_start = cursor is None and self.start == "end"
+        return reader
 
     def exists(self, instances: int) -> bool:
         """A topic that is missing is an input's error, since an output has `mode=`."""

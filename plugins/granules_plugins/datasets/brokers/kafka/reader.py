@@ -67,6 +67,7 @@ class KafkaReader(Reader):
         self.offsets, self.starts, self.acknowledged = starts, starts, Offsets()
         self.latest: Callable[[str], float] | None = None
         self.turn = -1
+        self.unsaved_start = False  # whether a new run would start later, and so miss messages
         self.awaited: dict[int, float] = {}  # since when, by partition
         self.failure: DatasetError | None = None
 
@@ -107,9 +108,13 @@ class KafkaReader(Reader):
         self.latest = latest
 
     def committed(self, cursor: Offsets) -> None:
+        self.unsaved_start = False
         if cursor != self.acknowledged:
             self.acknowledged = cursor
             self.fetcher.monitor.commit(cursor)
+
+    def wants_commit(self) -> bool:
+        return self.unsaved_start
 
     def close(self) -> None:
         release, self.release = self.release, lambda: None

@@ -93,6 +93,19 @@ def test_start_at_the_end_gives_what_follows_submit(kafka, local):
     assert take(job, 1) + finish(job) == ["new"]
 
 
+def test_the_end_that_it_started_at_is_saved_at_once(kafka, local, tmp_path, eventually):
+    kafka.send(topic := kafka.topic(1), 0, ["old"])
+    spec = kafka.spec(topic, start="end")
+    job = read(local, spec, checkpoint=Checkpoint(tmp_path / "saved", every=1000))
+    eventually(lambda: kafka.committed(topic, 1) == [1])
+    job.cancel()
+    with pytest.raises(Cancelled):
+        job.result(30)
+    kafka.send(topic, 0, ["new"])
+    job = read(local, spec, checkpoint=Checkpoint(tmp_path / "saved", every=0.02))
+    assert take(job, 1) + finish(job) == ["new"]
+
+
 def test_new_partitions_are_read_whole_through_restarts_and_rescaling(kafka, local, tmp_path):
     topic = kafka.topic(1)
 
