@@ -108,6 +108,10 @@ class Timeline:
             self.furthest = max(self.furthest, *origins.values(), -inf)
             if part in self.tracks:
                 self.tracks[part][None].latest = origins.get(None, -inf)
+        # Until a read has said which files a partition follows, it may have the slowest.
+        slowest = min(self.remembered.values(), default=inf)
+        for tracks in self.tracks.values():
+            tracks[None].latest = min(tracks[None].latest, slowest)
 
     def _follow(self, part: str, origins: Collection[str], now: float) -> None:
         tracks = self.tracks[part]
