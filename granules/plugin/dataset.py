@@ -222,6 +222,9 @@ class Dataset(ABC):
     The runtime sets it before `open`, for a source that keeps a session for each of its readers.
     """
 
+    is_cancelled: Callable[[], bool] = staticmethod(lambda: False)
+    """For a sink that waits: whether to give up, as its job was cancelled or has failed."""
+
     @abstractmethod
     def partitions(self, instances: int) -> Sequence[Partition]:
         """The partitions for a stage of that size, in the order of the data.

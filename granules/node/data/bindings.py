@@ -196,6 +196,7 @@ class Bindings:
 
     def _output(self, name: str, dataset: Dataset, plan: DatasetPlan) -> Output:
         instance, job = self.instance, self.instance.job.plan
+        dataset.is_cancelled = partial(getattr, instance.job, "cancelled")
         where = instance.index, instance.size
         sink: Callable[..., Sink] = partial(dataset.sink, *where)
         rehearsal: Callable[[], Sink | None] = partial(dataset.rehearsal, *where)
