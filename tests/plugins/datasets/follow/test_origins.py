@@ -70,7 +70,8 @@ def test_backlogs_are_read_side_by_side_and_nothing_is_behind_the_watermark(
     assert len(one.got) == len(set(one.got)) == 15_000
 
 
-def test_a_file_that_is_behind_and_grows_does_not_wait_for_a_backlog(tmp_path, timed):
+def test_a_file_that_is_behind_and_grows_does_not_wait_for_a_backlog(tmp_path, timed, monkeypatch):
+    monkeypatch.setattr(log_reader, "SLOW_SCAN", inf)  # as a busy machine makes any scan slow
     add(tmp_path / "quiet", [0])
     add(tmp_path / "busy", range(1, 50))
     one = timed(TextDataset(tmp_path, follow=True))
