@@ -63,6 +63,8 @@ def test_no_file_reads_the_underscore_names_of_another():
         own |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         own |= {node.name for node in ast.walk(tree) if isinstance(node, FUNCTIONS)}
         used = {node.attr for node in attributes(tree)} - own - OTHERS
+        if "kafka" in path.parts:  # confluent-kafka documents its own error codes as `_TIMED_OUT`
+            used = {name for name in used if not name.isupper()}
         imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         for node in imports:
             allowed = IMPORTED.get((path.as_posix(), node.module), set())

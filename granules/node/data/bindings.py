@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Final, NoReturn
 
 from granules.model.errors import DatasetError, GraphError, unknown
-from granules.node.data.outages import is_outage, outage
+from granules.node.data.outages import cause_of, is_outage, located, outage
 from granules.node.data.output import HeldOutput, Output, Writer
 from granules.node.data.publisher import Publisher
-from granules.node.data.source import Source, cause_of, located
+from granules.node.data.source import Source
 from granules.node.data.tally import Tally
 from granules.node.instance import Instance, Scope
 from granules.node.services.broker import NodeBroker

@@ -5,9 +5,12 @@
 
 import errno
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from granules.model.errors import CheckpointError, NoSubscriber
+from granules.wire.protocol.failure import Failure, revive
+from granules.wire.protocol.plan import Settings
 
 E = TypeVar("E", bound=BaseException)
 
@@ -45,3 +48,19 @@ def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
         for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
             yield from _causes(member, seen)
         error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def located(settings: Settings) -> Iterator[None]:
+    """Says on which machine a dataset is missing."""
+    try:
+        yield
+    except DatasetError as error:
+        if not settings.remote:
+            raise
+        raise DatasetError(f"on {settings.name}: {error}") from error
+
+
+def cause_of(failure: Failure) -> BaseException:
+    error = revive(failure)
+    return error.__cause__ or DatasetError(str(error))

@@ -6,47 +6,27 @@ import sys
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from operator import mul
 from threading import Thread
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from granules.kernel.state import DORMANT
 from granules.kernel.watermark import UNKNOWN, Mark
-from granules.model.errors import DatasetError
-from granules.node.data.outages import outage
+from granules.node.data.ordering import ByTime
+from granules.node.data.outages import cause_of, located, outage
 from granules.node.data.parts import Part, close_all, has_committed
 from granules.node.instance import Instance
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset, Feed, Reader
 from granules.wire.datasets import event_time
-from granules.wire.protocol.failure import Failure, revive
 from granules.wire.protocol.frames import HOST, HURRY
-from granules.wire.protocol.plan import DatasetPlan, Settings
+from granules.wire.protocol.plan import DatasetPlan
 
 if TYPE_CHECKING:
     from granules.node.data.timeline import Timeline
-
-MOST_OPEN: Final = 64  # partitions of a finite dataset that are read side by side
-
-
-@contextmanager
-def located(settings: Settings) -> Iterator[None]:
-    """Says on which machine a dataset is missing."""
-    try:
-        yield
-    except DatasetError as error:
-        if not settings.remote:
-            raise
-        raise DatasetError(f"on {settings.name}: {error}") from error
-
-
-def cause_of(failure: Failure) -> BaseException:
-    error = revive(failure)
-    return error.__cause__ or DatasetError(str(error))
 
 
 class Source:
@@ -77,8 +57,7 @@ class Source:
         self.announced = self.dry = False
         self.records = self.skipped = self.bytes = 0  # the last two, of closed readers
         self.timeline: Timeline | None = None
-        self.by_time = False  # whether `todo` is in the order of its partitions' watermarks
-        self.opened: dict[Part, None] = {}  # then, those with readers
+        self.by_time: ByTime | None = None  # once `todo` is in the order of its watermarks
         if (timing := event_time(dataset)) is not None:
             from granules.node.data.timeline import Timeline
 
@@ -104,7 +83,9 @@ class Source:
         if self.pending:
             return self._take_pending(limit)
         if self.timeline and not (self.by_time or self.dataset.follow or self.cut):
-            self._order_by_time(self.timeline)
+            by_time = ByTime(self.dataset, self.timeline, self.todo)
+            with self.instance.links.lock:
+                self.todo, self.by_time = deque(sorted(self.todo, key=by_time.latest)), by_time
         while self.todo and not self.cut:
             if len(records := self._next(limit)):
                 return records
@@ -135,10 +116,8 @@ class Source:
             parts = ((p.partition.name, p.queued) for p in self.parts if not p.ended)
             return timeline.followed(parts, now)
         if self.todo and not self.cut:
-            return (
-                timeline.behind(self._latest(self.todo[0])) if self.by_time else -inf,
-                False,
-            ), inf
+            latest = self.by_time.latest(self.todo[0]) if self.by_time else -inf
+            return (timeline.behind(latest), False), inf
         return (timeline.behind(timeline.furthest), False), inf
 
     def put_back(self, records: list[Any], count: int) -> None:
@@ -232,7 +211,7 @@ class Source:
         close_all(self._take_readers(self.parts))
         with self.instance.links.lock:
             self.todo.clear()
-            self.by_time, self.opened = False, {}
+            self.by_time = None
             self.pending, self.was_read = pending, cursors is not None
             for part in self.parts:
                 part.cursor, part.ended = cursors[part.partition.name] if cursors else (None, False)
@@ -312,29 +291,6 @@ class Source:
                 part.reader.order_by(partial(self.timeline.latest, part.partition.name))
         return part.reader
 
-    def _latest(self, part: Part) -> float:
-        return self.timeline.latest(part.partition.name) if self.timeline else -inf
-
-    def _order_by_time(self, timeline: Timeline) -> None:
-        """A look at its first record gives each partition a watermark before it is read."""
-        for part in self.todo if len(self.todo) > 1 else ():
-            if self._latest(part) == -inf:
-                with (
-                    suppress(Exception),  # it comes again when the partition is read
-                    closing(self.dataset.open(part.partition, part.cursor, lambda: None)) as reader,
-                ):
-                    if len(records := reader.read(1).records):
-                        timeline.foresee(part.partition.name, timeline.latest_in(records))
-        with self.instance.links.lock:
-            self.todo, self.by_time = deque(sorted(self.todo, key=self._latest)), True
-
-    def _limit_readers(self, part: Part) -> None:
-        self.opened.pop(part, None)
-        if part.reader is not None and len(self.opened) < MOST_OPEN:
-            self.opened[part] = None
-        elif part.reader is not None:
-            self._close_reader(part, part.reader)
-
     def _close_reader(self, part: Part, reader: Reader) -> None:
         if not part.acknowledges:  # or else `commit` will
             part.reader, self.skipped = None, self.skipped + reader.skipped
@@ -366,10 +322,9 @@ class Source:
         part.share = reader.progress
         if part.acknowledges and not checkpointed:
             self.unacknowledged[self] = None
-        if not more and not self.dataset.follow:
+        ended = not more and not self.dataset.follow
+        if (self.by_time and not self.by_time.may_stay_open(part, ended)) or ended:
             self._close_reader(part, reader)
-        if self.by_time:
-            self._limit_readers(part)
         with instance.links.lock:
             self.todo.popleft().queued = False
             follow = self.dataset.follow  # then a busy partition must not hide the others
@@ -391,7 +346,7 @@ class Source:
             return
         if stocked and self.by_time:
             part.queued = True
-            insort(self.todo, part, key=self._latest)
+            insort(self.todo, part, key=self.by_time.latest)
         elif stocked:
             part.queued = True
             self.todo.insert(0 if first else len(self.todo), part)
