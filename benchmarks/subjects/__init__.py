@@ -4,7 +4,7 @@ from importlib import import_module
 
 MODULES = [
     "collectives", "calls", "keyed", "mean", "host", "counting", "read", "write", "executor",
-    "frames", "kmeans", "graph", "grep", "memory", "windows", "state", "kafka", "map",
+    "frames", "kmeans", "graph", "grep", "memory", "windows", "state", "kafka", "mqtt", "map",
 ]  # fmt: skip
 
 

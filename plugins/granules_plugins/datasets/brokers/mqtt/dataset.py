@@ -102,7 +102,14 @@ class MqttDataset(Dataset):
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.brokers.mqtt.sink import MqttSink
 
-        return MqttSink(self.server, self._messages, self.retain, self.reached, self._note_reached)
+        return MqttSink(
+            self.server,
+            self._messages,
+            self.retain,
+            self.reached,
+            self._note_reached,
+            self.is_cancelled,
+        )
 
     def rehearsal(self, index: int, instances: int) -> Sink:
         from granules_plugins.datasets.brokers.mqtt.sink import Rehearsal

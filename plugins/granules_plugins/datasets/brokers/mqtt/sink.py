@@ -47,9 +47,11 @@ class MqttSink(Sink):
         retain: bool,
         reached: bool,
         on_reached: Callable[[], None],
+        is_cancelled: Callable[[], bool],
     ) -> None:
         self.server, self.messages, self.retain = server, messages, retain
         self.outage, self.on_reached = Outage(server, reached), on_reached
+        self.is_cancelled = is_cancelled
         self.unsent: deque[Message] = deque()
         self.sent: dict[int, Message] = {}  # by packet id
         self.size = self.hang_ups = 0
@@ -73,6 +75,8 @@ class MqttSink(Sink):
                     self._send(self.connection or self._connect())
                 except OSError as error:
                     self._wait(error)
+                if (self.unsent or self.sent) and self.is_cancelled():
+                    raise refusal(f"the job ended before {self.server} had all its records")
         except BaseException:
             self._hang_up()
             self.unsent.clear()

@@ -31,6 +31,7 @@ PROBE_EVERY = 1000  # acknowledgements
 USUAL_CAP = 10  # few brokers allow fewer messages in flight
 SILENCE, LONG_SILENCE = 0.1, 1.0  # seconds that suggest a cap: a usual one, and a lower one
 DRAIN = 2.0  # seconds for which a stopped reader of a kept session goes on
+BRIEF, MOST_BRIEF = 2.0, 3  # seconds of a connection, and such connections in a row
 GOODBYE = 1.0  # seconds that closing waits for the broker
 
 
@@ -67,7 +68,7 @@ class Subscriber:
         self.sealed = False  # no more messages enter the inbox
         self.stalled = False  # the broker seems to wait for acknowledgements
         self.capped = False  # it did so the last time
-        self.most_in_flight = 0
+        self.most_in_flight = self.brief_connections = 0
         self.heard = self.probed = monotonic()
         self.probe: Probe | None = None
         self.confirmed = 0  # acknowledgements that a probe has followed
@@ -105,7 +106,8 @@ class Subscriber:
                     pause = self.outage.failed(error)
                     if self.outage.reached:
                         self.ready.set()
-                    if self.stopped_at < inf:
+                    if self.stopped_at < inf and not self.sealed:
+                        log.warning("the job stops without what %s may hold for it", self.server)
                         self._seal()
                     self.closing.wait(pause)
         except Exception as error:
@@ -117,7 +119,8 @@ class Subscriber:
 
     def _serve(self, connection: Connection) -> None:
         inbox, request = self.inbox, self._subscribe(connection)
-        deadline, stopping = monotonic() + self.server.timeout, False
+        began, stopping = monotonic(), False
+        deadline = began + self.server.timeout
         try:
             while not self.closing.is_set():
                 if self.stopped_at < inf and not stopping:
@@ -129,7 +132,9 @@ class Subscriber:
                 full = inbox.is_full() and not self.sealed
                 self._send_probe(connection, full, stopping and not self.sealed)
                 wait = self._check_progress()
-                connection.exchange(min(wait, 0.1) if request else wait, reading=not full)
+                connection.exchange(
+                    min(wait, 0.1) if request or stopping else wait, reading=not full
+                )
                 self._receive(connection)
                 if request in connection.answers:
                     self._check_granted(connection, request)
@@ -141,16 +146,24 @@ class Subscriber:
                     raise TimeoutError("it did not answer the subscription")
                 if self.probe and self.probe.id in connection.answers:
                     self._answered(self.probe)
+                elif stopping and not full and self._is_probe_overdue():
+                    raise TimeoutError("it does not answer")
                 connection.answers.clear()
             self._acknowledge(connection, everything=False)
         finally:
-            if connection.farewell == "Session taken over":
-                raise refusal(
-                    f"another client of {self.server} has taken the client id "
-                    f"{self.session.client_id!r}: give each reader a client_id= of its own"
-                )
-            if connection.client.is_connected():
+            if connection.client.is_connected() and (self.closing.is_set() or request):
                 connection.take_leave(GOODBYE)
+            elif not self.closing.is_set():
+                self._check_rivals(connection, monotonic() - began)
+
+    def _check_rivals(self, connection: Connection, lasted: float) -> None:
+        """Two clients with one id end each other's connections, and not every broker says so."""
+        cure = f"the client id {self.session.client_id!r}: give each a client_id= of its own"
+        if connection.farewell == "Session taken over":
+            raise refusal(f"another client of {self.server} has {cure}")
+        self.brief_connections = self.brief_connections + 1 if lasted < BRIEF else 0
+        if self.brief_connections == MOST_BRIEF:
+            log.warning("%s keeps hanging up. Another client may have %s", self.server, cure)
 
     def _subscribe(self, connection: Connection) -> int | None:
         """Gives the packet id of the request, if one is needed."""
@@ -227,6 +240,10 @@ class Subscriber:
         elif full and now - self.probed > KEEPALIVE / 2:  # in place of a ping
             connection.client.unsubscribe(self.unused_topic)
             self.probed = now
+
+    def _is_probe_overdue(self) -> bool:
+        silence = monotonic() - max(self.probed, self.heard)
+        return self.probe is not None and silence > self.server.timeout
 
     def _answered(self, probe: Probe) -> None:
         self.probe, self.confirmed, inbox = None, probe.acknowledged, self.inbox

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -123,3 +124,26 @@ def test_a_bad_option_is_refused(rt, broker, topic, options, message):
     with pytest.raises(DatasetError, match=message) as raised:
         submit(rt, broker.dataset(topic, **options))
     assert "sesame" not in str(raised.value)
+
+
+def test_the_manuals_example_prints_what_it_shows(broker, output):
+    page = (Path(__file__).parents[5] / "docs" / "mqtt.md").read_text()
+    code, shown = re.search(r"```py\n(.*?)```\n\n```output\n(.*?)```", page, re.S).groups()
+    assert output(code.replace("1883", str(broker.port))) == shown.splitlines()
+
+
+def test_a_stop_does_not_wait_long_for_a_silent_broker(rt, broker, caplog):
+    job = submit(rt, broker.dataset(timeout=0.5))
+    with broker.frozen():
+        job.stop()
+        assert job.result(timeout=10) == []
+    assert "the job stops without what the MQTT broker" in caplog.text
+
+
+def test_two_readers_with_one_client_id_are_told_so(rt, broker, eventually, caplog):
+    jobs = [submit(rt, broker.dataset(client_id="twin")) for _ in range(2)]
+    eventually(
+        lambda: "client id 'twin'" in caplog.text or any(job.state == "failed" for job in jobs)
+    )
+    for job in jobs:
+        job.cancel()
