@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from granules.model.errors import CheckpointError, NoSubscriber
+from granules.model.errors import CheckpointError, DatasetError, NoSubscriber
 from granules.wire.protocol.failure import Failure, revive
 from granules.wire.protocol.plan import Settings
 
