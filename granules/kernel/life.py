@@ -17,11 +17,11 @@ from typing import Any, Final
 
 import attrs
 
-from granules.kernel.calendar import Calendar
 from granules.kernel.credit import Outlet
 from granules.kernel.mailbox import Mailbox
-from granules.kernel.schedule import Grid, Schedule, Trigger
+from granules.kernel.schedule import Schedule, Trigger
 from granules.kernel.state import DORMANT, DUE, END, INITIALIZE, NEXT, RAN, SET_UP
+from granules.kernel.ticks import Calendar, Grid
 from granules.kernel.watermark import Watermark
 
 TIMER: Final = 1  # a tick is due

@@ -1,8 +1,8 @@
-"""Schedules: the three axes of count, period and data, and the grid that a period lies on."""
+"""Schedules: the three axes of count, period and data."""
 
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
-from math import floor, inf, isfinite
+from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -184,39 +184,3 @@ class Trigger(NamedTuple):
 
     timer: bool
     data: bool
-
-
-class Grid:
-    """The ticks of a period. Each is computed from the first, so that errors never add up."""
-
-    __slots__ = ("due", "every", "first", "missed", "tick")
-
-    def __init__(self, schedule: Schedule, now: float) -> None:
-        self.every = schedule.every or inf
-        self.missed = schedule.missed
-        self.first = self.due = now + (schedule.delay or self.every)
-        self.tick = 0
-
-    def look(self, now: float) -> None:
-        """Brings `due` up to date."""
-
-    def is_near(self, now: float) -> bool:
-        """Members' clocks differ a little: a tick that is nearly due is the one a gang runs for."""
-        return self.due - now < self.every / 2
-
-    def take(self, now: float) -> None:
-        """A round starts for the tick that is due."""
-        self._move_to(self.tick + 1)
-        if self.missed != "all":
-            self.pass_over(now)
-
-    def pass_over(self, now: float) -> None:
-        """Forgets the ticks up to `now`."""
-        if self.due <= now:
-            self._move_to(max(self.tick + 1, floor((now - self.first) / self.every) + 1))
-            if self.due <= now:  # the division rounded down
-                self._move_to(self.tick + 1)
-
-    def _move_to(self, tick: int) -> None:
-        self.tick = tick
-        self.due = self.first + tick * self.every

@@ -6,9 +6,9 @@ from math import inf
 from time import monotonic, time
 from typing import Any, TypeAlias
 
-from granules.kernel.calendar import LOOK
 from granules.kernel.credit import Inlet, Outlet
 from granules.kernel.mailbox import Mailbox
+from granules.kernel.ticks import LOOK
 from granules.kernel.watermark import Mark
 from granules.node.clock import VirtualClock
 from granules.node.pool import Pool

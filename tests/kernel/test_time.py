@@ -5,7 +5,8 @@ from math import inf, ulp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from granules.kernel.schedule import Grid, Schedule
+from granules.kernel.schedule import Schedule
+from granules.kernel.ticks import Grid
 from granules.kernel.timers import Timers
 
 periods = st.floats(1e-3, 1e4)

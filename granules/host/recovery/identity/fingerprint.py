@@ -33,7 +33,8 @@ from granules.wire.datasets import split_mode
 Key: TypeAlias = tuple[int, str]
 """A dataset's stage and name."""
 
-FREE: Final = frozenset({"on_malformed", "settle", "timeout"})
+_ACCESS: Final = "username tls ca_file cert_file key_file session_expiry"
+FREE: Final = frozenset({"max_bytes", "on_malformed", "settle", "timeout", *_ACCESS.split()})
 """Options that may change until the job has finished, as no record read so far depends on them."""
 
 

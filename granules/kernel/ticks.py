@@ -1,16 +1,52 @@
-"""Ticks that lie on the wall clock, which may be stepped, and not on the monotonic one."""
+"""Ticks on a grid of the monotonic clock, or on the wall clock, which may be stepped."""
 
 from collections.abc import Callable
-from math import inf
+from math import floor, inf
 from typing import Final
 
-from granules.kernel.schedule import Grid, Schedule
+from granules.kernel.schedule import Schedule
 
 LOOK: Final = 2.0  # seconds between looks at whether the wall clock has been stepped
 STEP: Final = 1.0  # a smaller change is no step
 CORRECTION: Final = (
     3 * 3600.0
 )  # as in cron, the times that so large a step back repeats count again
+
+
+class Grid:
+    """The ticks of a period. Each is computed from the first, so that errors never add up."""
+
+    __slots__ = ("due", "every", "first", "missed", "tick")
+
+    def __init__(self, schedule: Schedule, now: float) -> None:
+        self.every = schedule.every or inf
+        self.missed = schedule.missed
+        self.first = self.due = now + (schedule.delay or self.every)
+        self.tick = 0
+
+    def look(self, now: float) -> None:
+        """Brings `due` up to date."""
+
+    def is_near(self, now: float) -> bool:
+        """Members' clocks differ a little: a tick that is nearly due is the one a gang runs for."""
+        return self.due - now < self.every / 2
+
+    def take(self, now: float) -> None:
+        """A round starts for the tick that is due."""
+        self._move_to(self.tick + 1)
+        if self.missed != "all":
+            self.pass_over(now)
+
+    def pass_over(self, now: float) -> None:
+        """Forgets the ticks up to `now`."""
+        if self.due <= now:
+            self._move_to(max(self.tick + 1, floor((now - self.first) / self.every) + 1))
+            if self.due <= now:  # the division rounded down
+                self._move_to(self.tick + 1)
+
+    def _move_to(self, tick: int) -> None:
+        self.tick = tick
+        self.due = self.first + tick * self.every
 
 
 class Calendar(Grid):
