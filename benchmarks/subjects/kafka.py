@@ -79,7 +79,7 @@ def bare(n, follow):
     (topic, servers), decode = _topic(n), Decoder().decode
     start, seen, total = perf_counter(), 0, 0
     settings = {"bootstrap.servers": servers, "group.id": topic, "fetch.queue.backoff.ms": 10}
-    consumer = Consumer(settings)
+    consumer = Consumer(settings | {"reconnect.backoff.ms": 20})
     consumer.assign([TopicPartition(topic, number, 0) for number in range(PARTITIONS)])
     while seen < n:
         messages = consumer.consume(min(2000, n - seen), 1)

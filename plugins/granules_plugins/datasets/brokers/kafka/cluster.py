@@ -28,6 +28,7 @@ CONSUMING: Final = {
     "queued.max.messages.kbytes": 8192,
     "fetch.max.bytes": 8 << 20,
     "fetch.queue.backoff.ms": 10,  # by default, a full queue stops fetching for a second
+    "reconnect.backoff.ms": 20,  # a first connection may wait half of this
     "session.timeout.ms": 2000,  # no group is joined, so this only bounds a commit's wait
 }
 PRODUCING: Final = {
