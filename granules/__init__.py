@@ -95,7 +95,8 @@ _HOMES = {
     "model.task": "DatasetSpec Task dataset",
     "model.times": "epoch_seconds",
 }
-__getattr__ = late_names(globals(), _HOMES)
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = late_names(globals(), _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from granules.diagnostics.counters import JobCounters
 from granules.host.cluster.interrupts import is_interruptible
@@ -30,6 +30,7 @@ from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
     from granules.diagnostics.view import JobStats
+    from granules.host.keywords import StageOptions
     from granules.host.recovery.updates import UpdatableRun
 
 
@@ -64,7 +65,7 @@ class Job:
         return self.graph.stages[0]
 
     @property
-    def state(self) -> str:
+    def state(self) -> Literal["running", "done", "suspended", "failed", "cancelled"]:
         """One of running, done, suspended, failed and cancelled."""
         run = self._run
         if not run.finished:
@@ -245,7 +246,7 @@ class Job:
         *,
         drop: Iterable[str | Stage] = (),
         timeout: float | timedelta | None = None,
-        **options: Any,
+        **options: Unpack[StageOptions],
     ) -> None:
         """Goes on under another graph, as `Checkpoint(upgrade=True)` would, and waits for that.
 

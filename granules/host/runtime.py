@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.environment import check_process
@@ -29,12 +29,23 @@ if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
     from granules.host.cluster.members import Cluster
     from granules.host.job import Job
+    from granules.host.keywords import (
+        BspOptions,
+        GangOptions,
+        JobOptions,
+        Observers,
+        RuntimeOptions,
+        StageOptions,
+        SubmitOptions,
+    )
     from granules.host.resident import Gang
     from granules.host.startup import Engine
     from granules.host.stream import Stream
     from granules.model.checkpoint import Checkpoint
+    from granules.model.context import Context
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Runtime:
@@ -121,7 +132,7 @@ class Runtime:
         return self._engine.cores
 
     @classmethod
-    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Unpack[RuntimeOptions]) -> Self:
         """A runtime with the options and the named datasets of a TOML file. Plugins add up."""
         from granules.host.config import read_config
 
@@ -180,11 +191,11 @@ class Runtime:
         *,
         seed: int | None = None,
         stop_after: float | timedelta | None = None,
-        observer: Any = None,
+        observer: Observers = None,
         metadata: Mapping[str, Any] | None = None,
         trace: bool = False,
         checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
-        **options: Any,
+        **options: Unpack[StageOptions],
     ) -> Job:
         """Deploys a graph, or a lone task with the options of `Graph.add`, and starts it.
 
@@ -204,7 +215,7 @@ class Runtime:
             engine, graph, self._datasets, observers, bool(trace), seed, limit, metadata, checkpoint
         )
 
-    async def asubmit(self, work: Graph | Work, **options: Any) -> Job:
+    async def asubmit(self, work: Graph | Work, **options: Unpack[SubmitOptions]) -> Job:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
@@ -217,13 +228,13 @@ class Runtime:
 
     def bsp(
         self,
-        fn: Callable[..., Any],
-        *args: Any,
+        fn: Callable[[Context, *Args], T],
+        *args: *Args,
         size: int | None = None,
         timeout: float | timedelta | None = None,
         on_report: Callable[[Any], object] | None = None,
-        **options: Any,
-    ) -> list[Any]:
+        **options: Unpack[BspOptions],
+    ) -> list[T]:
         """Runs `fn(ctx, *args)` once on each member of a gang. Returns their values, in order.
 
         Their reports go to `on_report`. After `timeout` it cancels them, and raises `TimeoutError`.
@@ -235,7 +246,11 @@ class Runtime:
             job.cancel()
 
     def start_bsp(
-        self, fn: Callable[..., Any], *args: Any, size: int | None = None, **options: Any
+        self,
+        fn: Callable[[Context, *Args], object],
+        *args: *Args,
+        size: int | None = None,
+        **options: Unpack[BspOptions],
     ) -> Job:
         """As `bsp`, without waiting. The job gives their reports, and `returns` their values."""
         if not callable(fn) or (isinstance(fn, type) and issubclass(fn, Task)):
@@ -248,10 +263,13 @@ class Runtime:
         check_plain(fn)
         size = self.cores if size is None else whole_number("size", size)
         options.setdefault("name", getattr(fn, "__name__", "bsp"))
-        options["schedule"] = Schedule(count=1)
-        return self.submit(Program(fn, args), instances=size, gang=True, **options)
+        return self._submit_gang(Program(fn, args), size, options)
 
-    def gang(self, model: object, size: int | None = None, **options: Any) -> Gang:
+    def _submit_gang(self, task: Work, size: int, options: Mapping[str, Any]) -> Job:
+        options = {**options, "schedule": Schedule(count=1)}
+        return self.submit(task, instances=size, gang=True, **options)
+
+    def gang(self, model: object, size: int | None = None, **options: Unpack[GangOptions]) -> Gang:
         """A resident gang, each of whose members holds a copy of `model`, and has run its `setup`.
 
         The `options` are those of `submit`, but for a schedule and checkpoints.
@@ -264,8 +282,7 @@ class Runtime:
         for name in options.keys() & {"checkpoint", "schedule"}:
             raise GraphError(f"a resident gang takes no {name}=: use rt.bsp or rt.submit")
         size = self.cores if size is None else whole_number("size", size)
-        options = {"name": type(model).__name__, **options, "schedule": Schedule(count=1)}
-        job = self.submit(Resident(model), instances=size, gang=True, **options)
+        job = self._submit_gang(Resident(model), size, {"name": type(model).__name__, **options})
         try:
             gang = Gang(job, self._engine.runs, self._engine.shares)
             gang.call("setup")
@@ -282,7 +299,7 @@ class Runtime:
         maps: int | None = None,
         reducers: int | None = None,
         batched: bool = False,
-        **options: Any,
+        **options: Unpack[JobOptions],
     ) -> Result:
         """Runs `map_reduce_graph`, by default on all cores, and returns the values by key."""
         maps, reducers = (self.cores if n is None else n for n in (maps, reducers))

@@ -5,14 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from datetime import datetime, timedelta
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+    runtime_checkable,
+)
 
 from granules.kernel.schedule import Schedule, Trigger
 
 if TYPE_CHECKING:
     from numpy.random import Generator
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-Op: TypeAlias = str | Callable[[Any, Any], Any]
+T = TypeVar("T")
+Array = TypeVar("Array", bound="NDArray[Any]")
+
+# The first kind gives a value of the type that it was given. The second may give another.
+Fold: TypeAlias = Literal["sum", "prod", "min", "max"] | Callable[[Any, Any], Any]
+Summary: TypeAlias = Literal["mean", "any", "all"]
+Op: TypeAlias = Fold | Summary
 
 
 class Message(NamedTuple):
@@ -64,40 +81,84 @@ class Group(Protocol):
         meet, and only what they sent each other is delivered.
         """
 
-    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+    def exchange(self, values: Mapping[int, T]) -> dict[int, T]:
         """Swaps values with those members, which must name this one, and waits for no others."""
 
+    @overload
+    def allreduce(self, value: int, op: Fold = "sum") -> int: ...
+    @overload
+    def allreduce(self, value: T, op: Fold = "sum", out: Any = None) -> T: ...
+    @overload
+    def allreduce(self, value: float, op: Literal["mean"]) -> float: ...
+    @overload
+    def allreduce(self, value: float, op: Literal["any", "all"]) -> bool: ...
+    @overload
+    def allreduce(self, value: NDArray[Any], op: Summary, out: Any = None) -> NDArray[Any]: ...
+    @overload
+    def allreduce(self, value: Any, op: Summary, out: Any = None) -> Any: ...
     def allreduce(self, value: Any, op: Op = "sum", out: Any = None) -> Any:
         """All members' values, folded into one."""
 
+    @overload
+    def reduce(self, value: T, op: Fold = "sum", root: int = 0) -> T | None: ...
+    @overload
+    def reduce(self, value: float, op: Literal["mean"], root: int = 0) -> float | None: ...
+    @overload
+    def reduce(self, value: Any, op: Summary, root: int = 0) -> Any: ...
     def reduce(self, value: Any, op: Op = "sum", root: int = 0) -> Any:
         """As `allreduce` at the root, and elsewhere None."""
 
-    def reduce_scatter(self, array: Any, op: Op = "sum") -> Any:
+    def reduce_scatter(self, array: ArrayLike, op: Op = "sum") -> NDArray[Any]:
         """This member's part of the `allreduce`, whose first axis is split as by `array_split`."""
 
+    @overload
+    def scan(self, value: T, op: Fold = "sum", exclusive: Literal[False] = False) -> T: ...
+    @overload
+    def scan(self, value: T, op: Fold = "sum", exclusive: bool = False) -> T | None: ...
+    @overload
+    def scan(self, value: Any, op: Summary, exclusive: bool = False) -> Any: ...
     def scan(self, value: Any, op: Op = "sum", exclusive: bool = False) -> Any:
         """The values up to this one, folded from the left. `exclusive` gives the first None."""
 
+    @overload
+    def broadcast(self, value: None = None, root: int = 0, out: Any = None) -> Any: ...
+    @overload
+    def broadcast(self, value: T | None, root: int = 0, out: Any = None) -> T: ...
     def broadcast(self, value: Any = None, root: int = 0, out: Any = None) -> Any:
         """The root's value."""
 
+    @overload
+    def allgather(self, value: T, out: None = None) -> list[T]: ...
+    @overload
+    def allgather(self, value: Any, out: Array) -> Array: ...
     def allgather(self, value: Any, out: Any = None) -> Any:
         """A list of all members' values, in index order. `out` has one more axis, by member."""
 
-    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
+    def gather(self, value: T, root: int = 0) -> list[T] | None:
         """At the root, all members' values in index order. Elsewhere None."""
 
+    @overload
+    def scatter(self, values: None = None, root: int = 0) -> Any: ...
+    @overload
+    def scatter(self, values: Iterable[T] | None, root: int = 0) -> T: ...
     def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
         """This member's item of the root's `values`."""
 
+    @overload
+    def alltoall(self, values: Iterable[T], out: None = None) -> list[T]: ...
+    @overload
+    def alltoall(self, values: Iterable[Any], out: Array) -> Array: ...
     def alltoall(self, values: Iterable[Any], out: Any = None) -> Any:
         """Sends item i to member i, and returns one item from each, as `allgather` does."""
 
+    @overload
+    def split(self, color: int | str | tuple[Any, ...], key: Any = None) -> Group: ...
+    @overload
+    def split(self, color: object, key: Any = None) -> Group | None: ...
     def split(self, color: Any, key: Any = None) -> Group | None:
         """The members that gave an equal `color`, in the order of their keys. None gives None."""
 
-    def shared(self, shape: Any, dtype: Any = float) -> Any:
+    def shared(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
         """One zeroed, writable array for this machine's members. A `sync` orders their writes."""
 
 
@@ -178,6 +239,18 @@ class Context(Group, Protocol):
     def advance_watermark(self, time: float | datetime) -> None:
         """Promises that after this round it emits no record of an earlier time."""
 
+    @overload
+    def state(
+        self, name: str, default: type[T], ttl: float | timedelta | None = None
+    ) -> MutableMapping[Any, T]: ...
+    @overload
+    def state(
+        self, name: str, default: Callable[[], T], ttl: float | timedelta | None = None
+    ) -> MutableMapping[Any, T]: ...
+    @overload
+    def state(
+        self, name: str, default: None = None, ttl: float | timedelta | None = None
+    ) -> MutableMapping[Any, Any]: ...
     def state(
         self,
         name: str,

@@ -6,7 +6,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -16,7 +16,8 @@ from granules.model.errors import GraphError, unknown
 from granules.model.task import DatasetSpec, Items, Task
 
 Work: TypeAlias = "Task | Callable[[Context], object]"
-Route: TypeAlias = str | Callable[[Any, int], int]
+Route: TypeAlias = Literal["spread", "key", "broadcast", "same"] | Callable[[Any, int], int]
+OnError: TypeAlias = Literal["fail", "continue"]
 Bindings: TypeAlias = Mapping[str, DatasetSpec | Items | None]
 Placement: TypeAlias = int | str | Sequence[int | str] | None
 
@@ -50,7 +51,7 @@ class Stage:
     schedule: Schedule | None
     datasets: Bindings
     gang: bool
-    on_error: str
+    on_error: OnError
     placement: tuple[int | str, ...] | None
 
     def __repr__(self) -> str:
@@ -110,7 +111,7 @@ class Graph:
         schedule: Schedule | None = None,
         datasets: Bindings | Sequence[str] | None = None,
         gang: bool = False,
-        on_error: str = "fail",
+        on_error: OnError = "fail",
         placement: Placement = None,
     ) -> Stage:
         """Adds `instances` copies of a `Task`, or of a function of `ctx`, and returns the stage."""

@@ -83,7 +83,8 @@ _HOMES = {
     "plugin.registry": "Plugins",
     "plugin.transport": "Arrival Segment Transport",
 }
-__getattr__ = late_names(globals(), _HOMES)
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = late_names(globals(), _HOMES)
 
 
 def __dir__() -> list[str]:

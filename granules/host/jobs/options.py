@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -24,11 +24,11 @@ def check_keywords(given: Collection[str], submit: Callable[..., Any], gang: boo
             raise OptionError(unknown("option", name, known, dict.fromkeys(COUNTS, count)))
 
 
-def as_graph(work: Graph | Work, options: dict[str, Any], name: str | None = None) -> Graph:
+def as_graph(work: Graph | Work, options: Mapping[str, Any], name: str | None = None) -> Graph:
     """A lone task becomes a stage, with the options of `Graph.add`."""
     if not isinstance(work, Graph):
         graph = Graph()
-        graph.add(work, name=options.pop("name", name), **options)
+        graph.add(work, **{"name": name, **options})
         return graph
     if options:
         raise GraphError(f"a graph takes no {', '.join(options)}: pass that to graph.add")

@@ -269,7 +269,7 @@ class Group:
         player.seat.leave(entered, self._whole)
         return own(items[self.index]) if found[0] is NOTHING else found[0]
 
-    def split(self, color: Any, key: Any = None) -> Group | None:
+    def split(self, color: Any, key: Any = None) -> Any:  # a `Group`, unless `color` is None
         player, call = self._join("split"), _call("split")
         seat, self._serial = player.seat, self._serial + 1
         entered = seat.enter(call.text, self.key, self._whole)
