@@ -7,11 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from granules.diagnostics.counters import JobCounters
+from granules.diagnostics.stacks import culprits_first, round_stack
 from granules.diagnostics.view import JobStats
 from granules.model.stats import (
     DatasetStats,
     EdgeStats,
     GangStats,
+    Holdback,
     InstanceStats,
     NodeStats,
     StageStats,
@@ -24,16 +26,29 @@ def gather(job: JobCounters) -> JobStats:
     plan, nodes, ended = job.plan, list(job.nodes.values()), job.ended
     started = job.started or ended or time.time()
     rows: dict[str, list[list[Any]]] = {}
-    for kind in "instances", "datasets", "gangs":
+    for kind in "instances", "datasets", "gangs", "watermarks":
         rows[kind] = [[] for _ in plan.stages]
         for node in nodes:
             for stage, *fields in node[kind]:
                 rows[kind][stage].append(fields)
+    names = [stage.name for stage in plan.stages]
+    silent = tuple(round_stack(row, names) for row in job.silent)
+    running = [] if ended else [round_stack(r, names) for node in nodes for r in node["running"]]
+    oldest = {stack.stage: stack for stack in reversed(culprits_first([*running, *silent]))}
+    ages = [] if ended else [*(node["oldest"] for node in nodes), *(one.age for one in silent)]
+    marks = {
+        name: {index: rest for index, *rest in found}
+        for name, found in zip(names, rows["watermarks"], strict=True)
+    }
+    saved = max((ended or time.time()) - (job.checkpointed or started), 0.0)
     stages = {
         stage.name: StageStats(
             [InstanceStats(*fields) for fields in sorted(rows["instances"][number])],
             _datasets(rows["datasets"][number]),
             _gang(rows["gangs"][number]) if stage.gang else None,
+            min((mark[0] for mark in marks[stage.name].values()), default=None),
+            None if ended else _holdback(stage.name, marks),
+            oldest.get(stage.name),
         )
         for number, stage in enumerate(plan.stages)
     }
@@ -62,7 +77,28 @@ def gather(job: JobCounters) -> JobStats:
             for rank, node in sorted(job.nodes.items(), key=lambda item: item[1]["node"])
         ],
         cores=job.cores,
+        oldest_round=max(ages, default=0.0),
+        checkpoints=job.checkpoints,
+        checkpoint_age=saved if plan.checkpointed else None,
+        silent=silent,
     )
+
+
+def _holdback(stage: str, marks: dict[str, dict[int, list[Any]]]) -> Holdback | None:
+    """Follows the slowest inputs upstream, from the instance whose timers are furthest behind."""
+    waiting = [(mark[0], index) for index, mark in marks[stage].items() if mark[2] and mark[3]]
+    if not waiting:
+        return None
+    index, behind = min(waiting)[1], False
+    while (mark := marks[stage].get(index)) and mark[3]:  # feedback is left out, so this ends
+        watermark, furthest, _, (kind, *slowest) = mark
+        behind |= furthest > watermark
+        if kind == "partition":
+            dataset, partition, silent = slowest
+            text = f"partition {partition!r} of dataset {dataset!r} in {stage}[{index}]"
+            return Holdback(text, behind, silent)
+        stage, index = slowest
+    return Holdback(f"the sender {stage}[{index}]", behind, None)
 
 
 def _datasets(rows: Sequence[Sequence[Any]]) -> dict[str, DatasetStats]:

@@ -1,9 +1,10 @@
 """What the host knows of a job at one moment, from which its stats and its trace are made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from granules.wire.protocol.plan import JobPlan
+from granules.wire.protocol.stacks import Running
 
 
 class JobCounters(NamedTuple):
@@ -18,3 +19,6 @@ class JobCounters(NamedTuple):
     started: float
     ended: float | None
     nodes: dict[int, dict[str, Any]]
+    silent: Sequence[Running] = ()  # what runs on the nodes that do not answer
+    checkpoints: int = 0
+    checkpointed: float = 0.0

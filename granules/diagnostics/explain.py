@@ -7,8 +7,11 @@ heavy traffic fills edges, a full edge leaves stages idle, and so does a straggl
 from operator import attrgetter
 from typing import Final
 
+from attrs import evolve
+
+from granules.diagnostics.hangs import hang, held_watermark, is_standing, long_round, silent_node
 from granules.diagnostics.tables import amount, duration
-from granules.model.stats import EdgeStats, InstanceStats, JobRecord
+from granules.model.stats import Bottleneck, EdgeStats, InstanceStats, JobRecord
 
 MATTERS: Final = 0.3  # of the job's time
 SKEW: Final = 1.5  # how many times the others' work makes a straggler
@@ -21,18 +24,37 @@ SMALL_MESSAGE: Final = 2e-6  # work that is no more than the sending and receivi
 
 
 def explain(stats: JobRecord) -> str:
+    return bottleneck(stats).text
+
+
+def bottleneck(stats: JobRecord) -> Bottleneck:
+    if found := silent_node(stats):
+        return found
     if not any(stage.instances for stage in stats.stages.values()):
-        return "Nothing is known: no node of this job has sent its counters."
+        return Bottleneck("Nothing is known: no node of this job has sent its counters.")
     case = _Case(stats)
     if case.time < SHORT_JOB:
         took = "has run for" if stats.state == "running" else "took"
-        return f"Too short to judge: the job {took} only {duration(case.time)}."
+        return Bottleneck(f"Too short to judge: the job {took} only {duration(case.time)}.")
+    idle, long = case.work < MATTERS * case.time, long_round(stats)
+    if long and is_standing(stats, long):
+        return hang(stats, long)
+    if found := held_watermark(stats, idle):
+        return found
     rules = (
         case.traffic, case.full_edge, case.full_stream, case.exchanges, case.small_rounds,
         case.straggler, case.uneven_steps, case.idle, case.setup, case.crowded, case.one_lock,
         case.waiting, case.too_few,
     )  # fmt: skip
-    return next(filter(None, (rule() for rule in rules)), None) or case.none()
+    for rule in rules:
+        if text := rule():
+            if long and rule in (case.waiting, case.idle):
+                return hang(stats, long)
+            blameless = rule in (case.idle, case.crowded)
+            found = Bottleneck(text, *((None, None) if blameless else case.blamed))
+            break
+    found = found or Bottleneck(case.none())
+    return evolve(found, text=f"{found.text} Now {long.summary}.") if long else found
 
 
 class _Case:
@@ -44,6 +66,7 @@ class _Case:
         self.work: float = sum(stage.work for stage in self.stages.values())
         self.name = max(self.stages, key=self._load)  # the stage that the job's time hangs on
         self.stage = self.stages[self.name]
+        self.blamed: tuple[str, str | None] = self.name, None  # unless a rule names others
         self.processes = {(node.machine, node.pid): node.cpu for node in stats.nodes}
         self.cores_used = sum(self.processes.values()) / (self.time or 1)
 
@@ -53,6 +76,7 @@ class _Case:
         size, count = sum(edge.bytes for edge in edges), sum(edge.sent for edge in edges)
         if size >= COPYING * max(self.time, self.work / 2):
             edge = max(edges, key=attrgetter("bytes"))
+            self.blamed = edge.source, edge.name
             return (
                 f"Communication: edge {edge.name!r} carried {amount(edge.bytes)} in "
                 f"{duration(self.time)}, so send less: reduce before emitting, load data where it "
@@ -60,6 +84,7 @@ class _Case:
             )
         if count * SMALL_MESSAGE >= max(self.work, MATTERS * self.time):
             edge = max(edges, key=attrgetter("sent"))
+            self.blamed = edge.source, edge.name
             return (
                 f"Communication: edge {edge.name!r} carried {edge.sent:,} messages, with "
                 f"{duration(self.work / count)} of work for each, so emit lists or arrays of many."
@@ -75,7 +100,7 @@ class _Case:
         while onward := [e for e in full if e.source == chain[-1].target and e not in chain]:
             chain.append(max(onward, key=self._fullness))
         edge, name = chain[-1], chain[-1].target
-        behind = [edge.source]
+        behind, self.blamed = [edge.source], (name, edge.name)
         for held in behind:  # which grows
             behind += sorted({e.source for e in full if e.target == held} - {*behind})
         said = (
@@ -101,6 +126,7 @@ class _Case:
         for name, stage in self.stages.items():
             held = stage.blocked / len(stage.instances)
             if stage.published and held >= MATTERS * self.time:
+                self.blamed = name, None
                 return (
                     f"A full stream: {name!r} waited to publish for {self._share(held)}, so make "
                     "its subscriber faster or give that more instances."
@@ -114,11 +140,13 @@ class _Case:
             w, h, wait = (total / gang.count for total in (gang.w, gang.h, gang.wait))
             waits = gang.wait >= MATTERS * whole
             if h >= LARGE_EXCHANGE and (waits or gang.h >= 3 * COPYING * whole):
+                self.blamed = name, None
                 return (
                     f"Communication: gang {name!r} moved {amount(h)} in {duration(wait)} for every "
                     f"{duration(w)} of work, so send less, or compute more between exchanges."
                 )
             if gang.count >= MANY_STEPS and (waits or w < SMALL_STEP):
+                self.blamed = name, None
                 return (
                     f"Steps too small to gain from more nodes: the {gang.count:,} supersteps of "
                     f"{name!r} had {duration(w)} of work each and {duration(wait)} at the barrier, "
@@ -132,7 +160,7 @@ class _Case:
         if rounds < MANY_STEPS or max(self.work, self.time / 3) > SMALL_STEP * rounds:
             return None
         name = max(self.stages, key=lambda name: self.stages[name].rounds)
-        stage = self.stages[name]
+        stage, self.blamed = self.stages[name], (name, None)
         return (
             f"Steps too small to gain from more nodes: the {stage.rounds:,} rounds of {name!r} had "
             f"{duration(stage.work / stage.rounds)} of work each, so do more in a round."

@@ -7,9 +7,17 @@ from typing import Any
 
 import attrs
 
-from granules.diagnostics.explain import explain
+from granules.diagnostics.explain import bottleneck, explain
 from granules.diagnostics.tables import as_html, as_text
-from granules.model.stats import TOTALS, InstanceStats, JobRecord, StageStats, Superstep
+from granules.model.stats import (
+    TOTALS,
+    Bottleneck,
+    InstanceStats,
+    JobRecord,
+    StackFrame,
+    StageStats,
+    Superstep,
+)
 
 _COMPUTED = {StageStats: TOTALS, InstanceStats: ["work"]}
 
@@ -28,6 +36,11 @@ class JobStats(JobRecord):
         """A sentence that names the bottleneck, with its numbers and what to do."""
         return explain(self)
 
+    @property
+    def bottleneck(self) -> Bottleneck:
+        """What `explain` says, with the stage and the edge that it blames."""
+        return bottleneck(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Every number, and each stage's totals, in the types that JSON has."""
         return dict(_plain(self))
@@ -45,7 +58,7 @@ def _plain(value: Any) -> Any:
         return value if isfinite(value) else str(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Superstep):
+    if isinstance(value, Superstep | StackFrame):
         return value._asdict()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

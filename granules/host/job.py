@@ -13,7 +13,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from granules.diagnostics.counters import JobCounters
+from granules.diagnostics.stacks import Stacks
 from granules.host.cluster.interrupts import is_interruptible
+from granules.host.jobs.looking import entry_points
 from granules.host.jobs.options import as_graph, check_keywords
 from granules.host.jobs.planner import Planner
 from granules.host.jobs.run import Run
@@ -23,9 +25,11 @@ from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, Work, whole_number
 from granules.model.keys import index_of
+from granules.model.stats import RoundStack
 from granules.model.task import DatasetSpec
 from granules.wire.protocol.failure import revive
 from granules.wire.protocol.frames import CALL
+from granules.wire.protocol.stacks import Place
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
@@ -51,6 +55,7 @@ class Job:
         self._run, self._cluster, self.graph = run, run.cluster, graph
         self._numbers = _numbers(graph)  # with the stages of the graphs that updates have replaced
         self._unread = Unread(run, isinstance(graph.stages[0].task, Program))
+        run.code = _code(graph)
         self._error: GranulesError | None = None
 
     def __repr__(self) -> str:
@@ -269,6 +274,7 @@ class Job:
 
     def _adopt(self, graph: Graph) -> None:
         graph.freeze()
+        self._run.code = _code(graph)
         self._numbers, self.graph = self._numbers | _numbers(graph), graph
 
     def _checkpointed(self, what: str) -> UpdatableRun:
@@ -307,6 +313,14 @@ class Job:
         """A sentence that names the bottleneck, with its numbers and what to do."""
         return self.stats().explain()
 
+    def stacks(self) -> list[RoundStack]:
+        """Each running round, setup, call or teardown, with its age and stack. The oldest is first.
+
+        The list prints readably. A node that does not answer holds this up for two seconds at most.
+        """
+        self._cluster.check()
+        return Stacks(sorted(self._run.stacks(), key=lambda stack: -stack.age))
+
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline that opens in Perfetto, if the job was submitted with `trace=True`."""
         write_trace(path, [self])
@@ -319,7 +333,10 @@ class Job:
             if state == self.state and plan is run.plan:
                 times = run.submitted, run.started, None if state == "running" else run.ended
                 cores = self._engine.cores
-                return JobCounters(self.id, state, self.metadata, cores, plan, *times, nodes)
+                found = JobCounters(self.id, state, self.metadata, cores, plan, *times, nodes)
+                return found._replace(
+                    silent=run.silent, checkpoints=run.checkpoints, checkpointed=run.checkpointed
+                )
 
     async def _result(self) -> list[Any]:
         import asyncio
@@ -377,6 +394,10 @@ class Job:
                     error.args = (f"{error}; abandoned, as it did not end in time: {rounds}",)
                 self._error = error
         raise self._error
+
+
+def _code(graph: Graph) -> dict[str, set[Place]]:
+    return {stage.name: entry_points(stage.task) for stage in graph.stages}
 
 
 def _numbers(graph: Graph) -> dict[Stage, int]:

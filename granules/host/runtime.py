@@ -131,6 +131,11 @@ class Runtime:
         """The number of rounds that can compute at once."""
         return self._engine.cores
 
+    @property
+    def jobs(self) -> list[Job]:
+        """The jobs that are running, in the order in which they were submitted."""
+        return list(self._engine.runs.jobs.values())
+
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Unpack[RuntimeOptions]) -> Self:
         """A runtime with the options and the named datasets of a TOML file. Plugins add up."""

@@ -54,6 +54,8 @@ def submit(
             audience.start(job)
             if run.finished:
                 audience.end()
+            else:
+                engine.runs.jobs[job.id] = job
             if supervisor is not None or not run.started:
                 run.start()
             if limit is not None and not run.finished:

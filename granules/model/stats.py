@@ -83,16 +83,92 @@ class GangStats:
     mean_w: float
 
 
+class StackFrame(NamedTuple):
+    """One line of a Python stack. `code` is its text, if the host has the file."""
+
+    file: str
+    line: int
+    function: str
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}" + (self.code and f" ({self.code})")
+
+
+@attrs.frozen
+class RoundStack:
+    """A running round, setup, call or teardown, as `what` says, and its `age` in seconds.
+
+    `frames` is its stack, outermost first, and `line` the innermost of those in the user's code.
+    `waits` says how it waits for other instances, if it does. While C code holds a node's GIL,
+    `stage` and `index` may be unknown, and `age` is how long the node has been silent.
+    """
+
+    stage: str | None
+    index: int | None
+    node: int
+    what: str
+    age: float
+    frames: tuple[StackFrame, ...]
+    line: StackFrame | None
+    waits: str | None
+
+    @property
+    def summary(self) -> str:
+        """The instance, its age and its line."""
+        who = self.what
+        if self.stage is not None:
+            who += f" of {self.stage}[{'?' if self.index is None else self.index}]"
+        waits = f", and waits {self.waits}" if self.waits else ""
+        where = f", at {self.line}" if self.line else ""
+        return f"{who} on node {self.node} has run for {self.age:,.1f} s{waits}{where}"
+
+    def __str__(self) -> str:
+        lines = [self.summary]
+        for file, line, function, code in self.frames:
+            lines += [f'  File "{file}", line {line}, in {function}', f"    {code}"]
+        return "\n".join(filter(str.strip, lines))
+
+
+@attrs.frozen
+class Holdback:
+    """The `input` that keeps a stage's timers waiting: a sender or a partition, in words.
+
+    `behind` is whether another input is ahead of it, and `silent` a partition's seconds without a
+    record.
+    """
+
+    input: str
+    behind: bool
+    silent: float | None
+
+
+@attrs.frozen
+class Bottleneck:
+    """What `explain()` says, and the names of the `stage` and `edge` that it blames, if any."""
+
+    text: str
+    stage: str | None = None
+    edge: str | None = None
+
+
 TOTALS = [field.name for field in attrs.fields(InstanceStats)[3:]] + ["work"]
 
 
 @attrs.frozen
 class StageStats:
-    """It has each number of `InstanceStats` too: summed, or for `resident` and `total` the most."""
+    """It has each number of `InstanceStats` too: summed, or for `resident` and `total` the most.
+
+    `watermark` is the least of its instances', or None without event time. `oldest` is its oldest
+    running round, of those that wait for no other instance if there are such.
+    """
 
     instances: list[InstanceStats] = attrs.field(repr=False)
     datasets: dict[str, DatasetStats]
     gang: GangStats | None
+    watermark: float | None = None
+    holdback: Holdback | None = None
+    oldest: RoundStack | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name not in TOTALS:
@@ -138,7 +214,12 @@ class NodeStats:
 
 @attrs.frozen
 class JobRecord:
-    """`submitted`, `started` and `ended` are in seconds since the epoch."""
+    """`submitted`, `started` and `ended` are in seconds since the epoch.
+
+    `oldest_round` is the age of the oldest running round, or 0. `checkpoint_age` is the time since
+    the last of its `checkpoints`, or since its start, and None for a job that takes none. `silent`
+    has what runs on nodes that do not answer, whose counters are the last that they gave.
+    """
 
     id: str
     version: str
@@ -152,3 +233,7 @@ class JobRecord:
     edges: list[EdgeStats]
     nodes: list[NodeStats]
     cores: int = 1
+    oldest_round: float = 0.0
+    checkpoints: int = 0
+    checkpoint_age: float | None = None
+    silent: tuple[RoundStack, ...] = ()

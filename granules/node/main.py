@@ -22,6 +22,7 @@ from granules.node.services.errands import Errands
 from granules.node.services.modules import HostModules
 from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
+from granules.node.watch.stacks import activities, with_stacks
 from granules.wire.codec import attach, decode, encode
 from granules.wire.protocol import frames, orders
 from granules.wire.protocol.failure import Failure, describe
@@ -175,6 +176,11 @@ class Node:
             case orders.Count(id, spans):
                 with self.links.lock:
                     return self.jobs[id].counters(spans) if id in self.jobs else None
+            case orders.Look(id):
+                with self.links.lock:
+                    return with_stacks(
+                        activities(self.jobs[id].instances if id in self.jobs else ())
+                    )
             case orders.SetClock(time):
                 with self.links.lock:
                     clock = self.links.virtual

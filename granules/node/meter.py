@@ -17,8 +17,9 @@ class Meter:
     """
 
     __slots__ = (
-        "blocked", "busy", "dropped", "ended", "held", "held_since", "off_cpu", "published",
-        "published_bytes", "queued", "set_up", "setup", "since", "synced", "torn_down",
+        "blocked", "busy", "call", "called", "dropped", "ended", "held", "held_since", "off_cpu",
+        "published", "published_bytes", "queued", "set_up", "setup", "since", "synced",
+        "torn_down",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -26,6 +27,8 @@ class Meter:
         self.queued = self.busy = self.off_cpu = self.blocked = self.synced = self.held = 0.0
         self.setup = self.since = 0.0  # since it was queued, or its round began
         self.set_up = self.torn_down = self.ended = self.held_since = inf  # when each began
+        self.call: str | None = None  # the method that it runs for the host
+        self.called = inf
         self.published = self.published_bytes = 0
 
     def end_hold(self, now: float) -> None:

@@ -13,6 +13,8 @@ from granules.node.instance import Instance, Scope
 from granules.node.meter import MOST_SPANS
 from granules.node.pool import Pool
 from granules.node.rounds import Runner
+from granules.node.watch.stacks import activities, with_stacks
+from granules.node.watch.watermarks import watermarks
 from granules.wire.protocol.plan import EdgePlan
 
 BRIEF: Final = 0.005
@@ -56,6 +58,8 @@ def counters(
     )
     crowded = sum(max(t - before.delays.get(id, 0), 0) for id, t in waited.items())
     begun = [(i, _under_way(i)) for i in instances] if spans and job.spans is not None else []
+    running = activities(instances)
+    first = {one.instance.number: one for one in reversed(running)}  # of each stage
     return {
         "node": (job.links.number, os.getpid(), cpu, memory, crowded / 1e9),
         "epoch": wall - now,  # added to a time of this node, gives one since the epoch
@@ -66,6 +70,9 @@ def counters(
         ],
         "tallies": [_tally(i) for i in instances],
         "gangs": [_gang(gang) for gang in gangs],
+        "oldest": max((one.age for one in running), default=0.0),
+        "running": with_stacks(first.values()) if first else [],
+        "watermarks": list(watermarks(instances, now)),
         "spans": (job.spans or [] if spans else [])
         + [(i.number, i.index, *span, now) for i, span in begun if span],
         "spans_cut": len(job.spans or ()) >= MOST_SPANS,

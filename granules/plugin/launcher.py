@@ -79,6 +79,10 @@ class NodeHandle(ABC):
         """
         return None
 
+    def stacks(self) -> str | None:
+        """The stacks of a node that does not answer, as `faulthandler` writes them, or None."""
+        return None
+
 
 class Launcher(ABC):
     """Starts nodes. A node must not outlive the host, even one that is killed."""

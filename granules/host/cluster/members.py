@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
+from math import inf
 from time import monotonic
 from typing import Any, Final
 
@@ -49,6 +50,10 @@ class Peer:
         self.launched = monotonic()
         self.silent_beats = self.heard = self.thanked = 0
         self.cpu_time: float | None = None
+        self.silent_since = inf  # when it was first asked something after its last frame
+
+    def silence(self) -> float:
+        return max(monotonic() - self.silent_since, 0.0)
 
     def __str__(self) -> str:
         return self.settings.name + (f" (pid {self.handle.pid})" if self.handle.pid else "")
@@ -201,7 +206,7 @@ class Cluster(Pump):
             if data is None:
                 self._lose(rank, "closed its link")
             else:
-                peer.silent_beats = 0
+                peer.silent_beats, peer.silent_since = 0, inf
                 frame = unpack(data)
                 self.handlers[frame[0]](rank, frame, buffers)
 
@@ -293,6 +298,7 @@ class Cluster(Pump):
                 self._lose(peer.rank, f"was silent and idle for {self.node_timeout:g} s")
             else:
                 peer.silent_beats += 1
+                peer.silent_since = min(peer.silent_since, monotonic())
                 self.send(peer.rank, (frames.PING,))
         if self.asks or self.has_work():
             self.keep_watch()

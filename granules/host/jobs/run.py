@@ -16,17 +16,20 @@ from functools import partial
 from time import monotonic, time
 from typing import Any, Final, Literal, Protocol, TypeAlias
 
+from granules.diagnostics.stacks import round_stack
 from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster
 from granules.host.jobs.draining import Drain, Subscribers
+from granules.host.jobs.looking import inquire, silent_rounds
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.replacing import may_replace
 from granules.host.jobs.reports import Reports
 from granules.host.jobs.stalls import Sites, Stall
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
+from granules.model.stats import RoundStack
 from granules.plugin.broker import Lease
 from granules.wire.bundle import Bundle
 from granules.wire.codec import attach
@@ -34,6 +37,7 @@ from granules.wire.protocol import frames, orders
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.frames import Frame
 from granules.wire.protocol.plan import GRACE, REPORT_WINDOW, JobPlan
+from granules.wire.protocol.stacks import Place, Running
 from granules.wire.threads import start_afresh
 
 FIRST_PAUSE: Final = 0.0002
@@ -52,6 +56,7 @@ class Register(Protocol):
     cluster: Cluster
     broker: HostBroker
     channels: dict[int, tuple[Run, bool]]
+    jobs: dict[str, Any]
 
     def add(self, run: Run) -> None: ...
 
@@ -82,6 +87,9 @@ class Run:
         self.alone = False  # on one node, which starts it and forgets it by itself
         self.submitted, self.started = time(), 0.0
         self.ended: float | None = None
+        self.checkpoints, self.checkpointed = 0, 0.0  # how many, and when the last was taken
+        self.silent: list[Running] = []  # what runs on the nodes that do not answer
+        self.code: dict[str, set[Place]] = {}  # by stage, where its task is entered
 
     def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
         """The job is about to be deployed on `ranks`, as this plan says."""
@@ -92,6 +100,7 @@ class Run:
         self.arrived: dict[int, int] = {}
         self.owed: dict[int, int] = {}
         self.totals: dict[int, dict[str, Any]] = {}
+        self.latest: dict[int, dict[str, Any]] = {}  # the counters that stand for a silent node
         self.cycles = [
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
@@ -174,14 +183,27 @@ class Run:
         """Waits until the broker has what its tasks have published."""
 
     def counters(self, spans: bool) -> dict[int, dict[str, Any]]:
-        """By rank. It is called without the lock."""
+        """By rank. It brings `silent` up to date. It is called without the lock."""
         with self.cluster.lock:
-            ranks, live = [] if self.finished else sorted(self.pending), {}
-        with suppress(GranulesError):  # a node that was lost has no counters
-            answers = self.cluster.ask([(rank, orders.Count(self.id, spans)) for rank in ranks])
-            live = {rank: found for rank, found in zip(ranks, answers, strict=True) if found}
+            ranks, plan, latest = self._busy_ranks(), self.plan, self.latest
+        live, silent = inquire(self.cluster, ranks, orders.Count(plan.id, spans))
+        self.silent = [row for peer in silent for row in silent_rounds(peer, plan, self.code)]
         with self.cluster.lock:
-            return live | self.totals
+            latest.update({rank: one | {"running": [], "spans": []} for rank, one in live.items()})
+            stale = {peer.rank: latest[peer.rank] for peer in silent if peer.rank in latest}
+            return stale | live | self.totals
+
+    def stacks(self) -> list[RoundStack]:
+        """It is called without the lock."""
+        with self.cluster.lock:
+            ranks, plan = self._busy_ranks(), self.plan
+        live, silent = inquire(self.cluster, ranks, orders.Look(plan.id))
+        found = [*live.values(), *(silent_rounds(peer, plan, self.code) for peer in silent)]
+        names = [stage.name for stage in plan.stages]
+        return [round_stack(row, names) for rows in found for row in rows]
+
+    def _busy_ranks(self) -> list[int]:
+        return [] if self.finished else sorted(self.pending)
 
     def replace(self, step: Literal["start", "commit", "discard"]) -> None:
         """Takes a step with its drafts, one machine at a time. It is called without the lock."""
@@ -341,6 +363,7 @@ class Run:
             self.cluster.later(partial(self._warn_and_finish, warnings))
         elif not self.finished:
             self.detach()
+            self.runs.jobs.pop(self.job_id, None)
             self.cluster.timers.forget(self)
             self.release_leases()
             for ticket in list(self.calls):

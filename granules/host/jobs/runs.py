@@ -25,6 +25,7 @@ class Runs:
     def __init__(self, cluster: Cluster, broker: HostBroker) -> None:
         self.cluster, self.broker = cluster, broker
         self.by_id: dict[int, Run] = {}
+        self.jobs: dict[str, Any] = {}  # each running `Job`, by its id
         self.channels: dict[int, tuple[Run, bool]] = {}  # and whether each is for publishes
         self.load = Counter[int]()  # by rank, the instances of them all
         self.unused = 0

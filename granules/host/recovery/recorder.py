@@ -11,6 +11,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from time import time
 from typing import Any, NamedTuple
 
 from granules.host.cluster.answers import unpack_value
@@ -233,6 +234,7 @@ class Recorder:
             self.restarts, self.rounds = 0, rounds
         self.run.held_reports.commit()
         self.run.held_publishes.commit()
+        self.run.checkpoints, self.run.checkpointed = self.run.checkpoints + 1, time()
         self.note("checkpoint", self.number)
         self.apply()
 

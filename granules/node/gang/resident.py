@@ -37,8 +37,10 @@ class Server:
             seat.idle = False
             seat.gang.moves += 1
             if not seat.requests:
+                member.meter.call, member.meter.called = "teardown", seat.links.clock()
                 return False
             ticket, name, arguments = seat.requests.popleft()
+            member.meter.call, member.meter.called = name, seat.links.clock()
             place = f"{name}() of {member}", member.plan.name, member.index
             answer(self.console, ticket, partial(self._call, name, arguments), *place)
         return True

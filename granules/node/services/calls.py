@@ -36,6 +36,7 @@ def serve(instance: Instance, console: Console) -> None:
     """Answers the calls that wait for an instance now."""
     for _ in range(len(instance.calls)):
         ticket, method, arguments = instance.calls.pop(0)
+        instance.meter.call, instance.meter.called = method, instance.links.clock()
         answer(
             console,
             ticket,
@@ -44,6 +45,7 @@ def serve(instance: Instance, console: Console) -> None:
             instance.plan.name,
             instance.index,
         )
+    instance.meter.call = None
 
 
 def refuse(instance: Instance) -> None:

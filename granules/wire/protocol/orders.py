@@ -49,6 +49,12 @@ class Count(NamedTuple):
     spans: bool
 
 
+class Look(NamedTuple):
+    """Give the stacks of a job's running rounds."""
+
+    job: int
+
+
 class Advance(NamedTuple):
     """Move the virtual clock to a time, or to the next tick before it."""
 

@@ -5,11 +5,12 @@ group of its own, so that Ctrl-C reaches only the host, and its children can be 
 
 The host holds the only writing end of a pipe, the lifeline. When that closes, however the host
 ended, the system signals the node's whole group. No thread of the node has to notice, so this works
-while C code holds the GIL.
+while C code holds the GIL. So does SIGURG, on which the node writes its stacks to a second pipe.
 """
 
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -21,8 +22,10 @@ from functools import cached_property
 from granules.plugin import Launcher, NodeHandle, NodeOrder
 
 _BOOT = """\
-import fcntl, gc, os, pickle, signal, sys
-line = int(sys.argv[1])
+import faulthandler, fcntl, gc, os, pickle, signal, sys
+line, dump = map(int, sys.argv[1:3])
+os.set_inheritable(dump, False)
+faulthandler.register(signal.SIGURG, dump)
 os.set_inheritable(line, False)
 fcntl.fcntl(line, fcntl.F_SETOWN, -os.getpid())
 signal.signal(signal.SIGIO, signal.SIG_DFL)
@@ -93,12 +96,16 @@ class _Process(NodeHandle):
         with _launching:
             reader, self._lifeline = os.pipe()
             _lifelines.add(self._lifeline)
+            self._dump = writer = -1
+            self._dumping = threading.Lock()
             try:
+                self._dump, writer = os.pipe()
+                os.set_blocking(writer, False)
                 # -P: a file in the current directory must not stand in for a module of the boot.
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, str(reader), "granules-node"],
+                    [sys.executable, "-P", "-c", _BOOT, str(reader), str(writer), "granules-node"],
                     stdin=subprocess.PIPE,
-                    pass_fds=[reader],
+                    pass_fds=[reader, writer],
                     env=order.variables(os.environ),
                     start_new_session=True,
                 )
@@ -107,6 +114,8 @@ class _Process(NodeHandle):
                 raise
             finally:
                 os.close(reader)
+                if writer >= 0:
+                    os.close(writer)
             self.pid = self._process.pid
         self.tell((order.path, order.entry))
 
@@ -150,6 +159,22 @@ class _Process(NodeHandle):
         except psutil.Error:
             return 0.0
 
+    def stacks(self) -> str | None:
+        with self._dumping:
+            if self._dump < 0 or self.ended():
+                return None
+            self._read_dump(0)  # what came too late the last time
+            self._process.send_signal(signal.SIGURG)
+            return self._read_dump(0.25).decode(errors="replace")
+
+    def _read_dump(self, patience: float) -> bytes:
+        """Nothing marks the end of the text but a pause."""
+        poll, text = select.poll(), b""
+        poll.register(self._dump, select.POLLIN)
+        while poll.poll(50 if text else 1000 * patience) and (more := os.read(self._dump, 1 << 16)):
+            text += more
+        return text
+
     def _close_input(self) -> None:
         if self._process.stdin is not None:
             with suppress(BrokenPipeError):
@@ -160,6 +185,10 @@ class _Process(NodeHandle):
             os.killpg(self.pid, signal.SIGKILL)
 
     def _let_go(self) -> None:
+        with self._dumping:
+            dump, self._dump = self._dump, -1
+            if dump >= 0:
+                os.close(dump)
         with _launching:
             lifeline, self._lifeline = self._lifeline, -1
             if lifeline in _lifelines:

@@ -1,0 +1,1 @@
+"""Looking at running rounds from outside: their stacks, their time limits and the debugger."""
