@@ -46,13 +46,16 @@ class Task:
         """Runs once for every `setup` that succeeded, after a failure or a cancel too."""
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, repr=False)
 class DatasetSpec:
     """A description of data, which a plugin opens on the node. Made by `dataset`."""
 
     kind: str = attrs.field(validator=attrs.validators.instance_of(str))
     args: tuple[Any, ...]
     options: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"dataset({self.kind!r}, ...)"  # the rest may hold a password
 
 
 def dataset(kind: str, *args: Any, **options: Any) -> DatasetSpec:

@@ -161,7 +161,7 @@ class Runner(Instance):
         unsent = links.unsent
         while unsent:
             links.flush_outlet(unsent.popleft())
-        if self.data.unacknowledged:
+        if self.data.unacknowledged and not life.holding:  # or it has yet to deal with some
             self._call("acknowledging the input", self.data.acknowledge)
         if box.unsettled:
             box.settle()

@@ -73,6 +73,7 @@ class Intake:
 
     def __init__(self, ctx: Context, errors: Errors, time: Field | None, key: Field | None) -> None:
         self._ctx, self._errors, self._time, self._key = ctx, errors, time, key
+        self.set_aside: Callable[[Any, Exception], None] | None = None  # a record with a bad key
 
     def from_edge(self, edge: str | None, limit: int | None = None) -> Batch:
         """With None, from all edges."""
@@ -125,13 +126,18 @@ class Intake:
                 for whole, part in zip(batch, self._measured([key], [record]), strict=True):
                     whole += part
             except Exception as error:
-                self._errors.add(error)
+                if self.set_aside is None or isinstance(error, Cancelled):
+                    self._errors.add(error)
+                else:
+                    self.set_aside(record, error)
         return batch
 
     def _measured(self, keys: list[Any], records: list[Any]) -> Batch:
         if self._key is not None:
             keys = column("key", self._key, records)
         if self._time is None:
+            if self._key is not None and None in set(keys):  # which also refuses a list
+                raise GraphError("key= gives None for a record")
             return Batch(keys, [], records)
         if self._ctx.size > 1 and keys[0] is None and self._key is None:
             raise GraphError(

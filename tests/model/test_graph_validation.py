@@ -96,3 +96,12 @@ def test_a_schedule_is_checked_when_it_is_built(options):
 def test_a_runtime_needs_a_node_and_a_thread(option):
     with pytest.raises(GranulesError, match=f"{option} must be at least 1"):
         Runtime(**{option: 0})
+
+
+def test_an_error_that_quotes_a_dataset_shows_no_password():
+    from granules import dataset
+
+    source = dataset("mqtt", "t", password="hunter2")
+    with pytest.raises(GraphError, match="mqtt") as caught:
+        Graph().add(print, {"in": source})
+    assert "hunter2" not in str(caught.value)

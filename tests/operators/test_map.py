@@ -254,3 +254,13 @@ def test_bad_arguments_are_refused(make, message):
 def test_an_unknown_dead_letter_fails_before_any_record_does(play):
     with pytest.raises(TaskError, match="dead_letter='lost' is no edge"):
         play(fed(Map(abs, dead_letter="lost"), [1]))
+
+
+def test_a_record_with_no_usable_key_is_a_dead_letter(tmp_path):
+    failed = {"failed": dataset("jsonl", tmp_path / "failed.jsonl")}
+    records = [{"car": 1}, {}, {"car": None}, {"car": [1]}, {"car": 2}]
+    graph = fed(Map(dict, key="car", dead_letter="failed"), records, datasets=failed)
+    with VirtualRuntime() as rt:
+        assert rt.submit(graph).result() == [{"car": 1}, {"car": 2}]
+    letters = map(json.loads, (tmp_path / "failed.jsonl").read_text().splitlines())
+    assert [json.loads(letter["record"]) for letter in letters] == records[1:4]

@@ -31,6 +31,8 @@ class Flow:
         self.ctx, self.calls, self.retry, self.letters = ctx, calls, retry, letters
         self.held, self.buffer, self.errors = Held(ctx), buffer, Errors()
         self.intake = Intake(ctx, self.errors, None, key)
+        if letters is not None:
+            self.intake.set_aside = lambda record, error: letters.give(record, None, error, 0)
         edges = [edge for edge in ctx.output_edges if letters is None or edge != letters.name]
         self.outlet = Outlet(ctx, self.errors, edges)
         self.inputs: list[str | None] = [*ctx.input_names, *[None] * bool(ctx.input_edges)]

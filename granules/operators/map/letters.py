@@ -28,7 +28,7 @@ class DeadLetters:
         if self._edge is None:
             self.ctx.write(self.name, [letter | {"record": _text(record), "key": _text(key)}])
         else:
-            self._edge.give(letter, key)
+            self._edge.give(letter, key if attempts else "")  # with no call, its key was at fault
             self._errors.raise_first()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from granules import Runtime, Schedule, TaskError, dataset
+from granules.operators import Map, Retry
 from granules.plugin import Batch, Dataset, Partition, Reader, hookimpl
 
 
@@ -190,3 +191,12 @@ def test_a_job_that_failed_on_a_bad_record_goes_on_with_dead_letters(local, scen
         start("fail").result(30)
     assert start(dataset("jsonl", scene.folder / "bad"), upgrade=True).result(30)[-1] == 2
     assert json.loads(scene.notes("bad"))["record"] == "bad"
+
+
+def test_without_a_checkpoint_records_that_a_task_holds_are_not_committed(submit, scene):
+    def failing(number):
+        raise ConnectionError(number)
+
+    with pytest.raises(TaskError):
+        submit(Map(failing, retry=Retry(2, backoff=0.01))).result(30)
+    assert scene.notes("heard") == "closed"

@@ -222,7 +222,10 @@ class Datasets:
             if is_input:
                 why = f"{what} has been read, and its arguments or options have changed"
                 if differing == {None} and not subscribed and was.name not in changes.drop:
-                    changes.contents.moved[new] = f"{why}. Pass drop=[{own!r}] to read it anew"
+                    changes.contents.moved[new] = (
+                        f"{why}. Bind what is new under another name, or pass drop=[{own!r}] to "
+                        "give up its position"
+                    )
                     return True
                 changes.lose(why, own, was.name, cure="Bind it under another name")
                 return False
