@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 
-import granules
-import granules.plugin
-
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = sorted((ROOT / "docs" / "reference").glob("*.md"))
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```output\n(.*?)^```)?", re.M | re.S)
 EXAMPLES = [
     pytest.param(*match.groups(), id=f"{page.stem}-{number}")
@@ -31,15 +29,23 @@ def test_an_example_runs_and_prints_what_the_manual_shows(code, output, tmp_path
         assert done.stdout == output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *REFERENCE], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    names = [*granules.__all__, *granules.plugin.__all__]
-    for kind in granules.Runtime, granules.Job, granules.Graph, granules.Context, granules.Task:
-        names += [name for name in dir(kind) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b", manual)] == []
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_headings():
+    broken = [
+        f"{page.name}: {file}#{anchor}"
+        for page in [*PAGES, *REFERENCE]
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+        if anchor not in anchors(page.parent / file if file else page)
+    ]
+    assert broken == []

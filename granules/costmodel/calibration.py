@@ -38,10 +38,20 @@ class Startup:
 
 @attrs.frozen
 class Calibration:
-    """What `rt.calibrate()` found. It prints as a table.
+    """The BSP parameters that `rt.calibrate()` measured. It prints as a table.
 
-    `r` is one core's flop/s while all compute. `within` names the level among a machine's nodes,
-    and `board` says whether those meet on one.
+    Attributes:
+        nodes: The number of nodes that were measured.
+        machines: The number of machines that they ran on.
+        cores: The number of cores that they had.
+        r: One core's flop/s while all compute.
+        entry: The seconds for one lookup in a dict, as a measure of how fast Python code runs.
+        within: The name of the level that joins one machine's nodes.
+        levels: The costs of communication and barriers at each level, such as shared memory or the
+            network, by name.
+        startup: The costs of starting nodes and jobs.
+        loading: The seconds for each byte, or each item, that a `Loading` counts.
+        board: Whether one machine's nodes run their collectives in shared memory.
     """
 
     nodes: int = attrs.field(validator=_positive)

@@ -12,11 +12,17 @@ from granules.model.stats import JobRecord
 
 @attrs.frozen
 class Loading:
-    """The bytes that a run moves outside its supersteps. In a calibration, the seconds for each.
+    """What a run moves outside its supersteps. In a calibration, the seconds for each unit.
 
-    One member does the `read` and `write` of files. The host does `share`, `publish` and `collect`,
-    which is taking reports. `values` counts what it publishes, `instances` other stages' tasks,
-    and `calls` its calls of a resident gang.
+    Attributes:
+        read: The bytes that one member reads from files.
+        write: The bytes that one member writes to files.
+        share: The bytes that the host shares.
+        publish: The bytes that the host publishes.
+        collect: The bytes that the host takes as reports.
+        values: The number of values that the host publishes.
+        instances: The number of instances in other stages.
+        calls: The number of calls of a resident gang.
     """
 
     read: float = amount_field(0)
@@ -31,7 +37,14 @@ class Loading:
 
 @attrs.frozen
 class Prediction:
-    """Seconds. `startup_parts` are launching, connecting, deploying and loading."""
+    """The predicted time of a run, in seconds. `Calibration.predict` returns it.
+
+    Attributes:
+        compute: The time spent on the members' own work.
+        communication: The time spent moving values.
+        synchronisation: The time spent in barriers.
+        startup_parts: The times of launching, connecting, deploying and loading, by name.
+    """
 
     compute: float
     communication: float
@@ -40,15 +53,18 @@ class Prediction:
 
     @property
     def startup(self) -> float:
+        """The sum of `startup_parts`."""
         return sum(self.startup_parts.values())
 
     @property
     def parts(self) -> dict[str, float]:
+        """Compute, communication, synchronisation and start-up, by name."""
         names = "compute", "communication", "synchronisation", "startup"
         return {name: getattr(self, name) for name in names}
 
     @property
     def total(self) -> float:
+        """The time of the whole run."""
         return sum(self.parts.values())
 
     @property

@@ -37,12 +37,19 @@ def amount_field(default: Any = attrs.NOTHING) -> Any:
 
 @attrs.frozen
 class Step:
-    """A superstep, `repeat` times over: the busiest member's work, and the call that ends it.
+    """One superstep for `Calibration.predict`: the busiest member's work, and the call that ends
+    it.
 
-    Its work is `flops` at the rate `r`, plus `seconds` on a core of its own. `bytes` is the size of
-    one value. With `"sync"`, a member sends `messages` of those to any others. With `"shift"` it
-    sends one to the next member, and with `"halo"` one to the member on each side. An `"exchange"`
-    swaps one with each of `messages` neighbours, and has no barrier.
+    Attributes:
+        call: The name of a collective, or a pattern of messages. With `"sync"`, a member sends
+            `messages` values to any others. With `"shift"` it sends one to the next member, and
+            with `"halo"` one to the member on each side. An `"exchange"` swaps one with each of
+            `messages` neighbours, and has no barrier.
+        flops: Work that is done at the calibration's rate `r`.
+        seconds: Further work, as its time on a core of its own.
+        bytes: The size of one value.
+        messages: The number of values that a member sends, for `"sync"` and `"exchange"`.
+        repeat: How many such supersteps there are.
     """
 
     call: str = attrs.field(default="sync")

@@ -39,7 +39,17 @@ if TYPE_CHECKING:
 
 
 class Job:
-    """Iterate over it for the values that its tasks report, or take them all with `result`."""
+    """A graph that has been submitted. `Runtime.submit` returns it.
+
+    `for value in job` gives each reported value once, as it comes, and then raises the job's error
+    if it has one. `result` gives them all at the end. In a coroutine, use `async for` and `await
+    job`.
+
+    Attributes:
+        id: The job's unique name, as events and statistics give it.
+        metadata: The dict that was passed to `submit`.
+        graph: The graph that it runs. `update` replaces it.
+    """
 
     def __init__(
         self,
@@ -135,9 +145,10 @@ class Job:
         timeout: float | timedelta | None = None,
         on_report: Callable[[Any], object] | None = None,
     ) -> list[Any]:
-        """Of `rt.start_bsp`: waits for the end, and gives the members' values in index order.
+        """Waits for a job from `rt.start_bsp`, and returns its members' values in index order.
 
-        Meanwhile `on_report` is given each report. After `timeout` the job goes on.
+        Meanwhile `on_report` is called with each report. After `timeout` it raises `TimeoutError`,
+        and the job goes on.
         """
         if (returns := self._unread.returns) is None:
             raise GraphError("only a job from rt.start_bsp returns values: use job.result()")
@@ -170,9 +181,17 @@ class Job:
         index: int | None = None,
         **kwargs: Any,
     ) -> Future[Any]:
-        """Runs a method of one instance between its rounds: the one at `index`, or that has `key`.
+        """Runs a method of one instance between its rounds, and returns a future of its value.
 
-        An exception in it fails the future with `TaskError`, and the job goes on.
+        An exception in the method fails the future with `TaskError`, and the job goes on.
+
+        Args:
+            stage: The stage, or its name.
+            method: The name of the task's method.
+            *args: The method's arguments.
+            key: Chooses the instance that this key is routed to.
+            index: Chooses the instance by its number. A stage of one needs neither.
+            **kwargs: The method's keyword arguments.
         """
         return self._call(stage, method, key, index, False, [args, kwargs] if kwargs else args)
 
@@ -221,7 +240,10 @@ class Job:
     def wake(
         self, stage: Stage | str | None = None, *, key: Any = None, index: int | None = None
     ) -> None:
-        """Brings one more round: to every instance of a stage, or to the one named."""
+        """Makes every instance of a stage run one more round.
+
+        `key` or `index` chooses one instance, as in `call`. A lone task needs no `stage`.
+        """
         self._cluster.check()
 
         def wake() -> None:
@@ -253,9 +275,16 @@ class Job:
         timeout: float | timedelta | None = None,
         **options: Unpack[StageOptions],
     ) -> None:
-        """Goes on under another graph, as `Checkpoint(upgrade=True)` would, and waits for that.
+        """Moves a running job that has checkpoints to another graph, and waits for that.
 
-        A lone task takes the options of `Graph.add`. If this raises, the job goes on as it was.
+        State carries over as with `Checkpoint(upgrade=True)`. If this raises, the job goes on as it
+        was.
+
+        Args:
+            graph: The new graph, or a lone task.
+            drop: The stages whose state may be discarded, as in `Checkpoint`.
+            timeout: How long to wait for the running rounds to end.
+            **options: For a lone task, the options of `Graph.add`.
         """
         from granules.host.recovery.identity.fingerprint import Fingerprint
         from granules.host.recovery.updates import Update
@@ -285,7 +314,10 @@ class Job:
         return cast("UpdatableRun", self._run)
 
     def stop(self) -> None:
-        """Ends the sources and timers, and lets the rest drain. It does not wait for that."""
+        """Ends the job's sources, and lets the rest drain. It does not wait for that.
+
+        The sources are timers, datasets, subscriptions, and any loop that no edge or stream feeds.
+        """
         self._cluster.do(self._run.stop)
 
     def suspend(self, timeout: float | timedelta | None = None) -> None:
@@ -298,7 +330,7 @@ class Job:
         self._raise()
 
     def cancel(self) -> None:
-        """Ends the job now. It does not wait; `result` does, and then raises `Cancelled`."""
+        """Ends the job now, without waiting. `result` and iteration then raise `Cancelled`."""
         self._cluster.check()
         if not self.done():
             self._cluster.do(functools.partial(self._run.fail, Cancelled("the job was cancelled")))

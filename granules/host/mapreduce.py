@@ -30,11 +30,19 @@ def map_reduce_graph(
     reducers: int = 1,
     batched: bool = False,
 ) -> Graph:
-    """Stages `"map"` and `"reduce"`. Each reducer reports a dict of its keys when the data ends.
+    """Builds a map-reduce as a graph, with the stages `"map"` and `"reduce"`.
 
-    `mapper(record)` yields `(key, value)` pairs. `reducer(a, b)` folds two values of one key, in no
-    fixed order, first on the map side. With `batched`, the mapper takes a whole batch, and returns
-    pairs or a mapping. The dataset is named `"data"`.
+    Each reducer reports a dict of its keys when the data ends.
+
+    Args:
+        mapper: Takes a record, and yields `(key, value)` pairs.
+        reducer: Folds two values of one key into one. It is called in no fixed order, first in the
+            map stage.
+        data: A dataset, or an iterable of records. With None, the dataset named `"data"` is left
+            for the runtime to bind.
+        maps: The number of map instances.
+        reducers: The number of reduce instances.
+        batched: Whether the mapper takes a whole batch. It then returns pairs or a mapping.
     """
     if isinstance(data, str | bytes | PathLike):
         raise GraphError(f"data is a dataset or an iterable: try dataset('text', {data!r})")

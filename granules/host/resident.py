@@ -28,7 +28,14 @@ class _Call:
 
 
 class Gang:
-    """Any thread may call it, and calls take turns. Leaving its `with` block closes it."""
+    """A gang that stays in memory, and runs one method on all its members at a time.
+
+    `Runtime.gang` returns it. Any thread may call it, and calls take turns. Leaving its `with`
+    block closes it.
+
+    Attributes:
+        job: The job that the members run in.
+    """
 
     def __init__(self, job: Job, runs: Runs, shares: Shares) -> None:
         self.job = job

@@ -51,11 +51,25 @@ Args = TypeVarTuple("Args")
 class Runtime:
     """Starts nodes, and runs jobs on them until it is closed. Any thread may use it.
 
-    `nodes` is a count, by default of the usable cores, or the addresses of running `granules node`
-    servers, which need the `secret` or its file. `threads` is a hard cap on the rounds that run at
-    once on each node. A node that neither answers nor computes for `node_timeout` is lost.
-    `streams` names a broker plugin to carry the streams, with its options. `clock` is for
-    `granules.testing.VirtualRuntime`.
+    Leaving its `with` or `async with` block closes it.
+
+    Args:
+        nodes: How many nodes to start, by default one for each usable core. Or the `"host:port"`
+            addresses of running `granules node` servers.
+        threads: The most rounds that run at once on each node. A round that waits in `emit` or
+            `sync` does not count. By default there is no cap.
+        transport: How nodes reach each other: `"shm"` (shared memory, the default), `"inproc"`
+            (nodes are threads of the host), `"tcp"`, or a plugin's name.
+        launcher: What starts the nodes: `"process"`, `"thread"`, or a plugin's name or object. By
+            default the transport chooses.
+        secret: For other machines, the secret or the `Path` of its file. By default it is the
+            variable `GRANULES_SECRET`.
+        plugins: Plugin objects to use beside the installed ones.
+        node_timeout: How long a node may neither answer nor compute before it counts as lost.
+        datasets: Datasets by name, for those that a graph names but leaves unbound.
+        streams: The broker that carries the streams, and its options, as in `{"broker": "nats",
+            ...}`. The default is built in, and needs no server.
+        clock: Only for `granules.testing.VirtualRuntime`.
     """
 
     def __init__(
@@ -138,7 +152,10 @@ class Runtime:
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Unpack[RuntimeOptions]) -> Self:
-        """A runtime with the options and the named datasets of a TOML file. Plugins add up."""
+        """Starts a runtime with the options and the named datasets of a TOML file.
+
+        `overrides` replace the file's options, except that `plugins` are added to the file's.
+        """
         from granules.host.config import read_config
 
         options = read_config(path)
@@ -202,10 +219,18 @@ class Runtime:
         checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
         **options: Unpack[StageOptions],
     ) -> Job:
-        """Deploys a graph, or a lone task with the options of `Graph.add`, and starts it.
+        """Starts a job, and returns it without waiting for its end.
 
-        `seed` fixes every instance's `ctx.rng`. After `stop_after` the job is stopped, and its
-        loops are cut short. `observer` is one observer, or a list. `trace` records each round.
+        Args:
+            work: A `Graph`, or a lone task: a `Task` object or a function of `ctx`.
+            seed: Fixes every instance's `ctx.rng`.
+            stop_after: Stops the job after that long, and cuts its loops short. `job.partial` is
+                then true.
+            observer: An observer of the job's events, or a list of them.
+            metadata: A dict of your own, kept as `job.metadata`.
+            trace: Records each round, for `job.trace`.
+            checkpoint: A `Checkpoint`, or the path of its folder.
+            **options: For a lone task, the options of `Graph.add`, such as `instances`.
         """
         engine = self._engine
         from granules.host.submit import submit
@@ -240,9 +265,15 @@ class Runtime:
         on_report: Callable[[Any], object] | None = None,
         **options: Unpack[BspOptions],
     ) -> list[T]:
-        """Runs `fn(ctx, *args)` once on each member of a gang. Returns their values, in order.
+        """Runs `fn(ctx, *args)` once on each member of a gang, and returns their values in order.
 
-        Their reports go to `on_report`. After `timeout` it cancels them, and raises `TimeoutError`.
+        Args:
+            fn: A plain function. Its `ctx` has the collectives of a `Group`.
+            *args: Further arguments for `fn`. Each member gets its own copy.
+            size: The number of members, by default `rt.cores`.
+            timeout: After this long, it cancels the gang and raises `TimeoutError`.
+            on_report: Is called with each value that a member passes to `ctx.report`.
+            **options: Those of `submit`, and `name`, `datasets` and `placement` of `Graph.add`.
         """
         job = self.start_bsp(fn, *args, size=size, **options)
         try:
@@ -257,7 +288,10 @@ class Runtime:
         size: int | None = None,
         **options: Unpack[BspOptions],
     ) -> Job:
-        """As `bsp`, without waiting. The job gives their reports, and `returns` their values."""
+        """As `bsp`, without waiting.
+
+        Iterating over the job gives the members' reports, and `job.returns()` their return values.
+        """
         if not callable(fn) or (isinstance(fn, type) and issubclass(fn, Task)):
             raise GraphError(
                 f"rt.bsp takes a function of ctx, not {getattr(fn, '__name__', type(fn).__name__)}"
@@ -275,9 +309,13 @@ class Runtime:
         return self.submit(task, instances=size, gang=True, **options)
 
     def gang(self, model: object, size: int | None = None, **options: Unpack[GangOptions]) -> Gang:
-        """A resident gang, each of whose members holds a copy of `model`, and has run its `setup`.
+        """Starts a gang that stays in memory between calls.
 
-        The `options` are those of `submit`, but for a schedule and checkpoints.
+        Args:
+            model: An object that each member gets a copy of. Its `setup(ctx)` has run when this
+                returns.
+            size: The number of members, by default `rt.cores`.
+            **options: Those of `bsp`, except `checkpoint`.
         """
         from granules.host.resident import Gang
 
@@ -306,7 +344,11 @@ class Runtime:
         batched: bool = False,
         **options: Unpack[JobOptions],
     ) -> Result:
-        """Runs `map_reduce_graph`, by default on all cores, and returns the values by key."""
+        """Runs `map_reduce_graph` with these arguments, and returns a dict of the values by key.
+
+        `maps` and `reducers` are `rt.cores` by default, and `options` are those of `submit`. The
+        dict's attribute `partial` says whether `stop_after` ended the job.
+        """
         maps, reducers = (self.cores if n is None else n for n in (maps, reducers))
         job = self.submit(
             map_reduce_graph(mapper, reducer, data, maps, reducers, batched), **options
@@ -318,7 +360,7 @@ class Runtime:
         return result
 
     def stream(self, topic: str) -> Stream:
-        """A topic to publish to."""
+        """Returns a `Stream`, through which the host publishes to that topic."""
         from granules.host.stream import Stream
 
         return Stream(self._engine.runs, topic)
@@ -337,15 +379,19 @@ class Runtime:
         return self._engine.executors.make(initializer, tuple(initargs))
 
     def share(self, obj: T, writable: bool = False) -> T:
-        """A copy that tasks can hold, whose arrays and Arrow buffers each machine keeps only once.
+        """Returns a copy of `obj` whose arrays and Arrow buffers each machine keeps only once.
 
-        Those are read-only. With `writable`, it is an array that the host and all tasks write to.
+        Tasks can hold the copy, and those arrays are read-only. With `writable`, `obj` is one
+        array, which the host and all tasks may write to.
         """
         self._cluster.ready()
         return self._cluster.shield.run(partial(self._engine.shares.share, obj, writable))
 
     def calibrate(self, passes: int = 3) -> Calibration:
-        """Measures the BSP parameters, in a few seconds. The result has `predict`."""
+        """Measures the BSP parameters of this deployment, which takes a few seconds.
+
+        `passes` is how often the measurements are repeated. Use the result's `predict`.
+        """
         from granules.costmodel.measure import Bench, calibrate
 
         place, level = self._engine.places[0], self._cluster.transport.level

@@ -28,7 +28,14 @@ AT_ONCE: Final = 1000
 
 
 class Stream:
-    """A topic to publish to. Each subscribing stage gets each value, at one of its instances."""
+    """A topic to publish to. Each subscribing stage gets each value, at one of its instances.
+
+    `Runtime.stream` returns it. Leaving its `with` block closes it. An exception leaves the topic
+    open, with a warning, so that half a feed does not pass for the whole.
+
+    Attributes:
+        topic: The topic's name. A pattern can be closed, but not published to.
+    """
 
     def __init__(self, runs: Runs, topic: str) -> None:
         self.topic = check_topic(topic)
@@ -50,9 +57,10 @@ class Stream:
     def publish(
         self, value: Any, key: Any = None, timeout: float | timedelta | None = None
     ) -> None:
-        """Sends a value, once every subscriber has room. Values with one key go to one instance.
+        """Sends a value, once every subscriber has room. Values with one `key` go to one instance.
 
-        It raises `NoSubscriber` if nobody would get it, and `TimeoutError` if none was sent it.
+        It raises `NoSubscriber` if nobody would get the value, and `TimeoutError` after `timeout`.
+        With the built-in broker, no subscriber has then been sent the value.
         """
         limit = None if timeout is None else seconds(timeout)
         check_process(self._cluster.pid)
@@ -63,7 +71,10 @@ class Stream:
             self._cluster.shield.run(partial(self._publish, [(value, portable(key))], limit))
 
     def publish_many(self, values: Iterable[Any], key: Callable[[Any], Any] | None = None) -> None:
-        """As one `publish` for each value. `key` is a function of the value."""
+        """As one `publish` for each value. `key` is a function of the value.
+
+        On NATS, the values of a list are confirmed together.
+        """
         check_many("publish_many", values, key)
         self._check_open()
         keyed = ((value, portable(key(value)) if key else None) for value in values)
@@ -96,7 +107,11 @@ class Stream:
             self._turn_ends = monotonic() + TURN
 
     def close(self) -> None:
-        """Ends the input of this topic's subscribers, after all that has been published."""
+        """Ends the input of this topic's subscribers, after all that has been published.
+
+        A subscription with a `*` ends only when a pattern that covers it is closed, or its job is
+        stopped.
+        """
         self._cluster.check()
         if not self._closed and not self._cluster.closed:
             self._cluster.shield.run(self._end)

@@ -86,17 +86,29 @@ def _cron_after(line: str, after: float, zone: tzinfo) -> float:
 
 @attrs.frozen
 class Schedule:
-    """When a task's rounds are due.
+    """When a task's rounds are due. Lengths of time are seconds or `timedelta`s.
 
-    `count` caps the rounds, whatever brings them. `every` brings one on each tick, and `on_data`
-    when data waits, or with `"all"` when every sender has a message waiting. With neither, rounds
-    run back to back. `at_start` adds a round at the start. No round starts before `delay`, which
-    is also the first tick; without a delay that comes one period in. `missed` says what ticks
-    during a long round give: one round, none, or one each.
-
-    In place of `every`, ticks may lie on the calendar of the zone `tz`, or else of UTC. `cron` is a
-    line of a crontab. `at` is a `datetime`, a time of day, or a list of those. `missed` then also
-    covers the time for which a job with checkpoints was down.
+    Attributes:
+        count: The most rounds, whatever brings them. With no ticks and no `on_data`, they run back
+            to back.
+        every: Runs a round on each tick of this period. Ticks lie on a fixed grid of the monotonic
+            clock, so they never drift. The first comes one period after `setup`.
+        on_data: With True, runs a round when a message or a record waits. Data that arrives during
+            a round brings one more. With `"all"`, runs a round when each sender that has not ended
+            has a message waiting. That round takes one from each, in sender order, and any that it
+            does not receive stay queued. With no edges, `"all"` waits for a record in each followed
+            dataset.
+        at_start: Adds one round at the start.
+        delay: No round starts before this. With `every`, it is the first tick.
+        missed: Ticks that pass during a long round give one round (`"coalesce"`), none (`"skip"`)
+            or one each (`"all"`). With `cron` or `at`, so do those that pass while a job with
+            checkpoints is down.
+        cron: Ticks on a crontab line, such as `"0 2 * * MON-FRI"` or `"@daily"`, in place of
+            `every`. A sixth field, in front, is the second.
+        tz: The time zone of `cron` and `at`, such as `"Europe/Paris"`. The default is UTC, on every
+            machine.
+        at: Ticks at a `datetime`, a time of day such as `"02:00"`, or a list of those. After the
+            last, a task that does not run on data ends.
     """
 
     count: int | None = None
@@ -180,7 +192,12 @@ class Schedule:
 
 
 class Trigger(NamedTuple):
-    """Why a round runs. Both are false at the start, back to back, and after `job.wake`."""
+    """Why a round runs. Both are false at the start, back to back, and after `job.wake`.
+
+    Attributes:
+        timer: Whether a tick or a timer is due.
+        data: Whether a message or a record waits.
+    """
 
     timer: bool
     data: bool

@@ -34,15 +34,20 @@ def names_to_drop(drop: str | Stage | Iterable[str | Stage]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Checkpoint:
-    """A folder of the host, to save the job in `every` so often.
+    """Where and how often a job is saved, for `Runtime.submit(checkpoint=)`.
 
-    A lost node sends the job back to its last checkpoint, at most `restarts` times with no progress
-    between them, and a host that submits the same graph with the same folder resumes from it. With
-    `replay`, the folder keeps the reports that have been taken too, and a job that resumes gives
-    them all from the first.
+    A lost node sends the job back to its last checkpoint. A host that submits the same graph with
+    the same folder resumes from it.
 
-    With `upgrade`, it resumes under a changed graph too. `drop` names the stages whose state may go
-    in that upgrade. It may also name an edge, or a dataset as `"stage.dataset"`.
+    Attributes:
+        path: A folder on the host.
+        every: The time between checkpoints, in seconds or as a `timedelta`.
+        restarts: How often the job may go back, with no progress in between, before it fails.
+        replay: Keeps the reports that have been taken too, so that a job that resumes gives them
+            all from the first.
+        upgrade: Lets the job resume under a changed graph.
+        drop: The stages whose state may be discarded in that upgrade. It may also name an edge, or
+            a dataset as `"stage.dataset"`.
     """
 
     path: Path = attrs.field(converter=_absolute)

@@ -33,7 +33,16 @@ Op: TypeAlias = Fold | Summary
 
 
 class Message(NamedTuple):
-    """A received value with its envelope. `sequence` counts from 0 per sender and receiver."""
+    """A received value, and where it came from. `ctx.messages` gives it.
+
+    Attributes:
+        value: What was emitted.
+        edge: The name of the edge that it came along.
+        key: Its key, or None.
+        sender: The index of the instance that sent it.
+        sequence: Its number among that sender's messages to this instance, from 0.
+        final: Whether the sender marked it as a complete result.
+    """
 
     value: Any
     edge: str
@@ -44,7 +53,16 @@ class Message(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """One sender, as far as this instance has taken its messages."""
+    """What this instance has taken so far from one sender. `ctx.upstream` gives it.
+
+    Attributes:
+        edge: The name of the edge.
+        stage: The name of the sender's stage.
+        sender: The sender's index.
+        partial: Whether a message that is not final has been taken.
+        final: Whether a final message has been taken.
+        ended: Whether the sender has ended.
+    """
 
     edge: str
     stage: str
@@ -56,13 +74,16 @@ class Upstream(NamedTuple):
 
 @runtime_checkable
 class Group(Protocol):
-    """A gang's members, or some of them. All must make the same calls in the same order.
+    """The members of a gang, or some of them. All must make the same calls in the same order.
 
-    An `op` is a function of two values, which is given them whole from left to right, or a name:
-    sum, mean, prod, min, max, any or all. Those work on arrays, tuples and lists by element and on
-    dicts by key, and pair neighbours. Either way the bits do not depend on where members run.
+    A gang's `ctx` is the group of all its members, and `split` makes smaller ones.
 
-    `out` is an array that is filled and returned, and may be the input.
+    An `op` is `"sum"`, `"mean"`, `"prod"`, `"min"`, `"max"`, `"any"` or `"all"`. These work on
+    arrays, tuples and lists by element, and on dicts by key, and combine neighbouring members in
+    pairs. An `op` may also be a function of two whole values, which is applied from left to right.
+    Either way, the result is the same to the last bit wherever the members run.
+
+    `root` is a member's index. `out` is an array that is filled and returned, and may be the input.
     """
 
     index: int
@@ -75,14 +96,21 @@ class Group(Protocol):
         """Sends a value, as it is now, to a member. The next `sync` delivers it."""
 
     def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
-        """Ends the superstep. Returns what was sent here, by sender and then in order of sending.
+        """Ends the superstep, and returns the values that were sent to this member.
 
-        With `senders`, as `(index, value)` pairs. With `local`, only the members on this machine
-        meet, and only what they sent each other is delivered.
+        They are ordered by sender, and then as they were sent.
+
+        Args:
+            senders: Gives `(index, value)` pairs.
+            local: Only the members on this machine meet. What was sent to others waits for a full
+                `sync`.
         """
 
     def exchange(self, values: Mapping[int, T]) -> dict[int, T]:
-        """Swaps values with those members, which must name this one, and waits for no others."""
+        """Sends each value to the member whose index is its key, and returns theirs by index.
+
+        Those members must name this one too. It waits for no others.
+        """
 
     @overload
     def allreduce(self, value: int, op: Fold = "sum") -> int: ...
@@ -97,7 +125,7 @@ class Group(Protocol):
     @overload
     def allreduce(self, value: Any, op: Summary, out: Any = None) -> Any: ...
     def allreduce(self, value: Any, op: Op = "sum", out: Any = None) -> Any:
-        """All members' values, folded into one."""
+        """Combines all members' values with `op`, and gives every member the result."""
 
     @overload
     def reduce(self, value: T, op: Fold = "sum", root: int = 0) -> T | None: ...
@@ -106,10 +134,13 @@ class Group(Protocol):
     @overload
     def reduce(self, value: Any, op: Summary, root: int = 0) -> Any: ...
     def reduce(self, value: Any, op: Op = "sum", root: int = 0) -> Any:
-        """As `allreduce` at the root, and elsewhere None."""
+        """As `allreduce`, but only the root gets the result. The others get None."""
 
     def reduce_scatter(self, array: ArrayLike, op: Op = "sum") -> NDArray[Any]:
-        """This member's part of the `allreduce`, whose first axis is split as by `array_split`."""
+        """Combines all members' arrays with `op`, and gives each member its part of the result.
+
+        The first axis is split as by `numpy.array_split`.
+        """
 
     @overload
     def scan(self, value: T, op: Fold = "sum", exclusive: Literal[False] = False) -> T: ...
@@ -118,31 +149,37 @@ class Group(Protocol):
     @overload
     def scan(self, value: Any, op: Summary, exclusive: bool = False) -> Any: ...
     def scan(self, value: Any, op: Op = "sum", exclusive: bool = False) -> Any:
-        """The values up to this one, folded from the left. `exclusive` gives the first None."""
+        """Combines the values of the members up to this one, from the left.
+
+        With `exclusive`, this member's own value is left out, and the first member gets None.
+        """
 
     @overload
     def broadcast(self, value: None = None, root: int = 0, out: Any = None) -> Any: ...
     @overload
     def broadcast(self, value: T | None, root: int = 0, out: Any = None) -> T: ...
     def broadcast(self, value: Any = None, root: int = 0, out: Any = None) -> Any:
-        """The root's value."""
+        """Gives every member the root's value. The others' values are ignored."""
 
     @overload
     def allgather(self, value: T, out: None = None) -> list[T]: ...
     @overload
     def allgather(self, value: Any, out: Array) -> Array: ...
     def allgather(self, value: Any, out: Any = None) -> Any:
-        """A list of all members' values, in index order. `out` has one more axis, by member."""
+        """Gives every member a list of all members' values, in index order.
+
+        With `out`, the values fill that array, whose first axis is the member's index.
+        """
 
     def gather(self, value: T, root: int = 0) -> list[T] | None:
-        """At the root, all members' values in index order. Elsewhere None."""
+        """Gives the root a list of all members' values, in index order. The others get None."""
 
     @overload
     def scatter(self, values: None = None, root: int = 0) -> Any: ...
     @overload
     def scatter(self, values: Iterable[T] | None, root: int = 0) -> T: ...
     def scatter(self, values: Iterable[Any] | None = None, root: int = 0) -> Any:
-        """This member's item of the root's `values`."""
+        """Gives member i item i of the root's `values`."""
 
     @overload
     def alltoall(self, values: Iterable[T], out: None = None) -> list[T]: ...
@@ -156,17 +193,26 @@ class Group(Protocol):
     @overload
     def split(self, color: object, key: Any = None) -> Group | None: ...
     def split(self, color: Any, key: Any = None) -> Group | None:
-        """The members that gave an equal `color`, in the order of their keys. None gives None."""
+        """Returns the group of the members that gave an equal `color`, or None if that is None.
+
+        They are numbered in the order of `key`, and then of their index here. Only the new group's
+        members meet in its calls, and its messages are its own.
+        """
 
     def shared(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
-        """One zeroed, writable array for this machine's members. A `sync` orders their writes."""
+        """Returns one zeroed, writable array for the members on this machine.
+
+        All of them must call it. What one writes before a `sync`, the others can read after it.
+        """
 
 
 @runtime_checkable
 class Context(Group, Protocol):
-    """One instance's view of its job. It belongs to the thread that runs the round.
+    """The type of `ctx`, through which an instance of a task reaches its job.
 
-    `index` and `size` are of its stage. The calls of a `Group` are for a gang.
+    Annotate with it: `def run(self, ctx: Context) -> None`. Only the thread that runs the round may
+    use it. `index` is the instance's number, and `size` the number of instances in its stage. In a
+    gang, it also has all the calls of a `Group`.
     """
 
     node: int
@@ -178,7 +224,10 @@ class Context(Group, Protocol):
 
     @property
     def now(self) -> float:
-        """The time on the clock that schedules follow: `time.monotonic()`, or a test's own."""
+        """The time on the clock that schedules follow: `time.monotonic()`, or a test's own.
+
+        It never goes back across a checkpoint.
+        """
 
     @property
     def time(self) -> datetime:
@@ -237,7 +286,7 @@ class Context(Group, Protocol):
         """
 
     def advance_watermark(self, time: float | datetime) -> None:
-        """Promises that after this round it emits no record of an earlier time."""
+        """Promises that, after this round, the instance emits no record from before `time`."""
 
     @overload
     def state(
@@ -257,9 +306,12 @@ class Context(Group, Protocol):
         default: Callable[[], Any] | None = None,
         ttl: float | timedelta | None = None,
     ) -> MutableMapping[Any, Any]:
-        """A mapping by key that the runtime saves as it changes, and moves with its keys.
+        """Returns a mapping that is saved in checkpoints, and whose keys move in a rescale.
 
-        `default` makes the value of a missing key. An entry goes `ttl` after it was last written.
+        Args:
+            name: Tells it from the instance's other mappings. The same name gives the same mapping.
+            default: Makes the value of a missing key, as in a `defaultdict`.
+            ttl: An entry is removed this long after it was last written.
         """
 
     def set_timer(
@@ -269,7 +321,14 @@ class Context(Group, Protocol):
         at: float | datetime | None = None,
         watermark: float | datetime | None = None,
     ) -> None:
-        """Brings a round after a while, at a time, or at a watermark. A key has one timer."""
+        """Sets a timer, which brings a round when it is due. `fired` then gives its key.
+
+        Args:
+            key: The timer's key. A key has one timer, so this replaces any other.
+            after: It is due after so many seconds, or a `timedelta`.
+            at: It is due at a `datetime`, a `time.time()`, or a time on the scale of `ctx.now`.
+            watermark: It is due once `ctx.watermark` has reached this time.
+        """
 
     def cancel_timer(self, key: Any) -> None:
         """Removes the key's timer, if it has one."""
@@ -280,11 +339,15 @@ class Context(Group, Protocol):
     def hold(
         self, watermark: float | datetime = inf, until: float = inf, busy: bool = False
     ) -> None:
-        """Says that work goes on between rounds, so the instance must not end, even after a stop.
+        """Keeps the instance from ending, even after a stop, while work goes on between rounds.
 
-        Its input may wait meanwhile, and no later watermark than this goes downstream. A round
-        comes when `ctx.now` is `until`. If threads are `busy`, a virtual clock waits for `wake`.
-        Each call replaces the last. A checkpoint does not save it: call it again in `restored`.
+        Its input may wait meanwhile, and a stop brings a round. Each call replaces the last. A
+        checkpoint does not save the hold, so call it again in `restored`.
+
+        Args:
+            watermark: No later watermark than this goes downstream.
+            until: A round comes when `ctx.now` reaches this.
+            busy: Whether other threads are at work. A virtual clock then waits for `wake`.
         """
 
     def release(self) -> None:
@@ -294,10 +357,13 @@ class Context(Group, Protocol):
         """Brings one more round. Unlike the rest of `ctx`, any thread may call it."""
 
     def receive(self, edge: str | None = None, limit: int | None = None) -> list[Any]:
-        """Takes the values that wait: all, or those of one edge, or at most `limit`."""
+        """Takes the values that wait: all, or those of one `edge`, or at most `limit`.
+
+        What is left stays queued, and holds its senders back.
+        """
 
     def messages(self, edge: str | None = None, limit: int | None = None) -> list[Message]:
-        """As `receive`, with each value's edge, key, sender, sequence number and final flag."""
+        """As `receive`, but gives each value as a `Message`, with its key and its sender."""
 
     def emit(
         self,
@@ -307,9 +373,15 @@ class Context(Group, Protocol):
         final: bool = False,
         id: Any = None,
     ) -> None:
-        """Sends a value, as it is now, along every edge or along the one named `to`.
+        """Sends a value, as it is now, to the next stages. It waits while a receiver has no room.
 
-        It waits while the receiver has no room. A receiver drops a second message with one `id`.
+        Args:
+            value: Anything that can be pickled.
+            key: Chooses the receiver on an edge that routes by key.
+            to: The name of one edge. By default the value goes along every edge.
+            final: Marks the value as a complete result.
+            id: A receiver drops a second message with the same id. It remembers each id until it
+                ends, all but the last 20,000 in a temporary file.
         """
 
     def emit_many(
@@ -320,10 +392,16 @@ class Context(Group, Protocol):
     def emit_table(
         self, table: Any, by: str | Sequence[str] | None = None, to: str | None = None
     ) -> None:
-        """Splits a table by the key in column `by`, and sends each instance its rows.
+        """Splits a table by key, and sends each instance its rows as one `pyarrow.Table`.
 
-        It takes an Arrow, pandas or polars table, and they arrive as one `pyarrow.Table`. Several
-        columns make a tuple for a key. Without `by`, the table goes whole.
+        It needs the extra `arrow`.
+
+        Args:
+            table: An Arrow, pandas or polars table.
+            by: The column that holds the key, or a list of columns whose values make a tuple. A row
+                goes where `emit` would send its key, and a null key is an error. Without `by`, the
+                table goes whole.
+            to: As in `emit`.
         """
 
     def report(self, value: Any, now: bool = False) -> None:
@@ -333,25 +411,35 @@ class Context(Group, Protocol):
         """
 
     def publish(self, topic: str, value: Any, key: Any = None, now: bool = False) -> None:
-        """Publishes a value, once the stream's subscribers have room. `now` is as in `report`."""
+        """Publishes a value, once the topic's subscribers have room.
+
+        Values with one `key` go to one instance, and `now` is as in `report`. A task's end does not
+        close the topic.
+        """
 
     def read(self, name: str, limit: int | None = None) -> Any:
-        """The next batch of a dataset's records. It is empty if none wait."""
+        """Takes the next batch of the named dataset, of at most `limit` records.
+
+        The batch is empty if none wait.
+        """
 
     def load(self, name: str) -> Any:
-        """All that is left of this instance's share of a dataset."""
+        """Takes all that is left of this instance's share of the named dataset, as one batch."""
 
     def write(self, name: str, records: Iterable[Any]) -> None:
-        """Writes records to a dataset."""
+        """Writes records, or a table, to the named dataset."""
 
     def checkpoint(self, state: Any) -> None:
-        """A barrier of a gang, at which the job saves each member's `state` if that is due."""
+        """Waits for all members of the gang, and saves each one's `state` if a checkpoint is due."""
 
     def restore(self, default: Any = None) -> Any:
-        """The state that this round last saved, or else `default`. All members call it, once."""
+        """Returns the state that this round last saved with `checkpoint`, or else `default`.
+
+        All members must call it, once.
+        """
 
     def finish(self) -> None:
-        """Makes this round the last, whatever the schedule says. In a gang, of all members."""
+        """Makes this round the last, whatever the schedule says. In a gang, it ends all members."""
 
     def reschedule(self, schedule: Schedule) -> None:
-        """Replaces the schedule after this round or call: count, delay and period start then."""
+        """Replaces the schedule. Its count, delay and period start when this round or call ends."""

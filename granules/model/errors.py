@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 
 class GranulesError(Exception):
-    """The base of all of them."""
+    """The base of every error that Granules raises on purpose."""
 
 
 class GraphError(GranulesError, ValueError):
-    """A graph, or a use of it inside a task, that cannot work."""
+    """A graph, an option or a call on `ctx` that cannot work."""
 
 
 class OptionError(GraphError, TypeError):
@@ -18,7 +18,10 @@ class OptionError(GraphError, TypeError):
 class DatasetError(GranulesError):
     """Input that cannot be read, or output that cannot be written. One line names the cause.
 
-    `outage` says that the store or broker is at fault, and not the records that it was given.
+    If a task's read raises it, the job fails with a `TaskError` whose cause it is.
+
+    Attributes:
+        outage: Whether the store or broker is at fault, and not the records that it was given.
     """
 
     def __init__(self, *args: object, outage: bool = False) -> None:
@@ -29,7 +32,8 @@ class DatasetError(GranulesError):
 class CheckpointError(GranulesError):
     """A checkpoint cannot be taken, written or resumed from.
 
-    `other_graph` says that the folder is sound, and was refused for how the graph has changed.
+    Attributes:
+        other_graph: Whether the folder is sound, and was refused because the graph has changed.
     """
 
     def __init__(self, *args: object, other_graph: bool = False) -> None:
@@ -38,7 +42,10 @@ class CheckpointError(GranulesError):
 
 
 class NodeLost(GranulesError):
-    """A node died, fell silent or could not be reached."""
+    """A node died, fell silent or could not be reached.
+
+    The node is replaced, so the runtime can take the next job.
+    """
 
 
 class NoSubscriber(GranulesError):
@@ -50,7 +57,14 @@ class Cancelled(GranulesError):
 
 
 class TaskError(GranulesError):
-    """A task raised. `__cause__` is the original exception, where that could travel."""
+    """A task raised. `__cause__` is the original exception, where that could travel.
+
+    Attributes:
+        stage: The name of the task's stage.
+        index: The number of the instance.
+        round: The number of the round.
+        traceback: The traceback on the node, as text.
+    """
 
     def __init__(
         self,

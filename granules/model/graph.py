@@ -43,7 +43,18 @@ def whole_number(what: str, value: Any, least: int = 1, most: int | None = None)
 
 @attrs.frozen(eq=False, repr=False)
 class Stage:
-    """`instances` copies of a task. Made by `Graph.add`."""
+    """Some copies of one task, which are its instances. `Graph.add` makes it.
+
+    Attributes:
+        name: Its name, which is unique in the graph.
+        task: The object or function that each instance is a copy of.
+        instances: The number of copies.
+        schedule: When its rounds are due. None means on data if it has inputs, and otherwise once.
+        datasets: Its datasets, by name. None stands for one that the runtime binds.
+        gang: Whether the instances are a gang.
+        on_error: Whether an exception in a round fails the job.
+        placement: The nodes or machines that it is confined to, if any.
+    """
 
     name: str
     task: Work
@@ -60,7 +71,16 @@ class Stage:
 
 @attrs.frozen(eq=False, repr=False)
 class Edge:
-    """A way for messages from one stage to another. Made by `Graph.connect`."""
+    """Carries messages from one stage to another. `Graph.connect` makes it.
+
+    Attributes:
+        name: Its name, for `ctx.emit(to=)` and `ctx.receive(edge=)`.
+        source: The stage that sends.
+        target: The stage that receives.
+        route: How the receiving instance is chosen.
+        feedback: Whether it closes a loop.
+        capacity: The bytes that may wait for each sender and receiver, or None for the default.
+    """
 
     name: str
     source: Stage
@@ -86,10 +106,12 @@ class Graph:
 
     @property
     def stages(self) -> list[Stage]:
+        """The stages, in the order in which they were added."""
         return list(self._stages.values())
 
     @property
     def edges(self) -> list[Edge]:
+        """The edges, in the order in which they were made."""
         return list(self._edges)
 
     def stage(self, stage: Stage | str) -> Stage:
@@ -114,7 +136,23 @@ class Graph:
         on_error: OnError = "fail",
         placement: Placement = None,
     ) -> Stage:
-        """Adds `instances` copies of a `Task`, or of a function of `ctx`, and returns the stage."""
+        """Adds a stage, and returns it.
+
+        Args:
+            task: A `Task` object, or a function of `ctx`.
+            instances: How many copies of it run.
+            name: The stage's name. By default it is that of the task's class or function.
+            schedule: Replaces the task's own schedule.
+            datasets: Names for `ctx.read` and `ctx.write`, each with a `dataset(...)`. A list of
+                names leaves them for `Runtime(datasets=)` to bind.
+            gang: Makes the instances a gang, whose members run their rounds together and can use
+                the collectives.
+            on_error: With `"fail"`, an exception in a round fails the job. With `"continue"`, it is
+                counted and logged, and the instance goes on. A gang cannot continue.
+            placement: A node's number, a machine's address, or a list of those to spread the
+                instances over. By default they are placed evenly, neighbours together, and small
+                stages on the idlest nodes.
+        """
         self._check_open()
         _check_task(task)
         if name is None:
@@ -150,7 +188,25 @@ class Graph:
         name: str | None = None,
         capacity: int | None = None,
     ) -> Edge:
-        """Carries what `a` emits to `b`. `capacity` is in bytes, per sender and receiver."""
+        """Adds an edge that carries what `a` emits to `b`, and returns it.
+
+        | Route | A message goes to |
+        | --- | --- |
+        | `"spread"` | the instance with least waiting. It must have no key. |
+        | `"key"` | the instance that its key belongs to. It must have one. |
+        | `"broadcast"` | every instance. |
+        | `"same"` | the instance with the sender's index. |
+        | `fn(key, size)` | the index that the function returns. |
+
+        Args:
+            a: The stage that sends, or its name.
+            b: The stage that receives, or its name.
+            route: How the receiving instance is chosen, as in the table.
+            feedback: Marks the edge that closes a loop. Its senders never wait for room.
+            name: The edge's name. By default it is made from the stages', as in `"a->b"`.
+            capacity: The bytes that may wait for each sender and receiver before `emit` waits. With
+                1 and `"spread"`, a free instance takes the next message.
+        """
         self._check_open()
         source, target = self.stage(a), self.stage(b)
         if not callable(route) and route not in ROUTES:

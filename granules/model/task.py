@@ -25,10 +25,14 @@ class Task:
     """The states whose entry the job's observers should hear of."""
 
     def setup(self, ctx: Context) -> None:
-        """Runs once on the node, before the first round. It may read, but not emit."""
+        """Runs once on the node, before the first round. It may read and report, but not emit.
+
+        Make here what cannot be pickled, such as a connection. A task that holds such a thing stays
+        on one thread.
+        """
 
     def run(self, ctx: Context) -> None:
-        """One round."""
+        """Does one round of work. An instance never runs two rounds at once."""
         raise NotImplementedError(f"{type(self).__name__} has no run(self, ctx) method")
 
     def restored(self, ctx: Context) -> None:
@@ -48,7 +52,13 @@ class Task:
 
 @attrs.frozen(eq=False, repr=False)
 class DatasetSpec:
-    """A description of data, which a plugin opens on the node. Made by `dataset`."""
+    """A description of data, which a plugin opens on the node. `dataset` makes it.
+
+    Attributes:
+        kind: The name of the plugin's dataset, such as `"csv"`.
+        args: Its positional arguments, such as paths.
+        options: Its keyword arguments.
+    """
 
     kind: str = attrs.field(validator=attrs.validators.instance_of(str))
     args: tuple[Any, ...]
@@ -59,7 +69,26 @@ class DatasetSpec:
 
 
 def dataset(kind: str, *args: Any, **options: Any) -> DatasetSpec:
-    """Describes data of some `kind`. Its partitions are shared out among a stage's instances."""
+    """Describes an input or an output, for `Graph.add(datasets=)`. Nothing is opened yet.
+
+    An input's partitions are shared out among the stage's instances. These options are for every
+    kind:
+
+    - `mode`: `"read"` for an input, `"append"` for an output that keeps what is there, or
+      `"replace"` for one that takes the old one's place when the job is done. By default it is an
+      input if it exists, is followed or is a stream, and otherwise a new output.
+    - `time`: a column, or a function of the record, that gives its event time in seconds or as a
+      `datetime`.
+    - `lateness`: how far the watermark stays behind a partition's latest time. The default is 0.
+    - `idle`: how long a followed partition may be silent before it stops holding the watermark
+      back. By default there is no limit.
+
+    Args:
+        kind: `"text"`, `"csv"`, `"jsonl"`, `"npy"`, `"files"`, `"sqlite"`, `"parquet"`, `"stream"`,
+            `"kafka"`, `"mqtt"`, or a plugin's.
+        *args: The paths, or the topic.
+        **options: Those above, and those of the kind.
+    """
     return DatasetSpec(kind, args, options)
 
 

@@ -30,10 +30,15 @@ _Side: TypeAlias = tuple[list[float], list[Any]]
 
 
 class IntervalJoin(Operator):
-    """Gives `(left, right)` for records of one key, from two named edges or datasets.
+    """A task that gives `(left, right)` for each two records of one key that are close in time.
 
-    The right one's time is from `before` the left one's to `after` it, both included. `time` and
-    `key` are as for `Windows`, or a pair of those with one for each side.
+    Args:
+        left: An edge into the stage, or the name of an edge or a dataset.
+        right: The other input.
+        before: How much earlier than the left record the right one may be. The limit is included.
+        after: How much later it may be. The limit is included.
+        time: As for `Windows`, or a pair of those with one for each side.
+        key: As for `Windows`, or a pair of those with one for each side.
     """
 
     def __init__(

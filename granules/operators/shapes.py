@@ -12,9 +12,14 @@ _SHORTEST: Final = 1e-6
 
 
 class Window(NamedTuple):
-    """The folded records of one key, from `start` up to `end`.
+    """The folded records of one key in one window.
 
-    `late` says that its records came after that window was due, so it holds only those.
+    Attributes:
+        key: The records' key.
+        start: The time at which the window starts, which is included.
+        end: The time at which it ends.
+        value: What `fold` made of the records.
+        late: Whether the records came after the window was due. The value then holds only those.
     """
 
     key: Any
@@ -44,14 +49,27 @@ def _gap(value: float | timedelta) -> float:
 
 @attrs.frozen
 class Tumbling:
-    """Windows of one size, each starting where the last ends. One starts at the epoch."""
+    """Windows of one size, each starting where the last ends. One starts at the epoch.
+
+    A window includes its start, and not its end.
+
+    Attributes:
+        size: A window's length, in seconds or as a `timedelta`.
+    """
 
     size: float = attrs.field(converter=_size)
 
 
 @attrs.frozen
 class Sliding:
-    """Windows of one size, one starting at each multiple of `step` from the epoch."""
+    """Windows of one size, one starting at each multiple of `step` from the epoch.
+
+    A window includes its start, and not its end.
+
+    Attributes:
+        size: A window's length, in seconds or as a `timedelta`.
+        step: The time from one window's start to the next one's. It is at most `size`.
+    """
 
     size: float = attrs.field(converter=_size)
     step: float = attrs.field(converter=_step)
@@ -66,7 +84,13 @@ class Sliding:
 
 @attrs.frozen
 class Session:
-    """Records at most `gap` apart. It starts at the first, and ends `gap` after the last."""
+    """Windows of records that follow each other closely.
+
+    A session starts at its first record, and ends `gap` after its last.
+
+    Attributes:
+        gap: The longest time between two records of one session, in seconds or as a `timedelta`.
+    """
 
     gap: float = attrs.field(converter=_gap)
 

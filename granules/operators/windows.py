@@ -14,11 +14,22 @@ from granules.operators.times import exact
 
 
 class Windows(Operator):
-    """Folds each key's records into windows of event time, and gives each as a `Window`.
+    """A task that folds each key's records into windows of event time, and gives each as a
+    `Window`.
 
-    A window's value begins as `start()`, and `fold(value, record)` gives the next. `merge(a, b)`
-    joins two values, which saves sliding windows time and sessions memory. `time` and `key` are
-    functions of the record, or its columns. Without `key`, a record has its message's.
+    Args:
+        shape: `Tumbling`, `Sliding` or `Session`.
+        time: Gives a record's event time. It is a function of the record, or its column: a name in
+            a dict, an attribute, or a place in a tuple.
+        start: Makes a window's first value, as `float` or `list` does.
+        fold: `fold(value, record)` gives the next value. It may instead change the value in place,
+            as `list.append` does. Records come in no fixed order.
+        merge: `merge(a, b)` joins two values, and may change either. A sliding window then folds
+            each record once, and not once for each window. Without it, sessions hold their records
+            until the watermark is a gap past them.
+        key: Gives a record's key, as `time` gives its time. By default a record has its message's
+            key. The records of a dataset have none, and the rows of a table from `emit_table` need
+            `key` to name the `by` column.
     """
 
     def __init__(

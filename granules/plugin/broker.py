@@ -21,16 +21,17 @@ Keyed: TypeAlias = Sequence[tuple[Any, str | int | None]]
 
 
 class Selection(NamedTuple):
-    """What one instance wants of a broker's messages.
+    """Which of a broker's messages one instance wants.
 
-    All of them have a topic that fits `topic`, where `*` stands for any text. `takes(topic, key,
-    number)` says whether one is for this instance, given a number that is the message's own for
-    every reader. `ends_with(topic)` says whether `Broker.end` of that topic is its end. With
-    `topics`, records are `(topic, value)` pairs.
-
-    After a stage has changed its size, `earlier` has for each former size the number that each
-    instance had reached. `takes` leaves out what they took, so few brokers need it. One that loses
-    messages and gives their numbers to others lowers these in place.
+    Attributes:
+        topic: A pattern that all their topics fit, where `*` stands for any text.
+        takes: `takes(topic, key, number)` says whether a message is for this instance. A message's
+            number must be the same for every reader.
+        ends_with: `ends_with(topic)` says whether `Broker.end` of that topic ends the subscription.
+        topics: Whether records are `(topic, value)` pairs.
+        earlier: After the stage has changed its size, the number that each instance had reached,
+            for each former size. `takes` leaves out what they took, so few brokers need it. One
+            that loses messages and gives their numbers to others lowers these in place.
     """
 
     topic: str
@@ -41,7 +42,14 @@ class Selection(NamedTuple):
 
 
 class Claimant(NamedTuple):
-    """One instance of a `Claim`: whether that has a journal, and its job's classes for `thaw`."""
+    """One instance of a stage that subscribes.
+
+    Attributes:
+        claim: The id of its stage's `Claim`.
+        index: The instance's number.
+        journalled: Whether the claim has a journal.
+        classes: Its job's classes, for `Channels.thaw`.
+    """
 
     claim: int
     index: int  # type: ignore[assignment]
@@ -50,11 +58,17 @@ class Claimant(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A stage's wish for a topic, with the rank of each instance.
+    """A stage's subscription to a topic, as the host knows it.
 
-    With checkpoints, ranks may change, and `journal` is the path of a file that the broker may
-    keep in the checkpoints' folder. In an update, a new claim with the same `journal` is leased
-    before the old one is released, and may have another size.
+    In an update, a new claim with the same `journal` is leased before the old one is released, and
+    may have another size.
+
+    Attributes:
+        id: The claim's number.
+        topic: The topic or pattern.
+        topics: Whether records are `(topic, value)` pairs.
+        ranks: The rank of each instance. With checkpoints, these may change.
+        journal: With checkpoints, the path of a file that the broker may keep in their folder.
     """
 
     id: int
@@ -252,7 +266,12 @@ class Access(Protocol):
 
 
 class TopicDataset(Dataset):
-    """A dataset that lives on the broker. As an input it claims `topic`, and has `Feed`s."""
+    """A dataset that lives on the runtime's broker, as `"stream"` does. Its readers are `Feed`s.
+
+    Attributes:
+        topic: The topic or pattern that it claims as an input.
+        topics: Whether records are `(topic, value)` pairs.
+    """
 
     follow = pushed = True
     topic: str

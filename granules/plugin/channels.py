@@ -10,21 +10,24 @@ Packed: TypeAlias = tuple[Any, int, Sequence[Any]]
 
 
 class Channel(Protocol):
-    """Values to one rank, in order. Once its capacity waits for credit, it is `full`."""
+    """Carries values to one rank, in order, with credit-based flow control."""
 
     @property
-    def full(self) -> bool: ...
+    def full(self) -> bool:
+        """Whether the bytes that have not been credited yet have reached its capacity."""
 
     @property
     def room(self) -> int:
-        """The bytes that it takes before it is."""
+        """The bytes that it takes before it is `full`."""
 
-    def put(self, value: Packed) -> None: ...
+    def put(self, value: Packed) -> None:
+        """Sends one packed value."""
 
     def put_all(self, values: Sequence[Packed]) -> None:
         """Sends one or more values that have no buffers, together."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the channel."""
 
 
 class Listener(Protocol):
@@ -42,9 +45,15 @@ class Listener(Protocol):
 
 
 class Channels(ABC):
-    """One rank's end. The host is rank 0, and a rank may send to itself.
+    """What a broker with no server uses to reach the other ranks, over the transport.
 
-    `lock` must be held for all but the methods that convert values.
+    The host is rank 0, and a rank may send to itself.
+
+    Attributes:
+        rank: The rank of this end.
+        lock: Must be held for all methods but those that convert values.
+        listener: The broker sets it. Its `on_note`, `on_values`, `on_room` and `on_node` are called
+            with what arrives, while the lock is held.
     """
 
     rank: int
@@ -68,14 +77,16 @@ class Channels(ABC):
         """Tells a channel's sender how many of its bytes have been dealt with, in all."""
 
     @abstractmethod
-    def pack(self, value: Any) -> Packed: ...
+    def pack(self, value: Any) -> Packed:
+        """Turns a value into the form in which it travels."""
 
     @abstractmethod
     def with_topic(self, topic: str, value: Packed) -> Packed:
         """The pair of a topic and a small packed value, packed."""
 
     @abstractmethod
-    def unpack(self, values: list[Any]) -> list[Any]: ...
+    def unpack(self, values: list[Any]) -> list[Any]:
+        """Turns what has arrived back into values."""
 
     @abstractmethod
     def freeze(self, value: Any) -> bytes:
@@ -83,4 +94,4 @@ class Channels(ABC):
 
     @abstractmethod
     def thaw(self, data: bytes, classes: Mapping[str, type]) -> Any:
-        """`classes` are those of a `Selection`."""
+        """The value that `freeze` stored. `classes` are those of a `Claimant`."""

@@ -9,11 +9,14 @@ from granules.model.errors import DatasetError
 
 
 class Partition(NamedTuple):
-    """A part of a dataset that one instance reads.
+    """A part of a dataset that one instance reads. All its fields are pickled.
 
-    `name` is unique in the dataset. `weight` is its cost in any unit, such as bytes, and `detail`
-    is whatever `open` needs. `version` changes when the records of a partition that is not followed
-    do, so that a checkpoint of other data is refused. All are pickled.
+    Attributes:
+        name: A name that is unique in the dataset.
+        weight: The cost of reading it, in any unit, such as bytes.
+        detail: Whatever `Dataset.open` needs.
+        version: A value that changes when the records do, unless the dataset is followed. A
+            checkpoint of other data is then refused.
     """
 
     name: str
@@ -23,7 +26,13 @@ class Partition(NamedTuple):
 
 
 class Position(NamedTuple):
-    """How far a partition has been read. `cursor` is None if it has never been."""
+    """How far a partition has been read.
+
+    Attributes:
+        partition: The partition.
+        cursor: The cursor of its last batch, or None if it has never been read.
+        ended: Whether it has been read to its end.
+    """
 
     partition: Partition
     cursor: Any
@@ -33,9 +42,12 @@ class Position(NamedTuple):
 class Batch(NamedTuple):
     """The result of a read.
 
-    `cursor` is a small value that can be pickled: a reader opened there goes on after `records`.
-    `more` says that another read may give records now. Without it, the partition has ended or, if
-    the dataset is followed, waits for `notify`.
+    Attributes:
+        records: The records, such as a list, an array or a table.
+        cursor: A small value that can be pickled. A reader that is opened there goes on after
+            `records`.
+        more: Whether another read may give records now. If not, the partition has ended or, if the
+            dataset is followed, waits for `notify`.
     """
 
     records: Any

@@ -21,6 +21,7 @@ from granules.plugin.transport import Transport
 
 hookspec = pluggy.HookspecMarker("granules")
 hookimpl = pluggy.HookimplMarker("granules")
+"""The decorator that marks a plugin's function as one of the hooks."""
 
 
 @hookspec

@@ -14,9 +14,12 @@ _BLAS = frozenset(
 class Place(NamedTuple):
     """Where a node runs.
 
-    `cores` is its share of its `machine`, and `spin` says that no other node competes for them. A
-    `remote` node may lack the host's files, and does not call the host: the host calls it, at its
-    handle's `address`.
+    Attributes:
+        machine: The name of its machine.
+        cores: Its share of the machine's cores.
+        spin: Whether no other node competes for those cores, so that it may spin while it waits.
+        remote: Whether the host calls it, at its handle's `address`, and not the other way round.
+            Such a node may lack the host's files.
     """
 
     machine: str
@@ -28,9 +31,15 @@ class Place(NamedTuple):
 class NodeOrder(NamedTuple):
     """All that a node needs to start and to reach the host. It holds secrets: show it to no one.
 
-    A new process takes `path` as its `sys.path`, and its `variables`, before it unpickles anything
-    else. A launcher may add `options`, which are further keywords for that node's transport.
-    `entry` names the node's main function, as `module:name`.
+    A new process must take `path` and `variables` before it unpickles anything else.
+
+    Attributes:
+        number: The node's number.
+        path: Its `sys.path`.
+        environment: Defaults for its environment variables. Apply them through `variables`.
+        settings: The runtime's settings, which only the node reads.
+        entry: The node's main function, as `module:name`.
+        options: Further keywords for this node's transport, which a launcher may add.
     """
 
     number: int
@@ -44,7 +53,7 @@ class NodeOrder(NamedTuple):
         return f"<NodeOrder {self.number}>"
 
     def variables(self, present: Mapping[str, str]) -> dict[str, str]:
-        """Those that are `present`, and those of `environment` that overrule none of them."""
+        """The node's environment: the variables that are `present`, and defaults for the rest."""
         kept_out = () if _BLAS.isdisjoint(present) else _BLAS
         return {n: v for n, v in self.environment.items() if n not in kept_out} | dict(present)
 
@@ -54,9 +63,10 @@ class NodeOrder(NamedTuple):
 
 
 class NodeHandle(ABC):
-    """The host's hold on a node that was launched."""
+    """The host's handle on a node that was launched."""
 
     pid: int | None = None
+    """The id of its process, if it has one of its own."""
 
     address: Any = None
     """Of a remote node, its transport's address, once the host may call it there."""

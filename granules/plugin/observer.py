@@ -20,6 +20,14 @@ class Event(NamedTuple):
     | `"checkpoint"`, `"recovered"`, `"resumed"` | the checkpoint's number |
     | `"checkpoint failed"`, `"checkpoint damaged"` | why |
     | `"missed"` | how many events were dropped, as the observer was too slow |
+
+    Attributes:
+        kind: What happened, as in the table.
+        time: When it happened.
+        job: The job's id.
+        stage: The name of the stage concerned, if any.
+        instance: The index of the instance concerned, if any.
+        detail: More about it, as in the table.
     """
 
     kind: str
@@ -44,6 +52,7 @@ class Observer:
     """Whether its jobs record each round for `Job.trace`, as if submitted with `trace=True`."""
 
     def on_event(self, event: Event) -> None:
+        """Is called with each event of the job, in order."""
         raise NotImplementedError
 
 

@@ -20,7 +20,12 @@ def _installed() -> list[Any]:
 
 
 class Plugins:
-    """The installed plugins and those given. A broken one is set aside, with its error."""
+    """The installed plugins and those `given`. A broken one is set aside, with its error.
+
+    Attributes:
+        manager: The pluggy manager that they are registered with.
+        broken: The error of each plugin that was set aside, by its name.
+    """
 
     def __init__(self, given: Iterable[object] = ()) -> None:
         self.manager = pluggy.PluginManager("granules")
@@ -52,6 +57,7 @@ class Plugins:
         return self._tables[what]
 
     def observers(self) -> list[Any]:
+        """The observers that the plugins give for every job."""
         found: list[Any] = []
         for hook in self.manager.hook.granules_observers.get_hookimpls():
             try:
@@ -62,6 +68,7 @@ class Plugins:
         return found
 
     def default_launcher(self) -> str | None:
+        """The name of the launcher that a plugin asks for, or None."""
         for hook in reversed(self.manager.hook.granules_default_launcher.get_hookimpls()):
             try:
                 if name := hook.function():
@@ -79,6 +86,7 @@ class Plugins:
         return table[name][1]
 
     def load(self, what: str, name: str) -> Any:
+        """As `find`, but imports the class if it was given as a string."""
         found = self.find(what, name)
         try:
             return pkgutil.resolve_name(found) if isinstance(found, str) else found

@@ -10,6 +10,7 @@ from granules.model.keys import Digest, digest_of, index_of
 
 
 def check_topic(topic: object, published: bool = False) -> str:
+    """Returns the topic, or raises `GraphError`. One that is `published` to may be no pattern."""
     if not isinstance(topic, str) or not topic:
         raise GraphError(f"a topic is a string that is not empty, not {topic!r}")
     if published and is_pattern(topic):
@@ -18,6 +19,7 @@ def check_topic(topic: object, published: bool = False) -> str:
 
 
 def is_pattern(topic: str) -> bool:
+    """Whether the topic has a `*` or an `{index}`."""
     return "*" in topic or "{index}" in topic
 
 
@@ -61,8 +63,11 @@ def key_number(key: str | int) -> int:
 class StreamCursor(NamedTuple):
     """Where an instance is in a stream. It is stored as its `position` alone, when it can be.
 
-    After a change of size, the instances start where the slowest was. Until they have passed the
-    fastest, `earlier` has the number that each had reached, for each former size.
+    Attributes:
+        position: The broker's position. After a change of size, the instances start where the
+            slowest was.
+        earlier: The number that each instance had reached, for each former size. It is kept until
+            the new ones have passed the fastest.
     """
 
     position: Any
@@ -72,14 +77,17 @@ class StreamCursor(NamedTuple):
 
     @classmethod
     def of(cls, stored: Any) -> "StreamCursor":
+        """The cursor that `stored` gave this value for."""
         moved = isinstance(stored, dict) and stored.keys() == set(cls._fields)
         return cls(**stored) if moved else cls(stored)
 
     def stored(self) -> Any:
+        """The value that a checkpoint keeps."""
         return self._asdict() if self.earlier else self.position
 
 
 def stranded(pattern: str, index: int) -> DatasetError:
+    """The error for values that wait for an instance which a rescale would remove."""
     return DatasetError(
         f"values wait on the topic {pattern.replace('{index}', str(index))!r}, and the stage would "
         f"have no instance {index} to take them: let it take them before it shrinks"

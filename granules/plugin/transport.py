@@ -18,6 +18,9 @@ class Transport(ABC):
 
     `connect`, `send`, `poll` and `close` are called by one thread at a time. One other thread may
     be in `wait` meanwhile, except during `close`. Any thread may call `wake`.
+
+    Attributes:
+        rank: The rank of this end.
     """
 
     launcher: ClassVar[str] = "process"
@@ -93,6 +96,7 @@ class Segment(mmap.mmap):
     """
 
     fd: int
+    """The file descriptor of the memory."""
 
     def __new__(cls, fd: int) -> Self:
         """Maps the whole of `fd`, and takes it over."""

@@ -32,6 +32,7 @@ class BrokerSuite:
     """
 
     plugins: ClassVar[Iterable[object]] = ()
+    """The plugins that give the broker, if it is not installed."""
 
     patience: ClassVar[float] = 30.0
     """The seconds after which what has not happened is taken never to happen."""

@@ -27,11 +27,13 @@ class TransportSuite:
     """
 
     transport: ClassVar[type[Transport]]
+    """The class to check."""
 
     patience: ClassVar[float] = 30.0
     """The seconds after which what has not happened is taken never to happen."""
 
     def setup_method(self) -> None:
+        """Makes two ranks. pytest calls it before each test."""
         self.ranks = Ranks(self.transport, self.patience)
         self.a, self.b = self.ranks.add(0), self.ranks.add(1)
         self.noise = Random(0).randbytes
@@ -39,6 +41,7 @@ class TransportSuite:
         self.over = False
 
     def teardown_method(self) -> None:
+        """Closes every rank. pytest calls it after each test."""
         self.over = True
         for sleeper in self.sleepers:  # `close` must not overlap a `wait`
             for end in self.ranks.ends.values():

@@ -51,11 +51,17 @@ class _VirtualClock(Clock):
 
 
 class VirtualRuntime(Runtime):
-    """One node in this process, whose schedules, `ctx.now` and `stop_after` follow a virtual clock.
+    """A runtime for tests: one node in this process, on a virtual clock.
 
-    The clock starts at 0, and stands still while rounds run. It moves in `advance`, and from tick
-    to tick while the test waits for a job's next value or its result. The wall clock, which
-    `ctx.time` and calendars follow, moves with it from `start`.
+    Schedules, `ctx.now` and `stop_after` follow that clock. It starts at 0, and stands still while
+    rounds run. It moves in `advance`, and from tick to tick while the test waits for a job's next
+    value or its result.
+
+    Args:
+        plugins: As for `Runtime`.
+        datasets: As for `Runtime`.
+        start: The time on the wall clock at first. That clock, which `ctx.time` and calendars
+            follow, moves with the virtual one.
     """
 
     def __init__(

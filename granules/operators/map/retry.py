@@ -43,10 +43,13 @@ def _classes(value: Any) -> tuple[type[BaseException], ...]:
 
 @attrs.frozen
 class Retry:
-    """Makes a call that raised one of `on` again, up to `times` more times.
+    """Which failed calls a `Map` makes again, and after what pause.
 
-    The first pause is `backoff`, and each is twice the last, up to a minute. `backoff` may also be
-    a function, which gets the number of calls that have failed and gives the pause.
+    Attributes:
+        times: The most calls after the first.
+        backoff: The first pause. Each is twice the last, up to a minute. It may also be a function,
+            which gets the number of calls that have failed and returns the pause.
+        on: The exception class to retry, or a tuple of them.
     """
 
     times: int = attrs.field(converter=_times)

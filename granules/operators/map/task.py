@@ -19,12 +19,21 @@ BUFFER_PER_CALL: Final = 16
 
 
 class Map(Task):
-    """Calls `fn`, plain or `async`, on each record, and gives the results in the records' order.
+    """A task that calls a function on each record, and gives the results in the records' order.
 
-    Each instance has up to `concurrency` calls in flight, and holds up to `buffer` records. A call
-    fails if it raises or outlasts `timeout`, and is then made again as `retry` says. A record that
-    still fails goes to the edge or dataset that `dead_letter` names, or else its error is raised.
-    A result has its message's key, or what `key`, a function or a column, gives for the record.
+    Args:
+        fn: A plain or `async` function. It gets a copy of the record, and returns the result. A
+            table counts as its rows.
+        retry: A `Retry`, or just its `times`. By default a call is made once.
+        dead_letter: The name of an edge from the stage, or of an output dataset of it, for records
+            that still fail. Without it, their error is raised.
+        timeout: The time after which one call fails with `TimeoutError`.
+        concurrency: The calls that each instance has in flight: tasks on one event loop, or threads
+            for a plain function. To use more cores, add instances.
+        key: A column or a function of the record, which gives the result's key. By default it is
+            the message's.
+        buffer: The most records that an instance holds, with their results. The default is 4,096,
+            or 16 for each call in flight if that is more. Lower it for large records.
     """
 
     # Calls may be changing `fn` and the globals during a checkpoint, and are made again after one.

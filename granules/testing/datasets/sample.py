@@ -16,11 +16,14 @@ from granules.testing.checks import Background, require
 class Sample:
     """A dataset to test, and what it holds. Some tens of records, in several partitions, do best.
 
-    `build` makes the dataset, as each node does for itself. `records` are in the order of the data;
-    where a batch is an Arrow table, they are its rows as dicts.
-    For a followed dataset, `append` adds to the data and returns the records that it added. For one
-    that can be written, `blank` makes a dataset on a place that holds nothing at first: the same
-    place at every call. For one whose data can change between runs, `rewrite` changes a record.
+    Attributes:
+        build: Makes the dataset, as each node does for itself.
+        records: What it holds, in order. Where a batch is an Arrow table, they are its rows as
+            dicts.
+        append: For a followed dataset: adds to the data, and returns the records that it added.
+        blank: For a dataset that can be written: makes one on a place that holds nothing at first.
+            It must be the same place at every call.
+        rewrite: For a dataset whose data can change between runs: changes a record.
     """
 
     build: Callable[[], Dataset] = attrs.field(validator=attrs.validators.is_callable())
@@ -52,6 +55,7 @@ class SampleChecks:
     def read_partition(
         self, dataset: Dataset, partition: Partition, cursor: Any, limit: int | None
     ) -> list[Batch]:
+        """Reads a partition from a cursor to its end, and returns the batches."""
         with opened(dataset, partition, cursor) as reader:
             return list(self.batches_of(reader, limit))
 
@@ -67,6 +71,7 @@ class SampleChecks:
             yield batch
 
     def compare_records(self, got: Any, wanted: Any, when: str, ordered: bool = True) -> None:
+        """Fails unless the records are those wanted. `when` starts the message."""
         found, expected = list(map(self.plain, rows_of(got))), list(map(self.plain, wanted))
         require(len(found) == len(expected), f"{when}: {len(found)} records, not {len(expected)}")
         if not ordered:

@@ -22,7 +22,15 @@ OVERHEAD = 4096  # the weight of opening a file, in bytes
 
 
 class FilesDataset(Dataset):
-    """A record is the absolute `Path` of a file."""
+    """A record is the absolute `Path` of a file.
+
+    Args:
+        *paths: Files, folders or globs.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+        settle: With `follow`, the seconds for which a new file must be unchanged to count as whole,
+            unless it was renamed into place.
+    """
 
     def __init__(
         self,

@@ -26,6 +26,16 @@ from granules.plugin.topics import (
 
 
 class StreamDataset(TopicDataset):
+    """A topic on the broker of the runtime. It is an input, or with `mode="write"` an output.
+
+    Args:
+        topic: The topic. `*` stands for any text, and `{index}` for the index of the instance, so
+            `"row.{index}"` gives each its own topic.
+        topics: Makes each record a `(topic, value)` pair.
+        key: For `ctx.write`, a function that gives the key of each value.
+        follow: A stream is always followed.
+    """
+
     def __init__(
         self,
         topic: str,

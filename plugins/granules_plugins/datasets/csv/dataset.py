@@ -35,7 +35,37 @@ _OPTIONS = [
 
 
 class CsvDataset(TableDataset):
-    """Delimited files. A record is a dict, keyed by its file's header."""
+    """Delimited files. A record is a dict, keyed by its file's header.
+
+    Args:
+        *paths: Files, folders or globs. A name that ends in `.gz`, `.bz2`, `.xz` or `.zst` is
+            compressed.
+        delimiter: One character, where `" "` stands for a run of spaces. By default it is found in
+            the file.
+        skip: The lines to pass over at the top of each file, blank ones included.
+        columns: The columns to give, in that order, if the header has them. Otherwise, names for
+            all the columns of a file with no header.
+        header: With True, the first row after `skip` is the header, whatever it looks like, and
+            `columns` replaces its names if it has as many. With False that row is data, and
+            `columns` is needed. By default it is judged from the file.
+        quoting: With False, quotes are plain text, as in many TSV files. By default they enclose
+            cells. With True, they do so even where the lines that they join each look like a row.
+        encoding: The encoding of the text.
+        on_malformed: What becomes of a row that has the wrong number of cells, does not decode or
+            does not fit `types`. `"fail"` fails the job, and `"skip"` leaves it out. A dataset
+            keeps it as a dead letter.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+        batch: With `"arrow"`, `ctx.read` and `ctx.load` give a `pyarrow.Table` in place of a list.
+            It has no rows if nothing is ready.
+        types: Converts columns, by name, to `int`, `float`, `bool`, `str`, `date` or `datetime`.
+        source: The name of one more column, which holds the absolute path of the file that each
+            record is from.
+        decimal: `"."` or `","`, the decimal mark of numbers that are written as text. By default it
+            is found from the data.
+        date_format: A `strptime` format, such as `"%d/%m/%Y"`. ISO 8601 is read as well. By default
+            it is found from the data.
+    """
 
     def __init__(
         self,

@@ -18,7 +18,13 @@ from granules_plugins.datasets.write.sink import rehearsing
 
 
 class NpyDataset(Dataset):
-    """Arrays saved by `numpy.save`. A record is a row, and a batch is an array of rows."""
+    """Arrays saved by `numpy.save`. A record is a row, and a batch is an array of rows.
+
+    Args:
+        *paths: Files, folders or globs.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,17 @@ _SHAPING = [*OPTIONS, "columns"]
 
 
 class ParquetDataset(Dataset):
-    """Parquet files. A record is a dict."""
+    """Parquet files. A record is a dict. It needs the extra `arrow`.
+
+    Args:
+        *paths: Files, folders or globs.
+        compression: For writing, `"snappy"`, `"zstd"`, `"gzip"` or `"none"`.
+        on_malformed: What becomes of a row that is read, if a cell does not fit `types`. `"fail"`
+            fails the job, and `"skip"` leaves it out. A dataset keeps it as a dead letter.
+        **options: `columns` names the columns to read, in order, and others are not decoded. For an
+            output, it names those that each record must have. `batch`, `types`, `source`, `decimal`
+            and `date_format` are as for `csv`, and `types` converts on writing too.
+    """
 
     def __init__(
         self,

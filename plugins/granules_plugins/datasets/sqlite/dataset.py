@@ -25,7 +25,27 @@ _OPTIONS = ["cursor", "follow", "parameters", "query", "start", "table", "timeou
 
 
 class SqliteDataset(Dataset):
-    """A table, a view or a query. A record is a dict."""
+    """A table, a view or a query of an SQLite database. A record is a dict.
+
+    Args:
+        *paths: The database files.
+        table: The name of a table or view, as it is, without quotes.
+        query: A `SELECT`, in place of `table`.
+        parameters: A list or dict of values for the placeholders of `query`.
+        cursor: A column that increases. Rows come in its order. The default is the rowid.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+        timeout: The seconds to wait for a lock before failing.
+        batch: With `"arrow"`, `ctx.read` and `ctx.load` give a `pyarrow.Table` in place of a list.
+            It has no rows if nothing is ready.
+        types: Converts columns, by name, to `int`, `float`, `bool`, `str`, `date` or `datetime`.
+        source: The name of one more column, which holds the absolute path of the file that each
+            record is from.
+        decimal: `"."` or `","`, the decimal mark of numbers that are written as text. By default it
+            is found from the data.
+        date_format: A `strptime` format, such as `"%d/%m/%Y"`. ISO 8601 is read as well. By default
+            it is found from the data.
+    """
 
     def __init__(
         self,

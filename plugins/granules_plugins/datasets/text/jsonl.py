@@ -27,7 +27,27 @@ _decode_quickly = msgspec.json.Decoder().decode
 
 
 class JsonlDataset(TableDataset):
-    """Files with a JSON value on each line. Blank lines are left out."""
+    """Files with a JSON value on each line. Blank lines are left out.
+
+    Args:
+        *paths: Files, folders or globs. A name that ends in `.gz`, `.bz2`, `.xz` or `.zst` is
+            compressed.
+        encoding: The encoding of the text.
+        on_malformed: What becomes of a line that is not JSON or does not fit `types`. `"fail"`
+            fails the job, and `"skip"` leaves it out. A dataset keeps it as a dead letter.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+        columns: The columns to give, in that order. Leaving out the others saves time.
+        batch: With `"arrow"`, `ctx.read` and `ctx.load` give a `pyarrow.Table` in place of a list.
+            It has no rows if nothing is ready.
+        types: Converts columns, by name, to `int`, `float`, `bool`, `str`, `date` or `datetime`.
+        source: The name of one more column, which holds the absolute path of the file that each
+            record is from.
+        decimal: `"."` or `","`, the decimal mark of numbers that are written as text. By default it
+            is found from the data.
+        date_format: A `strptime` format, such as `"%d/%m/%Y"`. ISO 8601 is read as well. By default
+            it is found from the data.
+    """
 
     def __init__(
         self,

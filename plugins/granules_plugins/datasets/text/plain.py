@@ -12,7 +12,18 @@ from granules_plugins.datasets.text.base import LineDataset
 
 
 class TextDataset(LineDataset):
-    """Text files. A record is a line without its end, which is LF, CRLF or a lone CR."""
+    """Text files. A record is a line without its end, which is LF, CRLF or a lone CR.
+
+    Args:
+        *paths: Files, folders or globs. A name that ends in `.gz`, `.bz2`, `.xz` or `.zst` is
+            compressed.
+        encoding: The encoding of the text.
+        on_malformed: What becomes of a line that does not decode. `"fail"` fails the job, and
+            `"skip"` leaves it out. A dataset keeps it as a dead letter.
+        follow: Goes on reading what is added, until the job is stopped.
+        start: With `follow`, `"end"` gives only what comes after `submit`.
+        blocks: Makes each record a whole block of lines, with their ends.
+    """
 
     def __init__(
         self,

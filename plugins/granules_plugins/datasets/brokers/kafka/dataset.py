@@ -37,6 +37,35 @@ from granules_plugins.datasets.options import flag, seconds, skips
 
 
 class KafkaDataset(Dataset):
+    """A Kafka topic. It is an input, or with `mode="append"` an output. It needs the extra `kafka`.
+
+    Args:
+        topic: The name of the topic.
+        servers: `"host:port"`, or a list of those.
+        config: Client settings, such as those of TLS and SASL, by their names in librdkafka.
+        format: `"json"` or `"bytes"`. Nothing is ever unpickled.
+        follow: Reads until the job is stopped. With False, it reads to the end that it found at
+            `submit`.
+        start: `"beginning"`, `"end"` for what comes after `submit`, or `"committed"` for the
+            offsets of the group. The offsets in a checkpoint overrule all three.
+        group: The consumer group that offsets are committed to, by default `"granules"`. Give each
+            job its own.
+        metadata: Makes each record a dict of `key`, `value`, `timestamp` (in seconds), `partition`
+            and `offset`.
+        key_format: `"text"`, or `"bytes"` for keys that are not UTF-8.
+        on_malformed: What becomes of a message that cannot be decoded. `"fail"` fails the job, and
+            `"skip"` leaves it out. A dataset keeps it as a dead letter.
+        max_bytes: The largest value, by default 16 MiB. A larger one counts as malformed.
+        key: For writing, a column or a function of the record that gives the key: text, bytes, or a
+            whole number, which is written as text. A key goes to the partition that a Java client
+            would choose. By default there is none.
+        value: Likewise gives what is written, by default the whole record. With a key, None is a
+            tombstone.
+        timestamp: Likewise gives the time, in seconds or as a `datetime`. The default is the
+            present.
+        timeout: The seconds to wait for the first answer from the cluster.
+    """
+
     def __init__(
         self,
         topic: str,

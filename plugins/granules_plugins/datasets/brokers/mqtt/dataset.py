@@ -25,7 +25,38 @@ UNKEPT_EXPIRY = 3600  # seconds, of the session of a job that cannot resume
 
 
 class MqttDataset(Dataset):
-    """Each topic filter is a partition, with a session of its own on the broker."""
+    """Topics on an MQTT broker. It needs the extra `mqtt`.
+
+    Each topic filter is a partition, with a session of its own on the broker.
+
+    Args:
+        topic: A topic, a filter with `+` and `#`, or a list of them.
+        host: The name or IP address of the broker.
+        port: Its port, by default 1883, or 8883 with TLS.
+        format: `"json"` or `"bytes"`. Nothing is ever unpickled.
+        topics: Makes each record a `(topic, value)` pair.
+        source: A key under which each JSON object gets its topic.
+        retained: Whether a new subscription starts with the messages that the broker has retained.
+        retain: Whether the broker is to retain what is written.
+        on_malformed: What becomes of a message that cannot be decoded. `"fail"` fails the job, and
+            `"skip"` leaves it out. A dataset keeps it as a dead letter.
+        max_bytes: The largest payload, by default 16 MiB. A larger one counts as malformed, and
+            cannot be written.
+        username: The name to log in with.
+        password: Its password. It is in no error, log or checkpoint, and may change before a
+            resume.
+        tls: Whether to use TLS. It is on by default with `ca_file`, `cert_file` or port 8883. The
+            certificate and host name are always checked.
+        ca_file: The certificates to trust, by default those of the system.
+        cert_file: The certificate of this client.
+        key_file: Its key, which must not be encrypted.
+        client_id: Names the session, which the broker then keeps. By default it is made from the
+            identity of the checkpoint folder, or is random if there is none.
+        session_expiry: With MQTT 5, the seconds for which a session outlasts its connection.
+        protocol: `"5"`, or `"3.1.1"` for a broker without MQTT 5.
+        timeout: The seconds that the broker has to answer at first.
+        follow: An MQTT input is always followed.
+    """
 
     follow = pushed = True
 
