@@ -45,7 +45,7 @@ class Calibration:
         machines: The number of machines that they ran on.
         cores: The number of cores that they had.
         r: One core's flop/s while all compute.
-        entry: The seconds for one lookup in a dict, as a measure of how fast Python code runs.
+        entry: The seconds to read what one more node has written to shared memory in a collective.
         within: The name of the level that joins one machine's nodes.
         levels: The costs of communication and barriers at each level, such as shared memory or the
             network, by name.
@@ -84,12 +84,27 @@ class Calibration:
         stage: str | None = None,
         measured_on: Calibration | None = None,
     ) -> Prediction:
-        """The time of stated supersteps, or of a larger run of the job whose stats are given.
+        """Predicts the time of stated supersteps, or of a larger run of a measured job.
 
-        `work`, `traffic` and `steps` multiply the gang's work in a superstep, the size of a value,
-        and the number of supersteps. `cold` counts starting the runtime. The rest describe the
-        small run: the `calls` that carried its data, how its `setup` scales, a `baseline` run on
-        next to no input, and the calibration of the deployment that it was `measured_on`.
+        Args:
+            run: A `Step`, a list of them, or the `job.stats()` of a small run.
+            nodes: The number of nodes to predict for. By default the deployment is the one that was
+                measured, and further nodes bring cores of their own.
+            machines: The number of machines.
+            members: The size of the gang.
+            cores: The number of cores.
+            work: A factor on the work in a superstep.
+            traffic: A factor on the size of each value.
+            steps: A factor on the number of supersteps.
+            loading: What the run moves outside its supersteps.
+            cold: Whether to count starting the runtime.
+            calls: The call that carried the small run's data, or a list of calls that is repeated.
+            setup: A factor on the time in `setup`. By default it is `work`.
+            baseline: The stats of the same supersteps on next to no input. That much of the work is
+                not scaled.
+            stage: The name of the gang, if the job has several.
+            measured_on: The calibration of the deployment that the small run had, if that is
+                another.
         """
         factors = {"work": work, "traffic": traffic, "steps": steps, "setup": setup or 0}
         for name, factor in factors.items():

@@ -24,7 +24,27 @@ _COMPUTED = {StageStats: TOTALS, InstanceStats: ["work"]}
 
 @attrs.frozen(repr=False)
 class JobStats(JobRecord):
-    """What `job.stats()` returns. It prints as a table."""
+    """What a job has done, as `job.stats()` returns it. It prints as a table.
+
+    Attributes:
+        id: The job's id.
+        version: The version of Granules.
+        state: As `job.state`.
+        metadata: The dict that was passed to `submit`.
+        submitted: When the job was submitted, in seconds since the epoch.
+        started: When it started.
+        ended: When it ended, or None while it runs.
+        elapsed: The seconds for which it has run.
+        stages: The counters of each stage and its instances, by the stage's name.
+        edges: The counters of each edge.
+        nodes: The counters of each node.
+        cores: The number of rounds that can compute at once.
+        oldest_round: The age of the oldest running round in seconds, or 0.
+        checkpoints: The number of checkpoints that it has taken.
+        checkpoint_age: The seconds since the last checkpoint, or since the start. It is None for a
+            job that takes none.
+        silent: What runs on nodes that do not answer. Their counters are the last that they gave.
+    """
 
     def __repr__(self) -> str:
         return as_text(self)

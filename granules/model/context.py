@@ -430,7 +430,7 @@ class Context(Group, Protocol):
         """Writes records, or a table, to the named dataset."""
 
     def checkpoint(self, state: Any) -> None:
-        """Waits for all members of the gang, and saves each one's `state` if a checkpoint is due."""
+        """Waits for all members of the gang, and saves each one's `state` if that is due."""
 
     def restore(self, default: Any = None) -> Any:
         """Returns the state that this round last saved with `checkpoint`, or else `default`.
