@@ -52,6 +52,8 @@ def collectives(ctx: Context, array: NDArray[np.float64], scale: float = 1) -> f
     assert_type(ctx.allreduce(array, op="mean"), NDArray[Any])
     assert_type(ctx.allreduce({"a": 1}, operator.or_), dict[str, int])
     assert_type(ctx.reduce(scale, max), float | None)
+    assert_type(ctx.reduce(scale > 0), int | None)
+    assert_type(ctx.sync(senders=True), list[tuple[int, Any]])
     assert_type(ctx.reduce_scatter(array), NDArray[Any])
     assert_type(ctx.scan(scale), float)
     assert_type(ctx.scan(scale, exclusive=True), float | None)

@@ -11,6 +11,7 @@ from typing import (
     Literal,
     NamedTuple,
     Protocol,
+    SupportsIndex,
     TypeAlias,
     TypeVar,
     overload,
@@ -95,6 +96,10 @@ class Group(Protocol):
     def send(self, index: int, value: Any) -> None:
         """Sends a value, as it is now, to a member. The next `sync` delivers it."""
 
+    @overload
+    def sync(self, senders: Literal[True], local: bool = False) -> list[tuple[int, Any]]: ...
+    @overload
+    def sync(self, senders: bool = False, local: bool = False) -> list[Any]: ...
     def sync(self, senders: bool = False, local: bool = False) -> list[Any]:
         """Ends the superstep, and returns the values that were sent to this member.
 
@@ -128,6 +133,8 @@ class Group(Protocol):
         """Combines all members' values with `op`, and gives every member the result."""
 
     @overload
+    def reduce(self, value: int, op: Fold = "sum", root: int = 0) -> int | None: ...
+    @overload
     def reduce(self, value: T, op: Fold = "sum", root: int = 0) -> T | None: ...
     @overload
     def reduce(self, value: float, op: Literal["mean"], root: int = 0) -> float | None: ...
@@ -142,6 +149,8 @@ class Group(Protocol):
         The first axis is split as by `numpy.array_split`.
         """
 
+    @overload
+    def scan(self, value: int, op: Fold = "sum", exclusive: Literal[False] = False) -> int: ...
     @overload
     def scan(self, value: T, op: Fold = "sum", exclusive: Literal[False] = False) -> T: ...
     @overload
@@ -199,7 +208,9 @@ class Group(Protocol):
         members meet in its calls, and its messages are its own.
         """
 
-    def shared(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
+    def shared(
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
+    ) -> NDArray[Any]:
         """Returns one zeroed, writable array for the members on this machine.
 
         All of them must call it. What one writes before a `sync`, the others can read after it.
