@@ -83,6 +83,9 @@ def pages(source: griffe.ModulesCollection) -> Iterator[tuple[Path, str]]:
     def render(one: griffe.Object, title: str, **config: object) -> str:
         context = griffe2md.prepare_context(one, CONFIG | config)
         text = templates.get_template(f"{one.kind.value}.md.jinja").render(**context)
+        for name, member in one.members.items():  # griffe2md leaves the word out
+            if not member.is_alias and "async" in member.labels:
+                text = text.replace(f"```python\n{name}(", f"```python\nasync {name}(")
         # A base is worth naming only if a reader can look it up.
         text = re.sub(r"(?m)^Bases: (.*)", lambda found: _bases(found[1], exported), text)
         return text.replace(f"# `{one.path}", f"# `{title}")

@@ -195,7 +195,7 @@ class Trigger(NamedTuple):
     """Why a round runs. Both are false at the start, back to back, and after `job.wake`.
 
     Attributes:
-        timer: Whether a tick or a timer is due.
+        timer: Whether a tick of the schedule is due. A timer from `ctx.set_timer` is no tick.
         data: Whether a message or a record waits.
     """
 

@@ -28,7 +28,7 @@ class SqliteDataset(Dataset):
     """A table, a view or a query of an SQLite database. A record is a dict.
 
     Args:
-        *paths: The database files.
+        *paths: The path of the database. There must be exactly one.
         table: The name of a table or view, as it is, without quotes.
         query: A `SELECT`, in place of `table`.
         parameters: A list or dict of values for the placeholders of `query`.
