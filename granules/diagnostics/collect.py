@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from granules.diagnostics.counters import JobCounters
-from granules.diagnostics.stacks import culprits_first, round_stack
+from granules.diagnostics.stacks import culprits_first
 from granules.diagnostics.view import JobStats
 from granules.model.stats import (
     DatasetStats,
@@ -20,6 +20,7 @@ from granules.model.stats import (
     Superstep,
 )
 from granules.model.version import VERSION
+from granules.wire.protocol.stacks import round_stack
 
 
 def gather(job: JobCounters) -> JobStats:

@@ -1,24 +1,20 @@
-"""The records of running rounds, from what their nodes have sent."""
+"""Putting the stacks of running rounds in order, and into words."""
 
-import linecache
-from collections.abc import Iterable, Sequence
+from __future__ import annotations
 
-from granules.model.stats import RoundStack, StackFrame
-from granules.wire.protocol.stacks import Running
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 
-class Stacks(list[RoundStack]):
+if TYPE_CHECKING:
+    from granules.model.stats import RoundStack
+
+
+class Stacks(list["RoundStack"]):
     """What `job.stacks()` returns: a list, the oldest first, that prints each stack."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self)) or "No round is running."
-
-
-def round_stack(row: Running, stages: Sequence[str]) -> RoundStack:
-    stage, index, node, what, age, waits, (places, own) = row
-    frames = tuple(StackFrame(*at, linecache.getline(at[0], at[1]).strip()) for at in places)
-    name, line = None if stage is None else stages[stage], None if own is None else frames[own]
-    return RoundStack(name, index, node, what, age, frames, line, waits)
 
 
 def culprits_first(stacks: Iterable[RoundStack]) -> list[RoundStack]:

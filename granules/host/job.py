@@ -13,7 +13,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from granules.diagnostics.counters import JobCounters
-from granules.diagnostics.stacks import Stacks
+from granules.diagnostics.stacks import Stacks, summary
 from granules.host.cluster.interrupts import is_interruptible
 from granules.host.jobs.looking import entry_points
 from granules.host.jobs.options import as_graph, check_keywords
@@ -25,7 +25,6 @@ from granules.kernel.schedule import seconds
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.model.graph import Graph, Stage, Work, whole_number
 from granules.model.keys import index_of
-from granules.model.stats import RoundStack
 from granules.model.task import DatasetSpec
 from granules.wire.protocol.failure import revive
 from granules.wire.protocol.frames import CALL
@@ -33,9 +32,12 @@ from granules.wire.protocol.stacks import Place
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
+    from granules.model.stats import RoundStack
     from granules.diagnostics.view import JobStats
     from granules.host.keywords import StageOptions
     from granules.host.recovery.updates import UpdatableRun
+
+BRIEF_SILENCE = 0.3  # seconds that a node which does not answer may add to a timeout
 
 
 class Job:
@@ -135,7 +137,7 @@ class Job:
             self._cluster.check_may_wait()
         limit = inf if timeout is None else seconds(timeout)
         if not self._wait(self.done, limit):
-            raise TimeoutError(f"the job is still running after {limit:g} s")
+            raise self._late("the job is still running", limit)
         self._run.audience.wait()
         self._raise()
         return self._unread.all()
@@ -162,10 +164,12 @@ class Job:
                     on_report(report)
                     if monotonic() >= deadline:
                         break
-        try:
-            self.result(None if timeout is None else max(deadline - monotonic(), 0))
-        except TimeoutError:
-            raise TimeoutError(f"the job is still running after {timeout} s") from None
+        self._cluster.check()
+        if timeout is not None and not self.done():
+            self._cluster.check_may_wait()
+            if not self._wait(self.done, max(deadline - monotonic(), 0)):
+                raise self._late("the job is still running", seconds(timeout))
+        self.result()
         return [returns[index] for index in sorted(returns)]
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
@@ -263,7 +267,7 @@ class Job:
         with run.news:
             taken = run.news.wait_for(lambda: run.applied >= wanted or run.finished, limit)
         if not taken:
-            raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
+            raise self._late("the job's rounds have not ended", limit)
         if run.applied < wanted:
             self._raise()
 
@@ -292,7 +296,8 @@ class Job:
 
         run, limit = self._checkpointed("be updated"), inf if timeout is None else seconds(timeout)
         check_keywords(options, Job.update)
-        new = as_graph(graph, options, self.stage.name if len(self.graph.stages) == 1 else None)
+        kept = {} if isinstance(graph, Graph) else {"timeout": self.graph.stages[0].timeout}
+        new = as_graph(graph, {**options, **kept}, self.stage.name if len(self.graph.stages) == 1 else None)
         planner = Planner(
             new, self._engine.resources, self._datasets, run.audience, run.plan.traced
         )
@@ -326,7 +331,7 @@ class Job:
         self._cluster.do(self._run.suspend)
         limit = inf if timeout is None else seconds(timeout)
         if not self._run.wait(limit):  # which leaves a virtual clock where it is
-            raise TimeoutError(f"the job's rounds have not ended after {limit:g} s")
+            raise self._late("the job's rounds have not ended", limit)
         self._raise()
 
     def cancel(self) -> None:
@@ -414,6 +419,11 @@ class Job:
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         return self._engine.clock.wait(self._run.news, condition, timeout)
 
+    def _late(self, what: str, limit: float) -> TimeoutError:
+        """It names the rounds that run, unless the caller is only polling."""
+        running = summary(self._run.stacks(BRIEF_SILENCE)) if limit else ""
+        return TimeoutError(f"{what} after {limit:g} s" + (running and f": {running}"))
+
     def _raise(self) -> None:
         run = self._run
         if run.error is None:
@@ -421,6 +431,10 @@ class Job:
         with self._unread.lock:
             if self._error is None:
                 error = run.error if isinstance(run.error, GranulesError) else revive(run.error)
+                # A round that timed out is named already.
+                cut = [s for s in run.cut if s.line is None or str(s.line) not in str(error)]
+                if cut and (run.abandoned or isinstance(error, Cancelled)):
+                    error.args = (f"{error}; {summary(cut)}",)
                 if run.abandoned:
                     rounds = ", ".join(run.abandoned)
                     error.args = (f"{error}; abandoned, as it did not end in time: {rounds}",)

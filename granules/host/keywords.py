@@ -70,12 +70,18 @@ class JobOptions(_AnyJob, total=False):
 class SubmitOptions(JobOptions, StageOptions, total=False):
     """The options of `Runtime.submit` for a lone task."""
 
+    timeout: float | timedelta | None
 
-class GangOptions(_AnyJob, _AnyStage, total=False):
-    """The options of `Runtime.gang`."""
 
+class _AnyGang(_AnyJob, _AnyStage, total=False):
     on_error: Literal["fail"]
 
 
-class BspOptions(GangOptions, JobOptions, total=False):
+class GangOptions(_AnyGang, total=False):
+    """The options of `Runtime.gang`."""
+
+    timeout: float | timedelta | None
+
+
+class BspOptions(_AnyGang, JobOptions, total=False):
     """The options of `Runtime.bsp`."""

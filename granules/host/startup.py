@@ -81,6 +81,7 @@ class Engine:
             self.executors.warn_of_unfinished()
         finally:
             cluster.close()
+            self.runs.terminal.join()
             self.launcher.close()
             self.runs.broker.close()
             with cluster.lock:

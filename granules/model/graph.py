@@ -6,11 +6,12 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from granules.kernel.schedule import Schedule
+from granules.kernel.schedule import Schedule, seconds
 from granules.model.context import Context
 from granules.model.errors import GraphError, unknown
 from granules.model.task import DatasetSpec, Items, Task
@@ -64,6 +65,7 @@ class Stage:
     gang: bool
     on_error: OnError
     placement: tuple[int | str, ...] | None
+    timeout: float | None = None
 
     def __repr__(self) -> str:
         return f"<Stage {self.name!r} x{self.instances}>"
@@ -135,6 +137,7 @@ class Graph:
         gang: bool = False,
         on_error: OnError = "fail",
         placement: Placement = None,
+        timeout: float | timedelta | None = None,
     ) -> Stage:
         """Adds a stage, and returns it.
 
@@ -173,8 +176,19 @@ class Graph:
                 "one that failed. Catch the exception inside the round"
             )
         instances = whole_number("instances", instances, most=MOST_INSTANCES)
+        limit = None if timeout is None else seconds(timeout)
+        if limit == 0:
+            raise GraphError("timeout must be more than 0 seconds, or None for no limit")
         stage = self._stages[name] = Stage(
-            name, task, instances, schedule, _bindings(datasets), gang, on_error, _nodes(placement)
+            name,
+            task,
+            instances,
+            schedule,
+            _bindings(datasets),
+            gang,
+            on_error,
+            _nodes(placement),
+            limit,
         )
         return stage
 

@@ -214,11 +214,26 @@ class NodeStats:
 
 @attrs.frozen
 class JobRecord:
-    """`submitted`, `started` and `ended` are in seconds since the epoch.
+    """A job's numbers at one moment.
 
-    `oldest_round` is the age of the oldest running round, or 0. `checkpoint_age` is the time since
-    the last of its `checkpoints`, or since its start, and None for a job that takes none. `silent`
-    has what runs on nodes that do not answer, whose counters are the last that they gave.
+    Attributes:
+        id: The job's id.
+        version: The version of Granules.
+        state: The job's state.
+        metadata: What it was submitted with.
+        submitted: When it was submitted, in seconds since the epoch.
+        started: When it started.
+        ended: When it ended, or None.
+        elapsed: The seconds from its start to its end, or to now.
+        stages: Each stage's numbers, by its name.
+        edges: Each edge's numbers.
+        nodes: The numbers of each node that has a part in the job.
+        cores: The runtime's cores.
+        oldest_round: The age of the oldest running round, or 0.
+        checkpoints: How many checkpoints it has taken since it was submitted.
+        checkpoint_age: The seconds since the last of those, or else since its start. It is None
+            for a job that takes no checkpoints.
+        silent: What runs on nodes that do not answer. Their counters are the last that they gave.
     """
 
     id: str

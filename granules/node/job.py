@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from threading import Thread
 from time import monotonic
-from typing import Any
+from typing import Any, Final
 
 from granules.kernel.ending import expects_more, traffic
 from granules.kernel.routing import Port
@@ -20,6 +20,9 @@ from granules.node.rounds import Runner
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
 from granules.node.stats import baseline, counters
+from granules.node.watch.debugger import Debugger
+from granules.node.watch.stacks import activities, with_stacks
+from granules.node.watch.timeouts import watch_rounds
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
 from granules.wire.bundle import load_task
@@ -28,16 +31,26 @@ from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST
 from granules.wire.protocol.plan import GRACE, JobPlan
 from granules.wire.script import Script
 
+MOST_NAMED: Final = 3  # rounds, in the error of a cancelled job
+
 
 class NodeJob(Scope):
     """It is built without the node's lock, as that runs the user's code. All else holds it."""
 
     def __init__(
-        self, links: Links, plan: JobPlan, script: Script, console: Console, broker: NodeBroker
+        self,
+        links: Links,
+        plan: JobPlan,
+        script: Script,
+        console: Console,
+        broker: NodeBroker,
+        debugger: Debugger,
     ) -> None:
         super().__init__(links, plan, script)
         self.console, self.broker, self.reported = console, broker, False
         self.abandoned: list[str] = []
+        self.debugger = debugger
+        self.cut: list[Any] = []  # the rounds that a cancel found running
         self.on_done: Callable[[], None] | None = None
         self.baseline = baseline(links.pool)
         self.stages = [self._build(number) for number in range(len(plan.stages))]
@@ -119,6 +132,9 @@ class NodeJob(Scope):
             over = self.checkpointer.start() if self.checkpointer else ()
             for instance in self.instances:
                 instance.skip() if instance in over else instance.start()
+            for stage, members in zip(self.plan.stages, self.stages, strict=True):
+                if stage.timeout is not None and members:
+                    watch_rounds(members.values(), stage.timeout, self.debugger)
 
     def stop(self) -> None:
         for instance in self.instances:
@@ -153,6 +169,8 @@ class NodeJob(Scope):
         if not self.cancelled:
             self.links.flush()  # what was reported before still counts
             self.cancelled = True
+            if self.alive:
+                self.cut = with_stacks(activities(self.instances)[:MOST_NAMED])
             for instance in self.instances:
                 instance.cancel()
             for gang in self.gangs:
@@ -246,6 +264,7 @@ class NodeJob(Scope):
         stuck = [i for i in self.instances if not i.is_over()]
         begun = [i for i in stuck if getattr(i, "worker", None) and i.worker.item is i]
         running = [i for i in begun if i.waits_for is None and not i.worker.away]
+        self.cut = with_stacks(activities(running)[:MOST_NAMED]) or self.cut
         for instance in running:
             self.links.pool.abandon(instance.worker)
             _interrupt(instance)
@@ -256,7 +275,9 @@ class NodeJob(Scope):
     def _report(self) -> None:
         if not self.reported:
             self.reported = True
-            self.links.post(HOST, (DONE, self.id, self.counters(spans=True), self.abandoned))
+            self.links.post(
+                HOST, (DONE, self.id, self.counters(spans=True) | {"cut": self.cut}, self.abandoned)
+            )
             if self.on_done is not None:  # later, as the last instance is still ending
                 self.links.pool.at(monotonic(), self.on_done, self.id)
 

@@ -22,6 +22,7 @@ from granules.node.services.errands import Errands
 from granules.node.services.modules import HostModules
 from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
+from granules.node.watch.debugger import Debugger
 from granules.node.watch.stacks import activities, with_stacks
 from granules.wire.codec import attach, decode, encode
 from granules.wire.protocol import frames, orders
@@ -51,6 +52,7 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
                 node.say_hello()
             links.pool.stand_by()
         finally:
+            node.debugger.close()
             links.pool.close()
             links.silence()
             transport.close()
@@ -67,6 +69,7 @@ class Node:
         self.console, self.broker = Console(links), NodeBroker(links)
         self.modules, self.shared = HostModules(links), SharedArrays(links)
         self.calls = Calls(links, self.jobs, self.console)
+        self.debugger = Debugger(links)
         self.errands = Errands(links, self.console, is_thread_bound)
         self.process, self.entering = Process(self.settings), threading.Lock()
         self.loading: dict[int, list[Frame]] = {}  # by job, the frames that came meanwhile
@@ -245,7 +248,7 @@ class Node:
         script = _announced(plan.definitions)
         count = sum(stage.ranks.count(self.links.rank) for stage in plan.stages)
         with _full_collections_postponed(count >= MANY and not self.settings.in_host):
-            return NodeJob(self.links, plan, script, self.console, self.broker)
+            return NodeJob(self.links, plan, script, self.console, self.broker, self.debugger)
 
 
 class _Build:

@@ -18,7 +18,8 @@ class Event(NamedTuple):
     | `"dataset opened"`, `"dataset has data"`, `"dataset closed"` | the dataset's name |
     | `"node lost"` | what happened to it |
     | `"checkpoint"`, `"recovered"`, `"resumed"` | the checkpoint's number |
-    | `"checkpoint failed"`, `"checkpoint damaged"` | why |
+    | `"checkpoint failed"`, `"checkpoint damaged"`, `"checkpoint put off"` | why |
+    | `"stats"` | the job's `JobStats`, for an observer that sets `stats_every` |
     | `"missed"` | how many events were dropped, as the observer was too slow |
 
     Attributes:
@@ -50,6 +51,9 @@ class Observer:
 
     trace: bool = False
     """Whether its jobs record each round for `Job.trace`, as if submitted with `trace=True`."""
+
+    stats_every: float | None = None
+    """Seconds between `"stats"` events, which have `oldest_round` and `checkpoint_age`."""
 
     def on_event(self, event: Event) -> None:
         """Is called with each event of the job, in order."""

@@ -9,6 +9,7 @@ import shlex
 import signal
 import sys
 import threading
+import time
 import traceback
 from ast import literal_eval
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from granules_apps.commands.terminal import note, output, printable
 
 if TYPE_CHECKING:
     from granules import Checkpoint, Job, Runtime
+
+STUCK = 5.0  # seconds after a signal. With a cancel's grace, it is less than Docker's 10.
 
 _UPGRADE = re.compile("upgrade=True( to Checkpoint)?")
 _DROP = re.compile(r"""drop=(\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)+\])?""")
@@ -63,7 +66,7 @@ def command(
 
     NAME, by default `graph`, is a Graph, a Task, or a function of no arguments that returns one.
     Ctrl-C or SIGTERM stops the job and lets it drain, or with --checkpoint suspends it. A second
-    one cancels it.
+    one cancels it, and so does SIGTERM if a round goes on for 5 s more.
     """
     if upgrade and checkpoint is None:
         raise click.UsageError("--upgrade needs --checkpoint DIR")
@@ -80,7 +83,7 @@ def command(
         checkpoint = attrs.evolve(checkpoint, replay=True, upgrade=upgrade, drop=drop)
     with start() as runtime, _advice_as_flags():
         job = runtime.submit(work, seed=seed, stop_after=stop_after, checkpoint=checkpoint)
-        _on_signals(job.stop if checkpoint is None else partial(_suspend, job))
+        _on_signals(job, job.stop if checkpoint is None else partial(_suspend, job))
         try:
             for value in job:
                 output([json.dumps(value, default=_plain) if as_json else str(value)])
@@ -134,14 +137,33 @@ def _suspend(job: Job) -> None:
         job.suspend()
 
 
-def _on_signals(end: Callable[[], None]) -> None:
+def _outwait(job: Job, cancel: bool) -> None:
+    """A job may drain for as long as its rounds end. One that does not end is named."""
+    began = time.monotonic()
+    while not job.done():
+        time.sleep(0.25)
+        if time.monotonic() - began < STUCK:
+            continue
+        if stuck := [stack for stack in job.stacks() if stack.age >= STUCK and not stack.waits]:
+            if cancel:
+                job.cancel()  # whose error names the round
+            else:
+                note(printable(f"{stuck[0].summary}: press Ctrl-C again to cancel the job"))
+            return
+
+
+def _on_signals(job: Job, end: Callable[[], None]) -> None:
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt
 
-    def stop(*_: object) -> None:
+    def stop(received: int, _: object) -> None:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, interrupt)
         threading.Thread(target=end).start()  # this thread may hold one of the job's locks
+        # Whoever sends SIGTERM may not be there to send a second.
+        threading.Thread(
+            target=_outwait, args=(job, received == signal.SIGTERM), daemon=True
+        ).start()
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)

@@ -15,9 +15,10 @@ from typing import Any, Final
 from granules.host.cluster.members import Cluster, Peer
 from granules.model.errors import GranulesError
 from granules.wire.codec import by_value, encode
+from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.frames import ASK
 from granules.wire.protocol.plan import JobPlan
-from granules.wire.protocol.stacks import Place, Running, trimmed
+from granules.wire.protocol.stacks import Place, Running, overdue, trimmed
 
 SILENCE: Final = 1.5
 """Seconds without any frame after which a node's answer is no longer waited for."""
@@ -27,14 +28,14 @@ _FRAME: Final = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 def inquire(
-    cluster: Cluster, ranks: Sequence[int], order: object
+    cluster: Cluster, ranks: Sequence[int], order: object, patience: float = SILENCE
 ) -> tuple[dict[int, Any], list[Peer]]:
     """The answers by rank, and the silent nodes. It is called without the lock."""
     cluster.check_may_wait()
     encoded, asked = encode(order, by_value)[0], dict[Peer, Future[Any] | None]()
 
     def put(rank: int) -> None:
-        if (peer := cluster.peers.get(rank)) and peer.silence() > SILENCE:
+        if (peer := cluster.peers.get(rank)) and peer.silence() > patience:
             asked[peer] = None  # questions must not pile up
         elif peer:
             ticket, asked[peer] = cluster.question(rank)
@@ -46,7 +47,7 @@ def inquire(
             cluster.do(partial(put, rank))
     answers, silent = {}, []
     for peer, future in asked.items():
-        while future and not future.done() and peer.silence() <= SILENCE:
+        while future and not future.done() and peer.silence() <= patience:
             with suppress(TimeoutError):
                 future.exception(0.05)
         if future is None or not future.done():
@@ -74,6 +75,16 @@ def silent_rounds(peer: Peer, plan: JobPlan, code: Mapping[str, set[Place]]) -> 
             rows.append((None, None, peer.number, IN_C, age, None, stack))
     named = [row for row in rows if row[0] is not None]
     return named or rows or [(None, None, peer.number, IN_C, age, None, ([], None))]
+
+
+def overdue_round(peer: Peer, plan: JobPlan, code: Mapping[str, set[Place]]) -> Failure | None:
+    """A silent node cannot end a round that outlasts its timeout, so the host does."""
+    for row in silent_rounds(peer, plan, code):
+        number, _, _, _, age, _, (places, _) = row
+        timeout = None if number is None else plan.stages[number].timeout
+        if timeout is not None and age > timeout and places[0][2] not in ("setup", "teardown"):
+            return overdue(row, [stage.name for stage in plan.stages], None, timeout)
+    return None
 
 
 def entry_points(task: object) -> set[Place]:

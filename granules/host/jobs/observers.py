@@ -4,14 +4,16 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
+from granules.kernel.schedule import seconds
 from granules.kernel.state import NEXT
 from granules.plugin.observer import Event, Observer, check_observer, check_states
 from granules.wire.threads import start_afresh
 
 MOST_WAITING: Final = 100_000
+SHORTEST_PERIOD: Final = 0.01
 PATIENCE: Final = 1.0
 """Seconds for which a job's result waits for its observers to hear of the end."""
 
@@ -24,6 +26,8 @@ class _Listener:
         self.traces = bool(getattr(observer, "trace", False))
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.missed = 0
+        every = getattr(observer, "stats_every", None)
+        self.every = None if every is None else max(seconds(every), SHORTEST_PERIOD)
         self.thread = threading.Thread(target=self._listen, name="granules-observer", daemon=True)
 
     def tell(self, event: Event) -> None:
@@ -37,16 +41,29 @@ class _Listener:
 
     def _listen(self) -> None:
         failed = False
-        while True:
-            event = self.events.get()
+        for event in self._events():
             try:
                 self.hear(event)
             except Exception:
                 if not failed:
                     logging.getLogger("granules").exception("the observer %r failed", self.hear)
                 failed = True
-            if event.kind == "ended":
-                return
+
+    def _events(self) -> Iterator[Event]:
+        yield (event := self.events.get())
+        job, last = event.detail, time.monotonic()
+        while event.kind != "ended":
+            left = None if self.every is None else last + self.every - time.monotonic()
+            if left is not None and left <= 0:
+                if not job.done():
+                    yield Event("stats", time.time(), job.id, None, None, job.stats())
+                last = time.monotonic()
+                continue
+            try:
+                event = self.events.get(timeout=left)
+            except queue.Empty:
+                continue
+            yield event
 
 
 class Audience:

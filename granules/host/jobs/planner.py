@@ -279,6 +279,7 @@ class Planner:
             saved={},
             observed=audience.transitions | self.asked[number] if audience.listeners else None,
             first=first,
+            timeout=stage.timeout,
         )
 
     def _check(self) -> None:

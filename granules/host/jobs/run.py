@@ -14,22 +14,21 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import Any, Final, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol, TypeAlias
 
-from granules.diagnostics.stacks import round_stack
 from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.interrupts import Monitor
-from granules.host.cluster.members import Cluster
+from granules.host.cluster.members import Cluster, Peer
+from granules.host.cluster.terminal import Terminal
 from granules.host.jobs.draining import Drain, Subscribers
-from granules.host.jobs.looking import inquire, silent_rounds
+from granules.host.jobs.looking import SILENCE, inquire, overdue_round, silent_rounds
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.replacing import may_replace
 from granules.host.jobs.reports import Reports
 from granules.host.jobs.stalls import Sites, Stall
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
-from granules.model.stats import RoundStack
 from granules.plugin.broker import Lease
 from granules.wire.bundle import Bundle
 from granules.wire.codec import attach
@@ -37,8 +36,11 @@ from granules.wire.protocol import frames, orders
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.frames import Frame
 from granules.wire.protocol.plan import GRACE, REPORT_WINDOW, JobPlan
-from granules.wire.protocol.stacks import Place, Running
+from granules.wire.protocol.stacks import Place, Running, round_stack
 from granules.wire.threads import start_afresh
+
+if TYPE_CHECKING:
+    from granules.model.stats import RoundStack
 
 FIRST_PAUSE: Final = 0.0002
 LONGEST_PAUSE: Final = 0.05
@@ -57,6 +59,7 @@ class Register(Protocol):
     broker: HostBroker
     channels: dict[int, tuple[Run, bool]]
     jobs: dict[str, Any]
+    terminal: Terminal
 
     def add(self, run: Run) -> None: ...
 
@@ -82,6 +85,7 @@ class Run:
         self.on_disagreement: Callable[[TaskError], None] | None = None  # if not to fail
         self.job_id = os.urandom(8).hex()
         self.abandoned: list[str] = []
+        self.cut: list[RoundStack] = []  # the rounds that ran when it was cancelled
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
         self.goes_on = False  # it has been stopped, and will go on if it is submitted again
         self.alone = False  # on one node, which starts it and forgets it by itself
@@ -130,6 +134,22 @@ class Run:
             self.tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
+        if timeouts := [stage.timeout for stage in self.plan.stages if stage.timeout is not None]:
+            self._watch_silence(max(min(timeouts), SILENCE))
+
+    def _watch_silence(self, limit: float) -> None:
+        def look(peer: Peer, plan: JobPlan) -> None:
+            if failure := overdue_round(peer, plan, self.code):
+                with self.cluster.lock:
+                    self.fail(failure)
+
+        for peer in self._pending_peers():
+            if peer.silence() > limit and self.error is None and not self.runs.terminal.in_use:
+                self.cluster.later(partial(look, peer, self.plan))
+        self.cluster.at(monotonic() + SILENCE / 3, partial(self._watch_silence, limit), self.id)
+
+    def _pending_peers(self) -> list[Peer]:
+        return [self.cluster.peers[rank] for rank in self.pending if rank in self.cluster.peers]
 
     def stop(self, loops: bool = False) -> None:
         """With `loops`, what goes round a cycle is cut short too."""
@@ -193,11 +213,11 @@ class Run:
             stale = {peer.rank: latest[peer.rank] for peer in silent if peer.rank in latest}
             return stale | live | self.totals
 
-    def stacks(self) -> list[RoundStack]:
+    def stacks(self, patience: float = SILENCE) -> list[RoundStack]:
         """It is called without the lock."""
         with self.cluster.lock:
             ranks, plan = self._busy_ranks(), self.plan
-        live, silent = inquire(self.cluster, ranks, orders.Look(plan.id))
+        live, silent = inquire(self.cluster, ranks, orders.Look(plan.id), patience)
         found = [*live.values(), *(silent_rounds(peer, plan, self.code) for peer in silent)]
         names = [stage.name for stage in plan.stages]
         return [round_stack(row, names) for rows in found for row in rows]
@@ -311,6 +331,7 @@ class Run:
     def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:
         self.abandoned += abandoned
         if counters is not None:
+            self._note_cut(counters["cut"])
             self.totals[rank] = counters
         self.pending.discard(rank)
         if not self.pending:
@@ -432,9 +453,18 @@ class Run:
             lease.release()
 
     def _give_up(self) -> None:
-        peers = self.cluster.peers
-        self.abandoned += [f"whatever holds {peers[r]}" for r in self.pending if r in peers]
-        self.finish()
+        def name_and_finish(peers: list[Peer]) -> None:
+            rows = [row for peer in peers for row in silent_rounds(peer, self.plan, self.code)]
+            with self.cluster.lock:
+                if not self.finished:
+                    self._note_cut(rows)
+                    self.abandoned += [f"whatever holds {peer}" for peer in peers]
+                    self.finish()
+
+        self.cluster.later(partial(name_and_finish, self._pending_peers()))
+
+    def _note_cut(self, rows: Sequence[Running]) -> None:
+        self.cut += [round_stack(row, [stage.name for stage in self.plan.stages]) for row in rows]
 
     def _probe(self, cycle: int) -> None:
         for rank in self.cycles[cycle].nodes:

@@ -11,6 +11,7 @@ from typing import Any
 from granules.host.cluster import console
 from granules.host.cluster.broker import HostBroker
 from granules.host.cluster.members import Cluster
+from granules.host.cluster.terminal import Terminal
 from granules.host.jobs.run import Run
 from granules.model.errors import NodeLost
 from granules.plugin.topics import matcher
@@ -29,6 +30,7 @@ class Runs:
         self.channels: dict[int, tuple[Run, bool]] = {}  # and whether each is for publishes
         self.load = Counter[int]()  # by rank, the instances of them all
         self.unused = 0
+        self.terminal = Terminal(cluster)
         cluster.has_work = lambda: bool(self.by_id)
         cluster.on_lost.append(self._on_lost)
         cluster.handlers[frames.DATA] = self._on_data

@@ -11,12 +11,15 @@ from collections.abc import Mapping
 from graphlib import TopologicalSorter
 from typing import Any, Final
 
+from granules.diagnostics.stacks import summary
 from granules.host.recovery.attempt import CheckpointedRun
 from granules.kernel.ending import Census
 from granules.wire.protocol import orders
 from granules.wire.protocol.frames import RESUME
 
 FIRST_PATIENCE: Final = 1.0
+FIRST_REMINDER: Final = 4.0  # seconds between warnings of one checkpoint, which double
+LAST_REMINDER: Final = 60.0
 
 
 class Interrupted(Exception):
@@ -51,10 +54,11 @@ class Pauser:
                 self.run.set_slow(True)
             if not self.warned:
                 self.warned = True
-                message = "a checkpoint is put off until the end of the round of %s"
-                message += ", or until that calls ctx.checkpoint"
-                logging.getLogger("granules").warning(message, ", ".join(late))
-            self.ask(orders.Outlast(self.run.id))
+                self._warn(late)
+            reminder = FIRST_REMINDER
+            while any(self.ask(orders.Outlast(self.run.id, reminder))):
+                self._warn(late)
+                reminder = min(2 * reminder, LAST_REMINDER)
             self.patience = 2 * (self.patience + time.monotonic() - started)
             started = time.monotonic()
         # One long round, such as a setup, must not let every later one hold the job as long.
@@ -77,6 +81,24 @@ class Pauser:
                 self.cluster.send(rank, (RESUME, run.id))
             for act in deferred:
                 act()
+
+    def _warn(self, late: list[str]) -> None:
+        run = self.run
+        if run.runs.terminal.in_use:
+            return
+        waited = time.time() - (run.checkpointed or run.started or run.submitted)
+        message = (
+            f"a checkpoint is put off until the end of the round of {', '.join(late)}, or until "
+            f"that calls ctx.checkpoint, and the job's output has waited {waited:,.0f} s"
+        )
+        stacks = run.stacks()
+        named = [stack for stack in stacks if f"{stack.stage}[{stack.index}]" in late]
+        if not named or all(stack.waits for stack in named):  # then the cause is elsewhere
+            named = stacks
+        message += f": {summary(named)}" if named else ""
+        logging.getLogger("granules").warning("%s", message)
+        with self.cluster.lock:
+            run.audience.tell("checkpoint put off", message)
 
     def _try(self, drained: Mapping[int, float]) -> list[str]:
         with self.cluster.lock:

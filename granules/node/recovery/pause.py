@@ -22,7 +22,7 @@ class Checkpointer:
         self.job, self.links, self.instances, self.wiring = job, job.links, instances, wiring
         self.snapshots = [Snapshot(i, i.plan.saved.pop(i.index, None)) for i in instances]
         self.paused: list[Runner] = []
-        self.restless: list[Runner] = []
+        self.restless: list[tuple[Runner, object]] = []  # that did not pause, with their places
 
     def start(self) -> set[Runner]:
         """Ends the edges that the checkpoint had ended, and gives the instances that it had."""
@@ -43,8 +43,8 @@ class Checkpointer:
                 self._await(lambda: not any(box.active for box in boxes), patience, looks=2)
             case orders.Prepare():
                 self._await(lambda: all(i.life.state is not INITIALIZE for i in self.instances))
-            case orders.Outlast():
-                self._outlast()
+            case orders.Outlast(_, patience):
+                return self._outlast(time.monotonic() + patience)
             case orders.Traffic():
                 return self._traffic()
             case orders.Save(_, whole):
@@ -85,8 +85,9 @@ class Checkpointer:
         rested.wait(patience)
         with self.links.lock:
             rested.set()
-            self.restless = [instance for instance in restless if not _rests(instance)]
-            return [str(instance) for instance in self.restless[:3]]
+            late = [instance for instance in restless if not _rests(instance)]
+            self.restless = [(i, _place(i)) for i in late if i.work is not None]
+            return [str(instance) for instance in late[:3]]
 
     def _await(self, holds: Callable[[], bool], patience: float = inf, looks: int = 1) -> None:
         """Until it has held at so many looks in a row."""
@@ -96,11 +97,12 @@ class Checkpointer:
             with self.links.lock:
                 seen = seen + 1 if holds() else 0
 
-    def _outlast(self) -> None:
-        with self.links.lock:
-            busy = [(i, _place(i)) for i in self.restless if i.work is not None]
-        while not self.job.cancelled and any(_place(i) == place for i, place in busy):
+    def _outlast(self, deadline: float) -> bool:
+        while not self.job.cancelled and any(_place(i) == place for i, place in self.restless):
+            if time.monotonic() >= deadline:
+                return True
             time.sleep(0.02)
+        return False
 
     def _traffic(self) -> tuple[int, int] | None:
         with self.links.lock:

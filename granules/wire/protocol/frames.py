@@ -119,3 +119,8 @@ HURRY: Final = 58  # to the host: job, one of whose sources waits for a checkpoi
 # For a stopped job that has subscriptions.
 DRAIN: Final = 40  # job, stage: end its subscriptions
 DRAINING: Final = 41  # to the host: job, the stages that still run, those that have had records
+
+# For `breakpoint()` in a task.
+PROMPT: Final = 60  # to the host: ticket, thread, who asks, text or None; a ticket alone withdraws
+TYPED: Final = 61  # ticket, a line, or None if the host has no terminal
+DEBUGGING: Final = 62  # whether any task is at a prompt, so that no round times out

@@ -91,9 +91,13 @@ class Prepare(NamedTuple):
 
 
 class Outlast(NamedTuple):
-    """Wait for the end of the rounds that the last `Pause` could not wait for."""
+    """Wait for the end of the rounds that the last `Pause` could not wait for.
+
+    Say whether any is still running after `patience`.
+    """
 
     job: int
+    patience: float
 
 
 class Traffic(NamedTuple):

@@ -122,6 +122,7 @@ class StagePlan(NamedTuple):
     saved: dict[int, dict[str, Any]]  # from a checkpoint, by index, for the instances of one node
     observed: frozenset[str] | None  # the transitions to tell of; None if there is no observer
     first: int  # names the gang, and starts two runs of channels: for reports, and held publishes
+    timeout: float | None = None  # of one round
 
     @property
     def inputs(self) -> list[DatasetPlan]:

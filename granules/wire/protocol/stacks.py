@@ -1,10 +1,19 @@
 """Python stacks as they travel to the host, and which of their lines is the user's."""
 
+from __future__ import annotations
+
+import linecache
 import os
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import dropwhile
-from typing import Final, TypeAlias
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+from granules.wire.protocol.failure import Failure
+
+if TYPE_CHECKING:
+    from granules.model.stats import RoundStack
 
 Place: TypeAlias = tuple[str, int, str]
 """A file, a line's number and a function."""
@@ -17,6 +26,22 @@ Running: TypeAlias = tuple[int | None, int | None, int, str, float, str | None, 
 
 _ROOT: Final = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _ENGINE: Final = tuple(os.path.join(_ROOT, part, "") for part in ("kernel", "node", "wire"))
+
+
+def round_stack(row: Running, stages: Sequence[str]) -> RoundStack:
+    from granules.model.stats import RoundStack, StackFrame  # here, as it would slow every start
+
+    stage, index, node, what, age, waits, (places, own) = row
+    frames = tuple(StackFrame(*at, linecache.getline(at[0], at[1]).strip()) for at in places)
+    name, line = None if stage is None else stages[stage], None if own is None else frames[own]
+    return RoundStack(name, index, node, what, age, frames, line, waits)
+
+
+def overdue(row: Running, stages: Sequence[str], round: int | None, timeout: float) -> Failure:
+    """The failure of a round that has outlasted its stage's `timeout`."""
+    stack = round_stack(row, stages)
+    text = f"timeout={timeout:g} has passed: {stack.summary}"
+    return text, stack.stage, stack.index, round, f"{stack}\n", pickle.dumps(TimeoutError(text))
 
 
 def is_engine(file: str) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias
 
 from granules import GranulesError
@@ -56,6 +56,8 @@ GAUGES: Final = {
     "jobs_running": ("Jobs that have not ended", None),
     "instances": ("Instances that have not ended", "stage"),
     "backlog_messages": ("Values that wait on a stage's edges and streams", "stage"),
+    "oldest_round_seconds": ("Age of the oldest running round", None),
+    "checkpoint_age_seconds": ("The longest that a running job has had no checkpoint", None),
     "node_memory_bytes": ("Resident memory of the nodes that have running jobs", "node"),
 }
 EVENTS: Final = {"node lost": "nodes_lost", "checkpoint": "checkpoints"}
@@ -141,7 +143,11 @@ class PrometheusObserver(Observer):
                     self._add(stats)
                     self._gauge(stats, now)
             now.update(self._totals)
-        return _families(now)
+        ages = {
+            ("oldest_round_seconds", None): max((s.oldest_round for s in live), default=0),
+            ("checkpoint_age_seconds", None): max((s.checkpoint_age or 0 for s in live), default=0),
+        }
+        return _families(dict([*now.items(), *ages.items()]))
 
     def _add(self, stats: JobStats) -> None:
         """A lost node takes its counters with it, but a total must never fall."""
@@ -175,7 +181,7 @@ class PrometheusObserver(Observer):
         return name if name in self._names else OTHER
 
 
-def _families(values: Values) -> Iterator[Metric]:
+def _families(values: Mapping[tuple[str, str | None], float]) -> Iterator[Metric]:
     families = {
         name: kind(f"granules_{name}", text, labels=[label] if label else [])
         for kind, table in [(CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)]

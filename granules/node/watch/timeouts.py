@@ -1,0 +1,47 @@
+"""The limit on a round's time. A timer looks at the rounds, which do nothing for it themselves.
+
+It fails the job whatever `on_error` says: a thread that is stopped at any line may leave its
+instance's state half changed.
+"""
+
+from collections.abc import Collection
+from math import inf
+from time import monotonic
+from typing import Final
+
+from granules.node.rounds import Runner
+from granules.node.watch.debugger import Debugger
+from granules.node.watch.stacks import Activity, activities, with_stacks
+from granules.wire.protocol.stacks import overdue
+
+SLACK: Final = 0.25
+"""Seconds more for a round that waits for other instances, so that the cause is named first."""
+
+SOONEST: Final = 0.005  # between two looks
+
+
+def watch_rounds(instances: Collection[Runner], timeout: float, debugger: Debugger) -> None:
+    """Looks at a stage's instances until its job ends. It is called with the node's lock held."""
+    job = next(iter(instances)).job
+
+    def left(one: Activity) -> float:
+        limited = one.what.startswith("round ") or (
+            one.what.endswith("()") and one.instance.life.state == "activated"  # a resident gang's
+        )
+        if not limited or one.what in ("setup()", "teardown()"):
+            return inf
+        return timeout - min(one.age, debugger.quiet_for()) + (SLACK if one.waits else 0)
+
+    def look() -> None:
+        if job.cancelled:
+            return
+        nearest = min(activities(instances), key=left, default=None)
+        wait = timeout if nearest is None else min(left(nearest), timeout)
+        if nearest is None or wait > 0:
+            job.links.pool.at(monotonic() + max(wait, SOONEST), look, job.id)
+        else:
+            [row] = with_stacks([nearest])
+            names = [stage.name for stage in job.plan.stages]
+            job.fail(overdue(row, names, nearest.instance.life.round, timeout))
+
+    look()

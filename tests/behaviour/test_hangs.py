@@ -1,0 +1,196 @@
+import ctypes
+import os
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from granules import Cancelled, Checkpoint, Graph, GraphError, Runtime, Schedule, TaskError, dataset
+from granules.host.jobs import looking
+from granules.host.recovery import pause
+from granules.operators import Tumbling, Windows
+from granules.plugin import Observer
+from granules_plugins.observers.prometheus import PrometheusObserver
+
+NAMED = r"round 0 of stuck\[0\] on node \d has run for [\d.]+ s, at .*\.py:\d+ in wait"
+
+
+def stuck_until(marks):
+    def stuck(ctx):
+        marks.set("stuck")
+        marks.wait("free")
+
+    return stuck
+
+
+def test_stacks_show_rounds_that_wait_on_a_lock_a_socket_or_their_gang_or_compute(
+    rt, marks, eventually
+):
+    def member(ctx):
+        def release(how):
+            threading.Thread(target=lambda: (marks.wait("free"), how())).start()
+
+        if ctx.index == 0:
+            release((event := threading.Event()).set)
+            event.wait()
+        elif ctx.index == 1:
+            ours, theirs = socket.socketpair()
+            with ours:
+                release(theirs.close)
+                ours.recv(1)
+        elif ctx.index == 3:  # it starts last, as no round starts behind one that computes
+            sum(iter(lambda: "free" not in marks, False))
+        ctx.sync()
+
+    def lines():
+        stacks = sorted(job.stacks(), key=lambda stack: stack.index)
+        return [stack.frames[0].code[:9] for stack in stacks if stack.frames]
+
+    job = rt.submit(member, instances=4, gang=True)
+    eventually(lambda: lines() == ["event.wai", "ours.recv", "ctx.sync(", "sum(iter("])
+    assert rt.jobs == [job]
+    eventually(lambda: [stack.index for stack in job.stacks() if stack.waits] == [2])
+    [locked] = [stack for stack in job.stacks() if stack.index == 0]
+    assert (locked.stage, locked.what, locked.line.code) == ("member", "round 0", "event.wait()")
+    assert "threading.py" in str(locked) and "    ours.recv(1)\n" in f"{job.stacks()}\n"
+    marks.set("free")
+    job.result()
+    assert (rt.jobs, job.stacks(), job.stats().oldest_round) == ([], [], 0)
+
+
+def test_a_node_whose_gil_is_held_is_read_from_outside_and_its_round_times_out(
+    monkeypatch, eventually
+):
+    def hog(ctx):
+        ctypes.PyDLL(None).read(os.pipe()[0], ctypes.create_string_buffer(1), 1)
+
+    monkeypatch.setattr("granules.host.jobs.run.GRACE", 0.1)
+    with Runtime(nodes=1) as rt:
+        job = rt.submit(hog, timeout=2)
+        [stack] = eventually(lambda: [s for s in job.stacks() if s.what == looking.IN_C])
+        assert (stack.stage, stack.index, stack.line.function) == ("hog", 0, "hog")
+        assert job.explain().startswith("A silent node") and "PyDLL" in job.explain()
+        with pytest.raises(TaskError, match=r"timeout=2 has passed.*hog\[0\].*PyDLL"):
+            job.result()
+
+
+def test_explain_a_timeout_and_a_cancel_name_the_round_its_age_and_its_line(marks, eventually):
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(stuck_until(marks))
+        eventually(lambda: job.explain().startswith("A long round"))
+        with pytest.raises(TimeoutError, match=NAMED):
+            job.result(0.01)
+        assert "round 0 of stuck[0]" in job.explain() and "conftest.py" in job.explain()
+        assert job.stats().bottleneck.stage == "stuck"
+        assert job.stats().to_dict()["stages"]["stuck"]["oldest"]["line"]["function"] == "wait"
+        job.cancel()
+        time.sleep(0.2)
+        marks.set("free")
+        with pytest.raises(Cancelled, match=NAMED):
+            job.result()
+        with pytest.raises(TimeoutError, match=r"<lambda>\[0\].*in <lambda>"):
+            rt.bsp(lambda ctx: time.sleep(0.5), size=1, timeout=0.2)
+
+
+def test_a_timeout_fails_the_round_that_keeps_its_gang_waiting_and_spares_short_rounds(rt):
+    def member(ctx):
+        time.sleep(0.6 if ctx.index == 1 and ctx.round == 12 else 0.03)
+        ctx.sync()
+
+    job = rt.submit(member, instances=2, gang=True, schedule=Schedule(count=20), timeout=0.3)
+    with pytest.raises(TaskError, match=r"timeout=0.3 .*member\[1\].*time.sleep") as caught:
+        job.result()
+    assert (caught.value.index, caught.value.round) == (1, 12)
+    assert isinstance(caught.value.__cause__, TimeoutError)
+    with pytest.raises(GraphError, match="more than 0"):
+        Graph().add(member, timeout=0)
+
+
+def test_a_resident_gangs_timeout_limits_each_call_and_not_the_time_between():
+    class Model:
+        def nap(self, ctx, seconds):
+            time.sleep(seconds)
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        gang = rt.gang(Model(), size=1, timeout=0.2)
+        time.sleep(0.3)
+        [job] = rt.jobs
+        assert job.stacks() == []
+        gang.call("nap", 0)
+        gang.call("nap", 0.5)  # which ends within a cancel's grace
+        with pytest.raises(TaskError, match=r"nap\(\) of Model\[0\]"):
+            job.result()
+
+
+def test_a_checkpoint_that_stays_put_off_keeps_saying_so_and_observers_get_the_ages(
+    marks, tmp_path, monkeypatch, eventually, caplog
+):
+    monkeypatch.setattr(pause, "FIRST_PATIENCE", 0.05)
+    monkeypatch.setattr(pause, "FIRST_REMINDER", 0.05)
+    events, registry = [], CollectorRegistry()
+
+    class Ages(Observer):
+        stats_every = 0.05
+        on_event = staticmethod(events.append)
+
+    def details(kind):
+        return [event.detail for event in events if event.kind == kind]
+
+    with PrometheusObserver(registry) as metrics, Runtime(nodes=1, transport="inproc") as rt:
+        saving = Checkpoint(tmp_path / "saved", every=0.1)
+        job = rt.submit(stuck_until(marks), checkpoint=saving, observer=[Ages(), metrics])
+        eventually(lambda: len(details("checkpoint put off")) >= 3)
+        assert caplog.text.count("conftest.py") >= 3
+        eventually(lambda: any(s.oldest_round > 0.2 < s.checkpoint_age for s in details("stats")))
+        for name in "oldest_round", "checkpoint_age":
+            assert registry.get_sample_value(f"granules_{name}_seconds") > 0.2
+        with pytest.raises(TimeoutError, match=NAMED):
+            job.suspend(0.01)
+        marks.set("free")
+        job.result()
+        assert job.stats().checkpoints > 0
+
+
+@pytest.mark.parametrize("silent", ["partition", "sender"])
+def test_explain_names_what_holds_a_watermark_back(silent, tmp_path, eventually):
+    def forward(ctx):
+        ctx.emit_many(ctx.read("rows"), key=lambda row: 0)
+
+    for name, last in ("busy", 500), ("quiet", 2 if silent == "partition" else 500):
+        Path(tmp_path, f"{name}.jsonl").write_text(f'{{"at": 1}}\n{{"at": {last}}}\n')
+    rows = dataset("jsonl", tmp_path / "*.jsonl", follow=True, time="at")
+    graph = Graph()
+    windows = graph.add(Windows(Tumbling(10), time="at", start=list, fold=list.append), name="w")
+    graph.connect(graph.add(forward, datasets={"rows": rows}), windows, route="key")
+    if silent == "sender":
+        graph.connect(graph.add(print, name="mute", schedule=Schedule(every=1e4)), windows, "key")
+    with Runtime(nodes=2, transport="inproc") as rt:
+        job = rt.submit(graph)
+        culprit = "quiet.jsonl" if silent == "partition" else "the sender mute[0]"
+        eventually(lambda: culprit in job.explain())
+        assert job.explain().startswith("A watermark is held back: the windows or timers of 'w'")
+        eventually(lambda: job.stats().stages["forward"].watermark in (2, 500))
+
+
+def test_sigterm_ends_granules_run_although_a_round_is_stuck(host, tmp_path):
+    Path(tmp_path, "app.py").write_text(
+        "import threading\nfrom granules import Graph\ngraph = Graph()\n"
+        "def stuck(ctx):\n    print('stuck')\n    threading.Event().wait()\ngraph.add(stuck)\n"
+    )
+    process = host("""
+        import runpy, sys
+        from granules_apps.commands import run
+        run.STUCK = 0.3
+        sys.argv[1:] = ["run", "app.py", "--nodes", "1", "--checkpoint", "saved"]
+        runpy.run_module("granules_apps", run_name="__main__")
+    """)
+    assert process.stdout.readline() == "stuck\n"
+    time.sleep(0.2)
+    process.send_signal(signal.SIGTERM)
+    errors = process.communicate(timeout=30)[1]
+    assert process.returncode != 0
+    assert "cancelled; round 0 of stuck[0]" in errors and "app.py:6 in stuck" in errors
