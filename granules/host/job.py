@@ -32,10 +32,10 @@ from granules.wire.protocol.stacks import Place
 from granules.wire.recipes import Program
 
 if TYPE_CHECKING:
-    from granules.model.stats import RoundStack
     from granules.diagnostics.view import JobStats
     from granules.host.keywords import StageOptions
     from granules.host.recovery.updates import UpdatableRun
+    from granules.model.stats import RoundStack
 
 BRIEF_SILENCE = 0.3  # seconds that a node which does not answer may add to a timeout
 
@@ -288,7 +288,7 @@ class Job:
             graph: The new graph, or a lone task.
             drop: The stages whose state may be discarded, as in `Checkpoint`.
             timeout: How long to wait for the running rounds to end.
-            **options: For a lone task, the options of `Graph.add`.
+            **options: For a lone task, the options of `Graph.add`. It keeps its rounds' timeout.
         """
         from granules.host.recovery.identity.fingerprint import Fingerprint
         from granules.host.recovery.updates import Update
@@ -297,7 +297,9 @@ class Job:
         run, limit = self._checkpointed("be updated"), inf if timeout is None else seconds(timeout)
         check_keywords(options, Job.update)
         kept = {} if isinstance(graph, Graph) else {"timeout": self.graph.stages[0].timeout}
-        new = as_graph(graph, {**options, **kept}, self.stage.name if len(self.graph.stages) == 1 else None)
+        new = as_graph(
+            graph, {**options, **kept}, self.stage.name if len(self.graph.stages) == 1 else None
+        )
         planner = Planner(
             new, self._engine.resources, self._datasets, run.audience, run.plan.traced
         )

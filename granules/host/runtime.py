@@ -249,7 +249,7 @@ class Runtime:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
-        submitted = asyncio.ensure_future(asyncio.to_thread(self.submit, work, **options))
+        submitted = asyncio.ensure_future(asyncio.to_thread(lambda: self.submit(work, **options)))
         try:
             return await asyncio.shield(submitted)
         except asyncio.CancelledError:  # nobody will have the job, so nobody else could end it
