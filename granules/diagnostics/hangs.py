@@ -15,8 +15,8 @@ def silent_node(stats: JobRecord) -> Bottleneck | None:
     if not stats.silent:
         return None
     text = (
-        f"A silent node: {summary(stats.silent)}. No other round on that node can run meanwhile, "
-        "so give that call less to do at once."
+        f"A silent node: {summary(stats.silent)}. It does not answer, as happens while C code "
+        "holds its global lock, so give that call less to do at once."
     )
     return Bottleneck(text, stats.silent[0].stage)
 
@@ -36,6 +36,10 @@ def is_standing(stats: JobRecord, stack: RoundStack) -> bool:
     """Whether nothing suggests a source or a gang that does all its work in one round."""
     stage = stats.stages[stack.stage or ""]
     one = next(one for one in stage.instances if one.index == stack.index)
+    if (gang := stage.gang) and gang.count and stack.waits is None:
+        stepped = gang.w + gang.wait  # the time in supersteps that have ended
+        if one.busy - stepped >= max(LONG, stepped / 2):
+            return True
     moves = one.messages_out + one.reports + one.published + (stage.gang.count if stage.gang else 0)
     return stack.waits is None and moves < MANY * (one.rounds + 1)
 

@@ -45,12 +45,18 @@ class _AnyStage(TypedDict, total=False):
 
 
 class StageOptions(_AnyStage, total=False):
-    """The options of `Graph.add`."""
+    """The options of `Graph.add` that `Job.update` takes. Its `timeout` is its own."""
 
     instances: int
     schedule: Schedule | None
     gang: bool
     on_error: OnError
+
+
+class TaskOptions(StageOptions, total=False):
+    """The options of `Graph.add`."""
+
+    timeout: float | timedelta | None
 
 
 class _AnyJob(TypedDict, total=False):
@@ -67,10 +73,8 @@ class JobOptions(_AnyJob, total=False):
     checkpoint: Checkpoint | str | os.PathLike[str] | None
 
 
-class SubmitOptions(JobOptions, StageOptions, total=False):
+class SubmitOptions(JobOptions, TaskOptions, total=False):
     """The options of `Runtime.submit` for a lone task."""
-
-    timeout: float | timedelta | None
 
 
 class _AnyGang(_AnyJob, _AnyStage, total=False):

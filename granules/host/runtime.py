@@ -35,8 +35,8 @@ if TYPE_CHECKING:
         JobOptions,
         Observers,
         RuntimeOptions,
-        StageOptions,
         SubmitOptions,
+        TaskOptions,
     )
     from granules.host.resident import Gang
     from granules.host.startup import Engine
@@ -217,7 +217,7 @@ class Runtime:
         metadata: Mapping[str, Any] | None = None,
         trace: bool = False,
         checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[TaskOptions],
     ) -> Job:
         """Starts a job, and returns it without waiting for its end.
 
@@ -249,7 +249,7 @@ class Runtime:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
-        submitted = asyncio.ensure_future(asyncio.to_thread(lambda: self.submit(work, **options)))
+        submitted = asyncio.ensure_future(asyncio.to_thread(self.submit, work, **options))
         try:
             return await asyncio.shield(submitted)
         except asyncio.CancelledError:  # nobody will have the job, so nobody else could end it

@@ -16,7 +16,7 @@ from granules.operators import Tumbling, Windows
 from granules.plugin import Observer
 from granules_plugins.observers.prometheus import PrometheusObserver
 
-NAMED = r"round 0 of stuck\[0\] on node \d has run for [\d.]+ s, at .*\.py:\d+ in wait"
+NAMED = r"round 0 of stuck\[0\] on node \d has run for [\d.]+ s, at .*\.py:\d+ in \w+"
 
 
 def stuck_until(marks):
@@ -42,7 +42,8 @@ def test_stacks_show_rounds_that_wait_on_a_lock_a_socket_or_their_gang_or_comput
             with ours:
                 release(theirs.close)
                 ours.recv(1)
-        elif ctx.index == 3:  # it starts last, as no round starts behind one that computes
+        elif ctx.index == 3:
+            marks.wait("compute")  # as no round starts behind one that computes
             sum(iter(lambda: "free" not in marks, False))
         ctx.sync()
 
@@ -51,6 +52,8 @@ def test_stacks_show_rounds_that_wait_on_a_lock_a_socket_or_their_gang_or_comput
         return [stack.frames[0].code[:9] for stack in stacks if stack.frames]
 
     job = rt.submit(member, instances=4, gang=True)
+    eventually(lambda: len(lines()) == 4)
+    marks.set("compute")
     eventually(lambda: lines() == ["event.wai", "ours.recv", "ctx.sync(", "sum(iter("])
     assert rt.jobs == [job]
     eventually(lambda: [stack.index for stack in job.stacks() if stack.waits] == [2])
@@ -86,7 +89,9 @@ def test_explain_a_timeout_and_a_cancel_name_the_round_its_age_and_its_line(mark
             job.result(0.01)
         assert "round 0 of stuck[0]" in job.explain() and "conftest.py" in job.explain()
         assert job.stats().bottleneck.stage == "stuck"
-        assert job.stats().to_dict()["stages"]["stuck"]["oldest"]["line"]["function"] == "wait"
+        assert (
+            job.stats().to_dict()["stages"]["stuck"]["oldest"]["frames"][0]["function"] == "stuck"
+        )
         job.cancel()
         time.sleep(0.2)
         marks.set("free")
@@ -94,6 +99,20 @@ def test_explain_a_timeout_and_a_cancel_name_the_round_its_age_and_its_line(mark
             job.result()
         with pytest.raises(TimeoutError, match=r"<lambda>\[0\].*in <lambda>"):
             rt.bsp(lambda ctx: time.sleep(0.5), size=1, timeout=0.2)
+
+
+def test_explain_names_the_member_that_a_gang_waits_for_after_many_supersteps(marks, eventually):
+    def member(ctx):
+        for _ in range(150):
+            ctx.sync()
+        if ctx.index == 1:
+            marks.wait("free")
+        ctx.sync()
+
+    with Runtime(nodes=2, transport="inproc") as rt:
+        job = rt.start_bsp(member, size=2)
+        eventually(lambda: job.explain().startswith("A long round: round 0 of member[1]"))
+        marks.set("free")
 
 
 def test_a_timeout_fails_the_round_that_keeps_its_gang_waiting_and_spares_short_rounds(rt):

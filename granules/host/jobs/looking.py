@@ -23,7 +23,7 @@ from granules.wire.protocol.stacks import Place, Running, overdue, trimmed
 SILENCE: Final = 1.5
 """Seconds without any frame after which a node's answer is no longer waited for."""
 
-IN_C: Final = "code that holds the GIL or waits for it"
+IN_C: Final = "work"  # as nothing says which round it is
 _FRAME: Final = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 

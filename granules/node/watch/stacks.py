@@ -37,6 +37,8 @@ def with_stacks(found: Iterable[Activity]) -> list[Running]:
     for instance, what, age, waits in found:
         thread = instance.worker.thread
         stack = stack_of(frames.get(thread.ident or 0) if thread else None)
+        if waits and (own := stack[1]) is not None:  # the rest is how the engine waits
+            del stack[0][own + 1 :]
         rows.append(
             (instance.number, instance.index, instance.links.number, what, age, waits, stack)
         )
@@ -67,7 +69,8 @@ def _activity(instance: Runner) -> Activity | None:
         return None
     links = instance.links
     age = monotonic() - worker.began if links.settings.virtual else links.clock() - since
-    return Activity(instance, what, max(age, 0.0), _waits(cause))
+    waits = _waits(cause) or ("for its turn" if worker.away else None)
+    return Activity(instance, what, max(age, 0.0), waits)
 
 
 def _waits(cause: object) -> str | None:
