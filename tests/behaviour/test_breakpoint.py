@@ -29,6 +29,11 @@ assert sys.breakpointhook is sys.__breakpointhook__
 """
 
 
+def leave_the_breakpoints_line(say):
+    if sys.version_info >= (3, 13):  # before that, pdb stops at the next line
+        say("next")
+
+
 @contextmanager
 def terminal(tmp_path, transport, action):
     """Gives a function that types a line, and returns what is shown up to some text."""
@@ -63,6 +68,7 @@ def test_instances_get_the_prompt_in_turn_and_no_round_times_out_meanwhile(tmp_p
         time.sleep(3 if transport == "shm" else 0.5)  # past the node's timeout, or the round's
         assert f"1{first}\r\n" in say("p value")
         assert "threading" not in say("where")
+        leave_the_breakpoints_line(say)
         assert "ctx.report(value)" in say("next")
         say("value = 7")
         assert "--Return--" in say("step")
@@ -73,6 +79,7 @@ def test_instances_get_the_prompt_in_turn_and_no_round_times_out_meanwhile(tmp_p
 def test_a_member_that_steps_into_a_collective_lets_the_next_have_the_prompt(tmp_path):
     with terminal(tmp_path, "shm", "print('got', rt.bsp(member, size=2))") as say:
         say(None)
+        leave_the_breakpoints_line(say)
         say("next")
         assert "has stopped" in say("next")
         assert "--Return--" in say("continue")
