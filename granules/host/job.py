@@ -452,6 +452,10 @@ def _numbers(graph: Graph) -> dict[Stage, int]:
     return {stage: number for number, stage in enumerate(graph.stages)}
 
 
+def run_of(job: Job) -> Run:
+    return job._run
+
+
 def write_trace(path: str | os.PathLike[str], jobs: Iterable[Job]) -> None:
     """Writes one timeline of several jobs. The file appears whole or not at all."""
     from granules.diagnostics.trace import write_timeline

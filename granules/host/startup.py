@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from time import monotonic, perf_counter
@@ -28,6 +29,8 @@ class Engine:
     def __init__(self, launch: Launch, secret: str | os.PathLike[str] | None) -> None:
         wishes, self.plugins, self.launcher = launch.wishes, launch.plugins, launch.launcher
         self._closing, self.observers = Monitor(), self.plugins.observers()
+        self.on_submitted: list[Callable[[Any], None]] = []  # each gets the `Job`, under the lock
+        self.on_closed: list[Callable[[], None]] = []
         transport = self.plugins.load("transport", launch.transport)
         with ExitStack() as on_error:
             self._broker, opened = maker(wishes.streams, self.plugins), None
@@ -64,7 +67,11 @@ class Engine:
 
     def _close_in_turn(self) -> None:
         with self._closing:
-            self._close()
+            try:
+                self._close()
+            finally:
+                while self.on_closed:
+                    self.on_closed.pop()()
 
     def _close(self) -> None:
         cluster, closed = self.cluster, "the Runtime was closed while the job ran"

@@ -56,6 +56,8 @@ def submit(
                 audience.end()
             else:
                 engine.runs.jobs[job.id] = job
+            for tell in engine.on_submitted:
+                tell(job)
             if supervisor is not None or not run.started:
                 run.start()
             if limit is not None and not run.finished:

@@ -34,6 +34,8 @@ class Scope(ABC):
         self.names = script.names()
         self.started = self.cancelled = False
         self.spans: list[tuple[Any, ...]] | None = [] if plan.traced else None
+        self.recording: Any = None  # while the dashboard watches
+        self.timed = plan.traced  # whether either of those wants each round's times
         self.watchers: dict[int | None, list[Callable[[], bool]]] = {}  # by cycle
         self.cycle_numbers = plan.cycle_numbers()
         self.sources: list[dict[str, str]] = [{} for _ in plan.stages]  # stages, by edge

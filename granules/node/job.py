@@ -123,7 +123,7 @@ class NodeJob(Scope):
         links.virtual.timers.forget(self.id)
         for instance in filter(Runner.is_over, self.instances):
             instance.release()
-        self.reported, self.checkpointer = True, None
+        self.reported, self.checkpointer, self.recording = True, None, None
         self.plan.stages.clear()
 
     def start(self) -> None:
@@ -234,6 +234,15 @@ class NodeJob(Scope):
     def counters(self, spans: bool) -> dict[str, Any]:
         return counters(self, self.stages, self.gangs, self.wiring.fans, self.baseline, spans)
 
+    def record(self, room: int) -> list[tuple[Any, ...]]:
+        """Gives what has been recorded, and records up to `room` spans more."""
+        tracks = [] if self.recording is None else self.recording.take()
+        if room:
+            from granules.node.watch.recording import Recording
+
+            Recording(self, self.instances, self.gangs, room)
+        return tracks
+
     def dataset(self, number: int, name: str, script: Script | None = None) -> Dataset:
         plan = self.plan.stages[number].datasets[name]
         dataset: Dataset = (script or self.script).loads(plan.maker)()
@@ -275,9 +284,8 @@ class NodeJob(Scope):
     def _report(self) -> None:
         if not self.reported:
             self.reported = True
-            self.links.post(
-                HOST, (DONE, self.id, self.counters(spans=True) | {"cut": self.cut}, self.abandoned)
-            )
+            totals = self.counters(spans=True) | {"cut": self.cut, "recorded": self.record(0)}
+            self.links.post(HOST, (DONE, self.id, totals, self.abandoned))
             if self.on_done is not None:  # later, as the last instance is still ending
                 self.links.pool.at(monotonic(), self.on_done, self.id)
 

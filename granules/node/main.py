@@ -22,6 +22,7 @@ from granules.node.services.errands import Errands
 from granules.node.services.modules import HostModules
 from granules.node.services.process import Process, imports_may_set_signals
 from granules.node.services.shared import SharedArrays
+from granules.node.stats import usage
 from granules.node.watch.debugger import Debugger
 from granules.node.watch.stacks import activities, with_stacks
 from granules.wire.codec import attach, decode, encode
@@ -184,6 +185,11 @@ class Node:
                     return with_stacks(
                         activities(self.jobs[id].instances if id in self.jobs else ())
                     )
+            case orders.Record(id, room):
+                with self.links.lock:
+                    return self.jobs[id].record(room) if id in self.jobs else None
+            case orders.Measure():
+                return usage()
             case orders.SetClock(time):
                 with self.links.lock:
                     clock = self.links.virtual

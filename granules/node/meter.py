@@ -49,11 +49,24 @@ class Steps:
     and `h`: the most bytes that one member sent or received. Past `MOST_STEPS`, only totals grow.
     """
 
-    __slots__ = ("began", "count", "entered", "inside", "kept", "members", "moved", "rest")
+    __slots__ = (
+        "began",
+        "count",
+        "entered",
+        "inside",
+        "kept",
+        "members",
+        "moved",
+        "recent",
+        "rest",
+        "room",
+    )
 
     def __init__(self, members: int) -> None:
         self.kept: list[tuple[float, float, float, int]] = []
         self.count = 0  # of those not kept
+        self.recent: list[tuple[float, float, float, int]] = []  # for the dashboard
+        self.room = 0  # how many more of those it wants
         self.rest = Totals()
         self.began = self.entered = 0.0
         self.moved = 0.0  # time spent on exchanges inside the step, which is no work
@@ -75,6 +88,9 @@ class Steps:
             return
         work = max(self.entered - self.began - self.moved, 0.0)
         wait = now - self.began - work
+        if self.room:
+            self.room -= 1
+            self.recent.append((self.began, work, wait, h))
         if len(self.kept) < MOST_STEPS:
             self.kept.append((self.began, work, wait, h))
         else:

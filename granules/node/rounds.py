@@ -171,7 +171,7 @@ class Runner(Instance):
         if end - now > FINE:
             used = thread_time() - worker.cpu - (now - worker.cpu_at)
             meter.off_cpu += end - now - min(max(used, 0), end - now)
-        if job.spans is not None:
+        if job.timed:
             self._span(life.round, now)
         if self.keyed is not None:
             self.keyed.end(now)
@@ -280,8 +280,12 @@ class Runner(Instance):
         self.job.ended(self)
 
     def _span(self, what: int | str, start: float) -> None:
-        if (spans := self.job.spans) is not None and len(spans) < MOST_SPANS:
-            spans.append((self.number, self.index, what, start, self.links.clock()))
+        if (job := self.job).timed:
+            span = self.number, self.index, what, start, self.links.clock()
+            if job.spans is not None and len(job.spans) < MOST_SPANS:
+                job.spans.append(span)
+            if job.recording is not None:
+                job.recording.add(span)
 
     def _call(self, what: str, call: Callable[[], None]) -> None:
         self.links.lock.release()

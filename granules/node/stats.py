@@ -42,6 +42,11 @@ def baseline(pool: Pool) -> Baseline:
     return Baseline(inf, time.process_time(), last.delays, last.memory, last.read_at)
 
 
+def usage() -> tuple[int, float, float, int]:
+    """The process's id, the time, its processor time and its resident bytes."""
+    return os.getpid(), time.monotonic(), time.process_time(), _memory()
+
+
 def counters(
     job: Scope,
     stages: Sequence[Mapping[int, Runner]],
@@ -50,6 +55,7 @@ def counters(
     before: Baseline,
     spans: bool,
 ) -> dict[str, Any]:
+    began = time.thread_time()
     instances = [instance for stage in stages for instance in stage.values()]
     now, wall, cpu = job.links.clock(), time.time(), time.process_time() - before.cpu
     brief = time.monotonic() - before.read_at <= BRIEF
@@ -76,6 +82,7 @@ def counters(
         "spans": (job.spans or [] if spans else [])
         + [(i.number, i.index, *span, now) for i, span in begun if span],
         "spans_cut": len(job.spans or ()) >= MOST_SPANS,
+        "cost": time.thread_time() - began,  # of all this, by which the dashboard paces itself
     }
 
 

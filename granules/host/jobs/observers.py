@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
@@ -73,6 +74,7 @@ class Audience:
         self.traces = any(one.traces for one in self.listeners)
         self.job: Any = None  # held from its start to its end
         self.deadline = 0.0
+        self.history: deque[tuple[float, str, Any]] | None = None  # for the dashboard
 
     def start(self, job: Any) -> None:
         if self.listeners:
@@ -91,6 +93,8 @@ class Audience:
         asked: bool = False,
     ) -> None:
         """`asked` says that the task wants this transition told."""
+        if self.history is not None and stage is None and kind not in ("started", "ended"):
+            self.history.append((time.time(), kind, detail))
         if self.job is not None:
             event = Event(kind, when or time.time(), self.job.id, stage, index, detail)
             for listener in self.listeners:

@@ -55,6 +55,17 @@ class Look(NamedTuple):
     job: int
 
 
+class Record(NamedTuple):
+    """Give a job's `Track`s since the last such order, and record up to `room` spans more."""
+
+    job: int
+    room: int
+
+
+class Measure(NamedTuple):
+    """Give the process's use of processor and memory."""
+
+
 class Advance(NamedTuple):
     """Move the virtual clock to a time, or to the next tick before it."""
 
