@@ -5,6 +5,7 @@ from importlib import import_module
 MODULES = [
     "collectives", "calls", "keyed", "mean", "host", "counting", "read", "write", "executor",
     "frames", "kmeans", "graph", "grep", "memory", "windows", "state", "kafka", "mqtt", "map",
+    "dashboard",
 ]  # fmt: skip
 
 

@@ -28,6 +28,7 @@ from granules.wire.recipes import Program, Resident
 if TYPE_CHECKING:
     from granules.costmodel.calibration import Calibration
     from granules.host.cluster.members import Cluster
+    from granules.host.dashboard.asgi import DashboardApp
     from granules.host.job import Job
     from granules.host.keywords import (
         BspOptions,
@@ -386,6 +387,26 @@ class Runtime:
         """
         self._cluster.ready()
         return self._cluster.shield.run(partial(self._engine.shares.share, obj, writable))
+
+    def dashboard(self, port: int = 0) -> str:
+        """Starts the live page of this runtime on loopback, and returns its address.
+
+        The address carries a secret token. `port` 0 takes any free port, and a second call returns
+        the same address. The page only reads, and ends with the runtime.
+        """
+        from granules.host.dashboard.dashboard import listen
+
+        return listen(self._engine, port)
+
+    def dashboard_app(self, hosts: Iterable[str] = ()) -> DashboardApp:
+        """The live page as an ASGI app, to mount under any prefix. It opens no port of its own.
+
+        Its address is the prefix, `/#` and the app's `token`. It answers under the names of
+        loopback and those in `hosts`.
+        """
+        from granules.host.dashboard.dashboard import mountable
+
+        return mountable(self._engine, hosts)
 
     def calibrate(self, passes: int = 3) -> Calibration:
         """Measures the BSP parameters of this deployment, which takes a few seconds.

@@ -25,6 +25,7 @@ COMMANDS = (
     "plugins",
     "run",
     "secret",
+    "status",
     "wordcount",
 )
 """Each is a module of this package, with a click command named `command`."""

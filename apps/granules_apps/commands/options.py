@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import granules
-from granules_apps.commands.terminal import printable
+from granules_apps.commands.terminal import note, printable
 
 if TYPE_CHECKING:
     from granules import Runtime
@@ -24,15 +24,27 @@ class Start:
     """Starts the `Runtime` of a command.
 
     `asked` says that the user's options call for nodes: they name a deployment or a checkpoint,
-    or ask to see what the nodes do.
+    or ask to see what the nodes do. `port` is that of the dashboard, if one is wanted.
     """
 
-    def __init__(self, config: str | None, asked: bool, **options: Any) -> None:
-        self.config, self.asked = config, asked
+    def __init__(
+        self, config: str | None, asked: bool, port: int | None = None, **options: Any
+    ) -> None:
+        self.config, self.asked, self.port = config, asked, port
         self.options = {name: value for name, value in options.items() if value is not None}
 
     def __call__(self, small: bool = False) -> Runtime:
         """`small` work is done before nodes would be up, so it runs on threads of this process."""
+        runtime = self._runtime(small)
+        if self.port is not None:
+            try:
+                note(f"dashboard: {runtime.dashboard(self.port)}")
+            except BaseException:
+                runtime.close()
+                raise
+        return runtime
+
+    def _runtime(self, small: bool) -> Runtime:
         try:
             if self.config is not None:
                 return granules.Runtime.from_config(self.config, **self.options)
@@ -77,6 +89,13 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--config", metavar="FILE", help="A TOML file of runtime options and datasets.")
     @click.option("--watch", is_flag=True, help="Show live stats, and then name the bottleneck.")
     @click.option("--trace", metavar="FILE", help="Write a timeline that opens in Perfetto.")
+    @click.option("--dashboard", is_flag=True, help="Serve a live page, and print its address.")
+    @click.option(
+        "--dashboard-port",
+        type=click.IntRange(0, 65535),
+        metavar="N",
+        help="As --dashboard, on this port.",
+    )
     @functools.wraps(command)
     def with_runtime(
         nodes: int | list[str] | None,
@@ -84,11 +103,14 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
         config: str | None,
         watch: bool,
         trace: str | None,
+        dashboard: bool,
+        dashboard_port: int | None,
         **arguments: Any,
     ) -> None:
-        wishes = nodes, transport, config, trace, arguments.get("checkpoint")
+        port = (dashboard_port or 0) if dashboard else dashboard_port
+        wishes = nodes, transport, config, trace, port, arguments.get("checkpoint")
         asked = watch or any(wish is not None for wish in wishes)
-        start = functools.partial(Start, config, asked, nodes=nodes, transport=transport)
+        start = functools.partial(Start, config, asked, port, nodes=nodes, transport=transport)
         if not watch and trace is None:
             command(start=start(), **arguments)
             return
