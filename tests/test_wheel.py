@@ -24,6 +24,7 @@ def test_without_a_compiler_the_wheel_is_plain_and_runs_outside_the_checkout(tmp
     (wheel,) = tmp_path.glob("*-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         folders = {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name}
+        assert "granules/host/dashboard/page/index.html" in archive.namelist()
     assert folders == {"granules", "granules_apps", "granules_plugins", "granules_transports"}
 
     run(sys.executable, "-m", "venv", tmp_path / "env")

@@ -12,12 +12,14 @@ UNSEEN: Final = 2.0
 
 
 class Budget:
-    def __init__(self) -> None:
-        self._paid = -inf
+    """The first cost is earned within `first` seconds, however high it is."""
+
+    def __init__(self, first: float = inf) -> None:
+        self._paid, self._longest = -inf, first
 
     def spend(self, cost: float) -> float:
         """Takes processor time, and returns the seconds that it takes to earn that."""
-        pause = cost * UNSEEN / SHARE
+        pause, self._longest = min(cost * UNSEEN / SHARE, self._longest), inf
         self._paid = max(self._paid, monotonic()) + pause
         return pause
 

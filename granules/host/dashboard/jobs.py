@@ -27,6 +27,7 @@ MOST_EDGES: Final = 80
 MOST_DATASETS: Final = 4  # of a stage
 MOST_ITEMS: Final = 12  # of metadata, stacks and errors
 MOST_EVENTS: Final = 6
+SECOND_COUNT: Final = 5.0  # the most seconds until it, as current rates need two counts
 SCAN: Final = 1e-7  # the time that a node takes to see whether one instance is in a round
 DATES: Final = (1e8, 1e11)  # watermarks in this range are taken for seconds since the epoch
 
@@ -46,7 +47,7 @@ class Followed:
         self._detail: dict[str, Any] = {}
         self._totals: dict[Hashable, float] = {}  # at the last sample, for rates
         self._elapsed, self._sampled = 0.0, -inf
-        self._timeline, self.budget = Timeline(), Budget()
+        self._timeline, self.budget = Timeline(), Budget(first=SECOND_COUNT)
         run_of(job).audience.history = deque(maxlen=MOST_EVENTS)
 
     def is_running(self) -> bool:

@@ -146,7 +146,9 @@ class Sampler:
             if not job.is_running():
                 self._endings.spend(job.count())
                 return 0.0
-            cost = 0.0 if job.budget.debt() else job.count()
+            if job.budget.debt():
+                return job.record()
+            cost = job.count()
             job.budget.spend(max(cost - SMALL, 0) * watched)
             return min(cost, SMALL) + job.record()
         except Exception:  # the other jobs must still be shown

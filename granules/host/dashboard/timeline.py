@@ -73,7 +73,8 @@ def _drawn(
     if not tracks:
         return None
     if cut := [track for track in tracks if track.cut]:
-        start, end = min(track.since for track in cut), max(track.until for track in cut)
+        start = min(max(track.since, track.spans[0][3]) for track in cut)
+        end = max(track.until for track in cut)
     else:
         start, end = max(track.since for track in tracks), max(track.until for track in tracks)
     start = min(max(start, end - WINDOW), end - 1e-6)

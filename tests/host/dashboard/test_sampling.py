@@ -6,7 +6,7 @@ import weakref
 import psutil
 
 from granules import Checkpoint, Graph, Runtime, Schedule
-from granules.host.dashboard import budget, sampler, site, timeline
+from granules.host.dashboard import budget, jobs, sampler, site, timeline
 from granules.host.dashboard.jobs import Followed
 
 OFTEN = Schedule(every=0.005)
@@ -32,7 +32,7 @@ def kinds(job):
 
 def test_fast_supersteps_are_shown_as_a_bounded_sample(rt, status, eventually):
     rt.start_bsp(exchange, size=2)
-    job = eventually(lambda: (job := status(rt)["job"])["timeline"] and job)
+    eventually(lambda: status(rt)["job"].get("timeline"))
     job = eventually(lambda: (job := status(rt)["job"])["timeline"]["sampled"] and job)
     assert kinds(job) == {"round", "compute", "exchange"}
     assert len(job["timeline"]["spans"]) <= 2 * timeline.MOST_SPANS
@@ -87,7 +87,7 @@ def test_the_answer_is_small_with_many_instances_and_stages(rt, status, eventual
     graph.add(nothing, 10_000, schedule=Schedule(every=0.5), name="wide" * 1000)
     for _ in range(100):
         graph.add(nothing)
-    rt.submit(graph, metadata={n: "x" * 10_000 for n in range(1000)})
+    rt.submit(graph, metadata=dict.fromkeys(range(1000), "x" * 10000))
     found = eventually(lambda: (found := status(rt))["job"].get("timeline") and found)
     assert (found["job"]["instances"], found["job"]["more_stages"]) == (10_100, 61)
     assert len(found["job"]["timeline"]["lanes"]) <= timeline.MOST_LANES
@@ -107,6 +107,7 @@ def test_many_tabs_share_one_sample_and_are_told_to_ask_less_often(rt, get, monk
 
 def test_costly_counters_wait_while_the_timeline_goes_on(rt, status, eventually, monkeypatch):
     count = Followed.count
+    monkeypatch.setattr(jobs, "SECOND_COUNT", 600)
     monkeypatch.setattr(Followed, "count", lambda job: count(job) + 600 * budget.SHARE)
     rt.submit(nothing, schedule=OFTEN)
     first = status(rt)["job"]

@@ -66,7 +66,9 @@ function drawSummary(job, sampled) {
     html("small", {}, `${job.id} · started ${clock(job.started)} · ${duration(job.elapsed)} · ${some(job.instances, "instance")}`,
       job.state === "running" && sampled - job.counted > 3 && ` · counted at ${clock(job.counted)}, as counting this job takes time`),
     html("div", {}, job.metadata.map(([key, value]) => html("span", { class: "tag" }, `${key}: ${value}`))),
-    html("p", { class: `verdict${marked ? " bottleneck" : ""}` }, job.explanation ?? "Waiting for its nodes to answer."),
+    job.state === "failed" && job.errors?.length
+      ? html("p", { class: "verdict failed" }, job.errors[0].title)
+      : html("p", { class: `verdict${marked ? " bottleneck" : ""}` }, job.explanation ?? "Waiting for its nodes to answer."),
   ];
 }
 
