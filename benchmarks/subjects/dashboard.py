@@ -27,7 +27,7 @@ def workloads(size):
         Row(f"{n:,} instances, {tabs} watching", {"instances": n, "tabs": tabs}, group=EXTRA)
         for n, tabs in ((2, 1), (2, 50), (10_000, 1))
     ]
-    ours, options = [Contender("Granules", __name__, "idle")], {"seconds": 30 * size.scale}
+    ours, options = [Contender("Granules", __name__, "idle")], {"seconds": 60 * size.scale}
     title = "Watching an idle job"
     yield Workload("dashboard-idle", title, options, ours, "cores", 0.02, repeats=1, rows=rows)
 
@@ -86,7 +86,7 @@ def idle(instances, tabs, seconds):
     with Runtime(nodes=2) as rt:
         rt.submit(lambda ctx: None, instances=instances, schedule=Schedule(every=3600))
         with _watching(rt, tabs):
-            sleep(seconds / 5)
+            sleep(seconds / 5)  # past the first two counts, which come at once whatever they cost
             start, before = perf_counter(), _cpu()
             sleep(seconds)
             return (_cpu() - before) / (perf_counter() - start), None

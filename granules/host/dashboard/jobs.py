@@ -46,7 +46,7 @@ class Followed:
         self._heading: dict[str, Any] = {}
         self._detail: dict[str, Any] = {}
         self._totals: dict[Hashable, float] = {}  # at the last sample, for rates
-        self._elapsed, self._sampled = 0.0, -inf
+        self._elapsed, self._sampled, self._attempt = 0.0, -inf, -1
         self._timeline, self.budget = Timeline(), Budget(first=SECOND_COUNT)
         run_of(job).audience.history = deque(maxlen=MOST_EVENTS)
 
@@ -140,7 +140,8 @@ class Followed:
     ) -> dict[str, Any]:
         """Rates are since the last sample or, for a job that has ended, over all its time."""
         whole = stats.state != "running"
-        before, self._totals = {} if whole else self._totals, {}
+        afresh = whole or plan.id != self._attempt  # a recovery or an update resets the counters
+        before, self._totals, self._attempt = {} if afresh else self._totals, {}, plan.id
         seconds, self._elapsed = stats.elapsed - (0 if whole else self._elapsed), stats.elapsed
 
         def rate(key: Hashable, total: float) -> float:
