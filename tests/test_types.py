@@ -91,7 +91,7 @@ assert_type(rt.bsp(lambda ctx: ctx.index), list[int])
 assert_type(rt.executor().submit(len, "text"), Future[int])
 assert_type(list(rt.executor().map(ord, "text")), list[int])
 rt.submit(graph, observer=[events.append, Observer()], checkpoint=Checkpoint("saved", every=5))
-job = rt.submit(Count(), instances=4, gang=True, observer=print)
+job = rt.submit(Count(), instances=4, gang=True, observer=print, timeout=5)
 assert_type(job, Job)
 job.update(Count(), instances=8)
 rt.gang(object(), size=2, name="model")
@@ -168,8 +168,10 @@ def test_the_typed_keywords_are_those_that_the_calls_take():
     def names(function):
         return {name for name, _, _ in parameters(function)}
 
-    assert keywords.StageOptions.__optional_keys__ == names(Graph.add) - {"task"}
-    assert keywords.JobOptions.__optional_keys__ == names(Runtime.submit) - {"work", "options"}
+    stage, job = names(Graph.add) - {"task"}, names(Runtime.submit) - {"work", "options"}
+    assert keywords.StageOptions.__optional_keys__ == stage - {"timeout"}
+    assert keywords.JobOptions.__optional_keys__ == job
+    assert keywords.SubmitOptions.__optional_keys__ == stage | job
     assert keywords.RuntimeOptions.__optional_keys__ == names(Runtime) - {"clock"}
 
 
