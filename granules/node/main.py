@@ -3,10 +3,9 @@
 import gc
 import importlib
 import pickle
-import resource
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Final
 
@@ -25,6 +24,7 @@ from granules.node.services.shared import SharedArrays
 from granules.node.stats import usage
 from granules.node.watch.debugger import Debugger
 from granules.node.watch.stacks import activities, with_stacks
+from granules.plugin import system
 from granules.wire.codec import attach, decode, encode
 from granules.wire.protocol import frames, orders
 from granules.wire.protocol.failure import Failure, describe
@@ -41,9 +41,7 @@ _postponing = threading.Lock()
 def serve(order: bytes, options: Mapping[str, Any]) -> None:
     settings: Settings = pickle.loads(order)
     if not settings.in_host:
-        with suppress(ValueError, OSError):  # a link takes a few descriptors
-            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        system.raise_file_limit()  # a link takes a few descriptors
     transport = settings.transport(settings.rank, **options)
     node = Node(links := Links(settings, transport))
     with nullcontext() if settings.in_host else imports_may_set_signals(), links.lock:

@@ -15,7 +15,6 @@ it waits in `emit` or `sync`, and queues for one again.
 
 from __future__ import annotations
 
-import os
 import threading
 import traceback
 from collections import deque
@@ -26,6 +25,7 @@ from time import monotonic, process_time
 from typing import Any, Final
 
 from granules.kernel.timers import Timers
+from granules.plugin import system
 from granules.plugin.transport import Arrival, Transport
 from granules.wire import script
 from granules.wire.protocol.plan import Settings
@@ -345,7 +345,7 @@ class Pool:
             if self.crowded or now - start > YIELD_AFTER:
                 if now - start > (HOGGED if self.crowded else limit):
                     break
-                os.sched_yield()
+                system.yield_core()
                 if monotonic() - now > HOGGED:
                     self.hogged_until = now + SHY
         # Where waits are long, or the cores are busy, spinning only takes time from others.

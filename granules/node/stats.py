@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from math import inf
 from typing import Any, Final, NamedTuple
 
@@ -15,6 +14,7 @@ from granules.node.pool import Pool
 from granules.node.rounds import Runner
 from granules.node.watch.stacks import activities, with_stacks
 from granules.node.watch.watermarks import watermarks
+from granules.plugin import system
 from granules.wire.protocol.plan import EdgePlan
 
 BRIEF: Final = 0.005
@@ -38,13 +38,13 @@ def baseline(pool: Pool) -> Baseline:
     last, now = _latest.get(id(pool)), time.monotonic()
     if last is None or now - last.read_at > BRIEF:
         _latest.clear()
-        last = _latest[id(pool)] = Baseline(inf, 0.0, delays(pool), _memory(), now)
+        last = _latest[id(pool)] = Baseline(inf, 0.0, delays(pool), system.resident_memory(), now)
     return Baseline(inf, time.process_time(), last.delays, last.memory, last.read_at)
 
 
 def usage() -> tuple[int, float, float, int]:
     """The process's id, the time, its processor time and its resident bytes."""
-    return os.getpid(), time.monotonic(), time.process_time(), _memory()
+    return os.getpid(), time.monotonic(), time.process_time(), system.resident_memory()
 
 
 def counters(
@@ -60,7 +60,9 @@ def counters(
     now, wall, cpu = job.links.clock(), time.time(), time.process_time() - before.cpu
     brief = time.monotonic() - before.read_at <= BRIEF
     waited, memory = (
-        (before.delays, before.memory) if brief else (delays(job.links.pool), _memory())
+        (before.delays, before.memory)
+        if brief
+        else (delays(job.links.pool), system.resident_memory())
     )
     crowded = sum(max(t - before.delays.get(id, 0), 0) for id, t in waited.items())
     begun = [(i, _under_way(i)) for i in instances] if spans and job.spans is not None else []
@@ -137,8 +139,7 @@ def _instance(
         else:
             worker: Any = instance.worker
             busy += now - meter.since
-            with suppress(AttributeError, OSError):
-                used = time.clock_gettime(time.pthread_getcpuclockid(worker.thread.ident))
+            if (used := system.thread_time(worker.thread)) is not None:
                 cpu += min(used - worker.cpu, now - meter.since)
     waiting = now - instance.waits_since if instance.waits_for is not None else 0
     in_gang = instance.ctx.seat is not None and instance.ctx.seat.call is instance.waits_for
@@ -207,18 +208,6 @@ def delays(pool: Pool) -> dict[int | None, int]:
 
     Nothing else sets a round that sleeps apart from one that other programs crowd out.
     """
-    found = {}
-    for worker in list(pool.workers):
-        id = worker.thread.native_id if worker.thread else None
-        with suppress(OSError), open(f"/proc/self/task/{id}/schedstat", "rb", 0) as file:
-            found[id] = int(file.read(100).split()[1])
-    return found
-
-
-def _memory() -> int:
-    """Resident bytes. psutil takes longer to import than a small job to run."""
-    with suppress(OSError), open("/proc/self/statm", "rb") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
+    threads = filter(None, [worker.thread for worker in list(pool.workers)])
+    found = {thread.native_id: system.thread_delay(thread) for thread in threads}
+    return {id: delay for id, delay in found.items() if delay is not None}

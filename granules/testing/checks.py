@@ -1,12 +1,12 @@
 """Assertions for the conformance suites. Each has a message, as pytest rewrites only tests."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic, sleep
 from typing import Generic, NoReturn, TypeVar
+
+from granules.plugin import system
 
 T = TypeVar("T")
 
@@ -26,11 +26,7 @@ def skip(reason: str) -> NoReturn:
 def held() -> set[str]:
     """The threads and descriptors of this process."""
     gc.collect()
-    found = {f"thread {thread.name}" for thread in threading.enumerate()}
-    for name in os.listdir("/dev/fd"):
-        with suppress(OSError):  # the listing's own
-            found.add(f"descriptor {name} (inode {os.fstat(int(name)).st_ino})")
-    return found
+    return {f"thread {one.name}" for one in threading.enumerate()} | system.open_descriptors()
 
 
 def require_freed(before: set[str], patience: float) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from granules import GranulesError, Runtime, usable_cores
+from granules.plugin import system
 
 try:
     from joblib import ParallelBackendBase, register_parallel_backend
@@ -25,7 +25,7 @@ class _Runtimes:
 
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        system.after_fork(self.reset)
 
     def reset(self) -> None:
         self.lock = threading.RLock()

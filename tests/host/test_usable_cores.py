@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from granules.host.cluster.cores import quotas
+from granules.plugin.system.linux import quotas
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from granules.plugin import system
 from granules_apps.execute.runner import Command, Outcome
 from granules_apps.execute.tasks import Work, graph_of
 from granules_apps.jobs import attending
@@ -55,8 +56,10 @@ def run_on_nodes(
 
 def _keep(record: Path, failures: dict[str, str]) -> None:
     temporary = record.with_suffix(".new")
-    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+    with open(
+        system.open_file(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w"
+    ) as file:
         json.dump(failures, file)
         file.flush()
-        os.fsync(file.fileno())
+        system.sync(file.fileno())
     temporary.replace(record)

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Final
 
 from granules.model.errors import GranulesError
+from granules.plugin import system
 from granules.plugin.launcher import NodeOrder
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def node_order(number: int, cores: int, settings: bytes) -> NodeOrder:
 
 def is_beside_host(settings: Settings) -> bool:
     """Whether a node is on the host's machine. No other is told the host's variables."""
-    return not settings.remote and settings.machine in ("localhost", os.uname().nodename)
+    return not settings.remote and settings.machine in ("localhost", system.machine_name())
 
 
 def _note_process() -> None:
@@ -43,7 +44,7 @@ def _note_process() -> None:
 
 
 _pid = os.getpid()
-os.register_at_fork(after_in_child=_note_process)
+system.after_fork(_note_process)
 
 
 def check_process(pid: int) -> None:

@@ -18,7 +18,6 @@ A file is written under another name, synced and renamed, and blobs come before 
 names them. So a crash or a full disk at any moment leaves the earlier checkpoints whole.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -32,6 +31,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from granules.model.errors import CheckpointError
+from granules.plugin import system
 
 FORMAT: Final = 3
 KEPT: Final = 2
@@ -124,10 +124,10 @@ class Store:
         data = pickle.dumps(content, 5)
         head = json.dumps({"format": FORMAT, "sha256": _checksum(data, FORMAT)})
         self._next += 1
-        _sync(self.folder / "blobs")
+        system.sync_path(self.folder / "blobs")
         try:
             _publish(self._file(number), [head.encode() + b"\n", data])
-            _sync(self.folder)
+            system.sync_path(self.folder)
         except OSError:
             self._file(number).unlink(missing_ok=True)
             raise
@@ -145,7 +145,7 @@ class Store:
     def remember(self, name: str, data: bytes, durable: bool = True) -> None:
         _publish(self.folder / name, [data], durable)
         if durable:
-            _sync(self.folder)
+            system.sync_path(self.folder)
 
     def extend(self, name: str, at: int, data: bytes) -> None:
         """Writes the end of a file, over what a failed write may have left."""
@@ -172,14 +172,15 @@ class Store:
         with _claiming:
             if self._claim in _in_use:
                 return False
-            lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            lock = system.open_file(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which a fork does not inherit
-            except OSError as error:
+                taken = system.try_lock(lock, by_process=True)
+            except OSError:
                 os.close(lock)
-                if isinstance(error, BlockingIOError | PermissionError):
-                    return False
                 raise
+            if not taken:
+                os.close(lock)
+                return False
             self._lock = lock
             _in_use.add(self._claim)
             return True
@@ -196,7 +197,7 @@ class Store:
         try:
             with open(path, "rb") as file:
                 status = os.fstat(file.fileno())
-                if status.st_uid not in (os.geteuid(), 0):  # opening a pickle can run code
+                if system.is_foreign(file.fileno()):  # opening a pickle can run code
                     raise CheckpointError(f"{path} belongs to another user, and is not trusted")
                 data = bytearray(status.st_size)
                 file.readinto(data)
@@ -219,9 +220,9 @@ class Bookmark:
     def advance(self, count: int, durable: bool = False) -> None:
         self.count += count
         with suppress(OSError):  # it is in each checkpoint too
-            os.pwrite(self._file.fileno(), b"%s%020d" % (self._prefix, self.count), 0)
+            system.write_at(self._file.fileno(), b"%s%020d" % (self._prefix, self.count), 0)
             if durable:
-                os.fsync(self._file.fileno())
+                system.sync(self._file.fileno())
 
     def reach(self, count: int, durable: bool = False) -> None:
         if count > self.count:
@@ -286,7 +287,7 @@ def _checksum(data: bytes | bytearray, version: int) -> str:
 
 
 def _private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
+    return system.open_file(path, flags | os.O_CREAT, 0o600)
 
 
 def _publish(path: Path, blocks: Iterable[Any], durable: bool = True) -> None:
@@ -297,16 +298,8 @@ def _publish(path: Path, blocks: Iterable[Any], durable: bool = True) -> None:
                 file.write(block)
             file.flush()
             if durable:
-                os.fsync(file.fileno())
+                system.sync(file.fileno())
         part.replace(path)
     except OSError:
         part.unlink(missing_ok=True)
         raise
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

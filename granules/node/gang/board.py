@@ -18,15 +18,15 @@ Python has no fence, but taking a lock and letting it go is one, or twice that a
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any, Final
 
 from granules.node.gang.members import Seat
 from granules.node.gang.records import Records
+from granules.plugin import system
 from granules.wire.protocol.frames import BELL
 
-ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
+ORDERED: Final = system.ORDERED
 
 KEY: Final = (1 << 28) - 1
 MIXED: Final = 2

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from granules.plugin import system
 from granules.wire.protocol.plan import Settings, Surroundings
 
 forked = False
@@ -22,7 +23,7 @@ def _note_fork() -> None:
     forked = True
 
 
-os.register_at_fork(after_in_child=_note_fork)
+system.after_fork(_note_fork)
 
 
 def end_if_child(pid: int, error: BaseException | None = None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from granules_plugins.datasets.follow.listing import being_written
+from granules.plugin.system import being_written
 from granules_plugins.datasets.sqlite.partitions import Version
 
 

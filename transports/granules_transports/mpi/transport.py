@@ -5,13 +5,12 @@ naps for a small part of the time for which nothing has moved. That adds a few p
 and an idle rank wakes a hundred times a second.
 """
 
-import os
 from collections.abc import Sequence
 from math import inf
 from time import monotonic
 from typing import Any, Final
 
-from granules.plugin import Arrival, Transport
+from granules.plugin import Arrival, Transport, system
 from granules_transports.mpi import world
 from granules_transports.mpi.post import Address
 
@@ -68,7 +67,7 @@ class MpiTransport(Transport):
                 nap = min(max((now - post.stirred) * _SHARE, _SHORTEST_NAP), longest)
                 if post.under_way and now < post.hurry_until:
                     nap = 0
-                    os.sched_yield()
+                    system.yield_core()
                 if box.bell.acquire(timeout=min(nap, deadline - now)):
                     return
         finally:

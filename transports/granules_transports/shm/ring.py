@@ -15,9 +15,10 @@ and acquiring it again is one, and the lock need not be shared.
 """
 
 import mmap
-import os
 import threading
 from typing import Final
+
+from granules.plugin import system
 
 SIZE: Final = 1 << 20
 LONGEST: Final = SIZE // 8
@@ -34,7 +35,7 @@ _WRAP: Final = 4  # the header of an empty record of no kind: go on at the first
 
 _FIRST: Final = 32
 _WORDS: Final = SIZE // 8
-ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
+ORDERED: Final = system.ORDERED
 
 
 class Ring:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import IO, Any, Final, cast
 
 from granules import GranulesError, NodeLost
-from granules.plugin import Launcher, NodeHandle, NodeOrder, Place
+from granules.plugin import Launcher, NodeHandle, NodeOrder, Place, system
 from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, hear, say, split_address
 from granules_transports.tcp.link import tune
 from granules_transports.tcp.tls import derive, find_secret
@@ -37,7 +37,7 @@ def _let_go_in_child() -> None:
     _sockets.clear()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+system.after_fork(_let_go_in_child)
 
 
 class StandaloneLauncher(Launcher):

@@ -1,12 +1,9 @@
 """Lists the files that followed paths stand for, and polls them for changes."""
 
-import fcntl
 import glob
 import os
 import re
-import signal
 import stat
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -26,7 +23,6 @@ COARSE_NS = 20_000_000  # file times move in ticks, so a second change in one ti
 
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", "~")
 _ROTATED = re.compile(r"(.+?)(?:\.\d{1,3}|[._-]\d{4}-?\d\d-?\d\d[\d_T:.-]*)")
-_FS_IOC_GETVERSION = 0x80087601
 
 
 def shares(paths: Paths, instances: int) -> list[Partition]:
@@ -78,34 +74,6 @@ def status(file: str | int) -> os.stat_result | None:
 
 def signature(found: os.stat_result | None) -> Signature | None:
     return found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def identity(descriptor: int) -> tuple[int, int]:
-    """A file's inode and, where the system tells, a number that differs when that is reused."""
-    found = os.fstat(descriptor)
-    birth = int(getattr(found, "st_birthtime", 0) * 1e6)
-    if sys.platform == "linux":
-        with suppress(OSError):
-            raw = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8))
-            birth = int.from_bytes(raw, sys.byteorder)
-    return found.st_ino, birth
-
-
-def being_written(descriptor: int) -> bool | None:
-    """Linux refuses a read lease on a file that is open for writing. None if it cannot tell."""
-    if sys.platform != "linux":
-        return None
-    try:
-        # A writer that comes while the lease is held sends a signal: let it be one that is ignored.
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except BlockingIOError:
-        # NFS answers the same whenever it has no delegation, but it has no inode generations.
-        return True if identity(descriptor)[1] else None
-    except OSError:
-        return None
-    return False
 
 
 def rotated_from(path: str) -> str | None:

@@ -9,10 +9,9 @@ import zlib
 from math import inf
 from typing import Any
 
+from granules.plugin import system
 from granules_plugins.datasets.follow.listing import (
     Signature,
-    being_written,
-    identity,
     rotated_from,
     signature,
 )
@@ -31,14 +30,14 @@ class OpenFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        self.identity = identity(self.descriptor)
+        self.descriptor = system.open_file(path, os.O_RDONLY | system.NONBLOCKING)
+        self.identity = system.identity(self.descriptor)
         self.ended = False
         """Whether the last read reached an end that the file's format marks."""
 
     def read(self, start: int, size: int) -> bytes:
         with naming(self.path):
-            return os.pread(self.descriptor, size, start)
+            return system.read_at(self.descriptor, size, start)
 
     def top(self, size: int) -> bytes:
         return self.read(0, size)
@@ -64,7 +63,7 @@ class OpenFile:
         quiet = time.time() - os.fstat(self.descriptor).st_mtime
         if abs(quiet) < SETTLE:
             return SETTLE - quiet
-        if (busy := being_written(self.descriptor)) is None:
+        if (busy := system.being_written(self.descriptor)) is None:
             return 0 if rotated_from(self.path) else inf
         return SETTLE if busy else 0
 

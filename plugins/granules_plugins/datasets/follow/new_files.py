@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from granules import DatasetError
-from granules.plugin import Batch, Reader
+from granules.plugin import Batch, Reader, system
 from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated
 from granules_plugins.datasets.follow.listing import (
     Listing,
     Signature,
-    being_written,
     signature,
     status,
     watch_paths,
@@ -139,7 +138,7 @@ class NewFileReader(Reader):
         """The seconds until a file may be taken as whole."""
         busy = None
         with suppress(OSError), closing(OpenFile(path)) as file:
-            busy = being_written(file.descriptor)
+            busy = system.being_written(file.descriptor)
         if busy:
             return RETRY
         # A rename sets the time of change but not that of writing. So does a chmod in mid-copy,

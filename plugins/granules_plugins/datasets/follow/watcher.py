@@ -4,12 +4,13 @@ It polls, which works on every file system and can miss no event. Readers of the
 probe. The pause grows when the probes are so many that they would pass their share of a core.
 """
 
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from math import inf
+
+from granules.plugin import system
 
 PERIOD = 0.02
 SHARE_OF_A_CORE = 0.012
@@ -156,4 +157,4 @@ class _Watcher:
 
 
 _watcher = _Watcher()
-os.register_at_fork(after_in_child=lambda: globals().update(_watcher=_Watcher()))
+system.after_fork(lambda: globals().update(_watcher=_Watcher()))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from granules import DatasetError
-from granules.plugin import Batch, Reader
+from granules.plugin import Batch, Reader, system
 from granules_plugins.datasets.npy.header import BATCH_BYTES, Array, Header
 from granules_plugins.datasets.paths import compressed, naming, opened
 
@@ -119,5 +119,5 @@ class ArrayReader(Reader):
 def _checksum(stream: BufferedIOBase, header: Header, size: int) -> int:
     """Reads past the stream's buffer, which may hold what the file once did."""
     count = min(size, SAMPLE)
-    ends = (os.pread(stream.fileno(), count, header.size + at) for at in (0, size - count))
+    ends = (system.read_at(stream.fileno(), count, header.size + at) for at in (0, size - count))
     return zlib.crc32(b"".join(ends))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from granules import DatasetError
+from granules.plugin import system
 from granules_plugins.datasets.npy.header import Array, Header
 from granules_plugins.datasets.paths import Paths, compressed
 from granules_plugins.datasets.records import blaming_output, listed
@@ -47,7 +48,7 @@ class NpySink(FileSink):
             raise DatasetError(f"{path}: the file was replaced by one with other rows")
         if size < header.end:
             raise DatasetError(f"{path}: the file is truncated")
-        if os.pread(descriptor, 6, header.end) == npy_format.MAGIC_PREFIX:
+        if system.read_at(descriptor, 6, header.end) == npy_format.MAGIC_PREFIX:
             raise DatasetError(f"{path}: it holds several arrays, so it cannot be appended to")
         if size > header.end:  # rows that a killed writer never counted
             os.ftruncate(descriptor, header.end)

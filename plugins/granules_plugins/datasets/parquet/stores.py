@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from granules import DatasetError
+from granules.plugin import system
 from granules_plugins.datasets.parquet.files import opened
 from granules_plugins.datasets.parquet.joining import Joiner, Piece, empty_footer
 from granules_plugins.datasets.parquet.places import ENDINGS
@@ -149,7 +150,7 @@ class FileStore(Store):
         footer = empty_footer(whole.schema, metadata)
         Joiner(new, self.place, footer, self.compression).join(whole.pieces)
         if durable:
-            os.fsync(new.fileno())
+            system.sync(new.fileno())
         self.rename(new.name, self.path)
         if durable:
             sync(self.folder())
@@ -212,7 +213,7 @@ class FolderStore(Store):
                 footer = empty_footer(addition.schema, {})
                 Joiner(file, self.place, footer, self.compression).join(addition.pieces)
                 if durable:
-                    os.fsync(file.fileno())
+                    system.sync(file.fileno())
             except BaseException:
                 os.unlink(path)
                 raise

@@ -8,7 +8,6 @@ back, takes nothing away from a reader that follows the file.
 The journal is a line of JSON, and then the bytes of an append that is under way.
 """
 
-import fcntl
 import json
 import os
 import time
@@ -18,6 +17,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from granules import DatasetError
+from granules.plugin import system
 from granules_plugins.datasets.paths import naming
 from granules_plugins.datasets.records import blaming_output
 
@@ -38,7 +38,7 @@ class Appender:
     @contextmanager
     def locked(self) -> Iterator[int]:
         with naming(self.path):
-            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            descriptor = system.open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             try:
                 lock(descriptor)
                 with blaming_output():
@@ -62,7 +62,7 @@ class Appender:
 
     def _finish(self, descriptor: int, data: bytes, header: bytes) -> None:
         _extend(descriptor, data, header)
-        os.fsync(descriptor)
+        system.sync(descriptor)
         self._save(descriptor, None, b"")
 
     def _recover(self, descriptor: int) -> None:
@@ -77,7 +77,7 @@ class Appender:
             raise DatasetError(f"{self._journal}: the journal is damaged") from None
         if append is None:
             return
-        there = os.pread(descriptor, len(data), append["start"])
+        there = system.read_at(descriptor, len(data), append["start"])
         if os.fstat(descriptor).st_size < append["start"] or not data.startswith(there):
             raise DatasetError(
                 f"{self.path}: a write was cut short at byte {append['start']}, and the file has "
@@ -89,12 +89,12 @@ class Appender:
         state = json.dumps({"format": 1, "done": self._counts, "append": append})
         mode = os.fstat(descriptor).st_mode & 0o666  # it holds records, so it is as private
         new = self._journal + "-new"
-        created = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        created = system.open_file(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
             with open(created, "wb") as file:
                 file.writelines([state.encode(), b"\n", data])
                 file.flush()
-                os.fsync(created)
+                system.sync(created)
         except OSError:  # it would keep a full disk full
             os.unlink(new)
             raise
@@ -127,22 +127,15 @@ def journal_of(path: str) -> str:
 def sync(*paths: str) -> None:
     """Waits until files, or the entries of folders, are on disk."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        system.sync_path(path)
 
 
 def lock(descriptor: int) -> None:
     """Waits in short sleeps, between which a cancel can interrupt."""
     pause = 0.0002
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(pause)
-            pause = min(pause * 2, 0.005)
+    while not system.try_lock(descriptor):
+        time.sleep(pause)
+        pause = min(pause * 2, 0.005)
 
 
 def _extend(descriptor: int, data: bytes, header: bytes) -> None:
@@ -154,7 +147,4 @@ def _extend(descriptor: int, data: bytes, header: bytes) -> None:
         os.ftruncate(descriptor, size)
         raise
     if header:
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags & ~os.O_APPEND)  # or Linux appends it
-        os.pwrite(descriptor, header, 0)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+        system.overwrite_start(descriptor, header)

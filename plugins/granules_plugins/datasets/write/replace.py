@@ -15,7 +15,7 @@ from hashlib import blake2b
 from typing import Any
 
 from granules import DatasetError
-from granules.plugin import Replacement, Sink
+from granules.plugin import Replacement, Sink, system
 from granules_plugins.datasets.paths import Paths, naming
 from granules_plugins.datasets.write.append import Appender, journal_of, sync
 from granules_plugins.datasets.write.sink import rehearsing
@@ -106,7 +106,7 @@ class FileReplacement(Replacement):
 
     def install(self, draft: str, target: str) -> None:
         with Appender(draft, None).locked() as descriptor:  # which finishes a torn append
-            os.fsync(descriptor)
+            system.sync(descriptor)
         inherit(draft, target)
         carry_journal(draft, target)
         os.replace(draft, target)
@@ -144,10 +144,7 @@ def carry_journal(draft: str, target: str) -> None:
 def inherit(new: str, old: str) -> None:
     """Gives a file the owner and permissions of the one that it replaces, if there is one."""
     with suppress(FileNotFoundError):
-        status = os.stat(old)
-        for owner in (-1, status.st_gid), (status.st_uid, -1):
-            with suppress(PermissionError):
-                os.chown(new, *owner)
+        system.copy_owner(os.stat(old), new)
         shutil.copymode(old, new)
 
 

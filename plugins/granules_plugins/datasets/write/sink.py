@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections import deque
 from typing import Any
 
-from granules.plugin import Sink
+from granules.plugin import Sink, system
 from granules_plugins.datasets.lines.blocks import TextFile
 from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed
@@ -125,7 +125,7 @@ class LineSink(FileSink):
     def last_byte(self, descriptor: int) -> bytes:
         size = os.fstat(descriptor).st_size
         if not size or not compressed(self.file.path):
-            return os.pread(descriptor, 1, max(size - 1, 0))
+            return system.read_at(descriptor, 1, max(size - 1, 0))
         if self._checked:
             return b"\n"
         # Unpacking it all also refuses a damaged file, after which nothing could be read back.

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from granules import CheckpointError, DatasetError
-from granules.plugin import Channel, Channels, Packed
+from granules.plugin import Channel, Channels, Packed, system
 from granules.plugin.topics import stranded
 from granules_plugins.streams.direct.endpoint import Credit
 from granules_plugins.streams.direct.entries import (
@@ -131,8 +131,8 @@ class Journal:
         """If that fails, the file is left as it was."""
         data = b"".join(map(encode_record, records))
         try:
-            if os.pwrite(self.fd, data, self.length) < len(data):
-                os.pwrite(self.fd, b"\0", self.length + len(data))  # which gives the reason
+            if system.write_at(self.fd, data, self.length) < len(data):
+                system.write_at(self.fd, b"\0", self.length + len(data))  # which gives the reason
                 raise OSError(0, "the disk is full")
         except OSError as error:
             with suppress(OSError):
@@ -153,7 +153,7 @@ class Journal:
         if self.torn or self.length > 2 * self.backlog + CAPACITY:
             self._rewrite()
         else:
-            os.fsync(self.fd)
+            system.sync(self.fd)
 
     def close(self) -> None:
         self.closed = True
@@ -174,10 +174,12 @@ class Journal:
             self.since, torn, self.torn = [], self.torn, False
         part = self.path.with_suffix(".part")
         try:
-            with open(part, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(
+                part, "wb", opener=lambda path, flags: system.open_file(path, flags, 0o600)
+            ) as file:
                 file.writelines(map(encode_record, records))
                 file.flush()
-                os.fsync(file.fileno())
+                system.sync(file.fileno())
                 with self.channels.lock:
                     file.writelines(self.since)
                     file.flush()

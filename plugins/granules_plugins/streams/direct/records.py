@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from granules import CheckpointError
+from granules.plugin import system
 
 _HEAD: Final = struct.Struct("<QI")
 
@@ -23,7 +24,8 @@ def read_records(path: Path) -> Iterator[tuple[Any, ...]]:
     """Up to a last record that a crash cut short."""
     broken = False
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        if (status := os.fstat(file.fileno())).st_uid not in (os.geteuid(), 0):
+        status = os.fstat(file.fileno())
+        if system.is_foreign(file.fileno()):
             raise CheckpointError(f"{path} belongs to another user, and is not trusted")
         while len(head := file.read(_HEAD.size)) == _HEAD.size:
             length, checksum = _HEAD.unpack(head)

@@ -8,9 +8,9 @@ from math import inf
 import numpy as np
 import pytest
 
+from granules.plugin.system import identity
 from granules_plugins.datasets.files import FilesDataset
 from granules_plugins.datasets.follow import watcher
-from granules_plugins.datasets.follow.listing import identity
 from granules_plugins.datasets.npy.dataset import NpyDataset
 from granules_plugins.datasets.text.plain import TextDataset
 

@@ -1,0 +1,13 @@
+"""What differs between operating systems. Each has a file, and the choice is made here, once.
+
+No other file tests the platform. `posix` documents what Linux and macOS share.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from granules.plugin.system.windows import *  # noqa: F403
+elif sys.platform == "linux":
+    from granules.plugin.system.linux import *  # noqa: F403
+else:
+    from granules.plugin.system.macos import *  # noqa: F403

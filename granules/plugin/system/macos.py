@@ -1,0 +1,3 @@
+"""macOS, and any other POSIX system that is not Linux."""
+
+from granules.plugin.system.posix import *  # noqa: F403

@@ -1,0 +1,132 @@
+"""What Linux and macOS do alike. Their own files add to it, and override a few of these."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Thread
+from typing import Final
+
+ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
+"""Whether the processor keeps stores in order, and loads, so that shared memory needs no fence."""
+
+open_file = os.open
+"""As `os.open`, for bytes. Other programs may rename or remove the file meanwhile."""
+
+NONBLOCKING: Final = os.O_NONBLOCK
+"""The flag with which opening a pipe does not wait for its writer."""
+
+read_at = os.pread
+write_at = os.pwrite
+yield_core = os.sched_yield
+
+
+def machine_name() -> str:
+    return os.uname().nodename
+
+
+def sync(descriptor: int) -> None:
+    """Waits until a file is on the disk."""
+    os.fsync(descriptor)
+
+
+def sync_path(path: str | os.PathLike[str]) -> None:
+    """Waits until a file, or the entries of a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def overwrite_start(descriptor: int, data: bytes) -> None:
+    """Writes at the start of a file that is open for appending."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags & ~os.O_APPEND)
+    os.pwrite(descriptor, data, 0)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+
+
+def try_lock(descriptor: int, by_process: bool = False) -> bool:
+    """Locks a file until it is closed, or its holder dies. False means that another has it.
+
+    A lock `by_process` is not inherited by a fork, and need not keep out its own process.
+    """
+    try:
+        (fcntl.lockf if by_process else fcntl.flock)(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_foreign(descriptor: int) -> bool:
+    """Whether a file belongs to another user, who is not the administrator."""
+    return os.fstat(descriptor).st_uid not in (os.geteuid(), 0)
+
+
+def copy_owner(old: os.stat_result, path: str) -> None:
+    """Gives a file another's group and owner, as far as that is allowed."""
+    for owner in (-1, old.st_gid), (old.st_uid, -1):
+        with suppress(PermissionError):
+            os.chown(path, *owner)
+
+
+def identity(descriptor: int) -> tuple[int, int]:
+    """A file's inode and, where the system tells, a number that differs when that is reused."""
+    found = os.fstat(descriptor)
+    return found.st_ino, int(getattr(found, "st_birthtime", 0) * 1e6)
+
+
+def being_written(descriptor: int) -> bool | None:
+    """Whether any program has a file open for writing. None if the system cannot tell."""
+    return None
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    """Has that called in the child of any fork of this process."""
+    os.register_at_fork(after_in_child=in_child)
+
+
+def raise_file_limit() -> None:
+    """Lets this process have as many descriptors as it may."""
+    import resource
+
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def open_descriptors() -> set[str]:
+    """A description of each that this process has."""
+    found = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # the listing's own
+            found.add(f"descriptor {name} (inode {os.fstat(int(name)).st_ino})")
+    return found
+
+
+def core_limits() -> list[float]:
+    """Each limit on the cores that this process may use, but for the machine's count."""
+    return []
+
+
+def thread_time(thread: Thread) -> float | None:
+    """The seconds that another thread of this process has computed, if the system tells."""
+    with suppress(AttributeError, OSError):
+        return (
+            time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) if thread.ident else None
+        )
+    return None
+
+
+def thread_delay(thread: Thread) -> int | None:
+    """The nanoseconds for which it could have run and had no core, if the system tells."""
+    return None
+
+
+def resident_memory() -> int:
+    """This process's, in bytes."""
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
