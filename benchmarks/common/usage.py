@@ -1,6 +1,7 @@
 """What this process and its children use, from Linux's own accounts."""
 
 from pathlib import Path
+from time import sleep
 
 import psutil
 
@@ -23,3 +24,14 @@ def peak_memory():
 def proportional_memory():
     """Shared pages are divided among their users."""
     return sum(process.memory_full_info().pss for process in _family())
+
+
+def idle_cores(job, seconds):
+    """The cores that are used while a job waits. It is stopped afterwards."""
+    sleep(2)
+    before = cpu_seconds()
+    sleep(seconds)
+    used = cpu_seconds() - before
+    job.stop()
+    job.result()
+    return used / seconds

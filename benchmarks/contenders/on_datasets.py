@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from time import monotonic, perf_counter, sleep
 
-from benchmarks.common.usage import cpu_seconds
+from benchmarks.common.usage import idle_cores
 from benchmarks.contenders import main
 from benchmarks.inputs import folder
 from granules import Runtime, Task, dataset
@@ -106,13 +106,7 @@ def idle(instances, seconds):
 
     with Runtime(nodes=1) as rt:
         job = rt.submit(drain, instances=instances, datasets=datasets)
-        sleep(2)
-        before = cpu_seconds()
-        sleep(seconds)
-        used = cpu_seconds() - before
-        job.stop()
-        job.result()
-    return used / seconds, None
+        return idle_cores(job, seconds), None
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
-from time import perf_counter, sleep
+from time import perf_counter
 from uuid import uuid4
 
 from benchmarks.common import warm
@@ -93,19 +93,13 @@ def bare(n, follow):
 
 def idle(seconds):
     """The mock's own thread is counted too."""
-    from benchmarks.common.usage import cpu_seconds
+    from benchmarks.common.usage import idle_cores
     from granules import dataset
 
     topic, servers = _topic(0)
     datasets = {"in": dataset("kafka", topic, servers=servers)}
     job = warm.runtime().submit(lambda ctx: ctx.read("in"), datasets=datasets)
-    sleep(2)
-    before = cpu_seconds()
-    sleep(seconds)
-    used = cpu_seconds() - before
-    job.stop()
-    job.result()
-    return used / seconds, None
+    return idle_cores(job, seconds), None
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from time import perf_counter, sleep
 
 from benchmarks.common import warm
-from benchmarks.common.usage import cpu_seconds
+from benchmarks.common.usage import idle_cores
 from benchmarks.contenders import main
 from benchmarks.harness.workload import EXTRA, Contender, Row, Workload
 from benchmarks.inputs import folder
@@ -134,13 +134,7 @@ def idle(seconds):
     """Of the host, the nodes and the broker together."""
     with _broker() as port:
         job = _submit(port, 1)
-        sleep(1)
-        before = cpu_seconds()
-        sleep(seconds)
-        used = cpu_seconds() - before
-        job.stop()
-        job.result()
-        return used / seconds, None
+        return idle_cores(job, seconds), None
 
 
 if __name__ == "__main__":

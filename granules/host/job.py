@@ -67,7 +67,7 @@ class Job:
         self._run, self._cluster, self.graph = run, run.cluster, graph
         self._numbers = _numbers(graph)  # with the stages of the graphs that updates have replaced
         self._unread = Unread(run, isinstance(graph.stages[0].task, Program))
-        run.code = _code(graph)
+        run.lookout.code = _code(graph)
         self._error: GranulesError | None = None
 
     def __repr__(self) -> str:
@@ -310,7 +310,7 @@ class Job:
 
     def _adopt(self, graph: Graph) -> None:
         graph.freeze()
-        self._run.code = _code(graph)
+        self._run.lookout.code = _code(graph)
         self._numbers, self.graph = self._numbers | _numbers(graph), graph
 
     def _checkpointed(self, what: str) -> UpdatableRun:
@@ -358,7 +358,7 @@ class Job:
         The list prints readably. A node that does not answer holds this up for two seconds at most.
         """
         self._cluster.check()
-        return Stacks(sorted(self._run.stacks(), key=lambda stack: -stack.age))
+        return Stacks(sorted(self._run.lookout.stacks(), key=lambda stack: -stack.age))
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline that opens in Perfetto, if the job was submitted with `trace=True`."""
@@ -374,7 +374,9 @@ class Job:
                 cores = self._engine.cores
                 found = JobCounters(self.id, state, self.metadata, cores, plan, *times, nodes)
                 return found._replace(
-                    silent=run.silent, checkpoints=run.checkpoints, checkpointed=run.checkpointed
+                    silent=run.lookout.silent,
+                    checkpoints=run.checkpoints,
+                    checkpointed=run.checkpointed,
                 )
 
     async def _result(self) -> list[Any]:
@@ -423,7 +425,7 @@ class Job:
 
     def _late(self, what: str, limit: float) -> TimeoutError:
         """It names the rounds that run, unless the caller is only polling."""
-        running = summary(self._run.stacks(BRIEF_SILENCE)) if limit else ""
+        running = summary(self._run.lookout.stacks(BRIEF_SILENCE)) if limit else ""
         return TimeoutError(f"{what} after {limit:g} s" + (running and f": {running}"))
 
     def _raise(self) -> None:
@@ -434,7 +436,9 @@ class Job:
             if self._error is None:
                 error = run.error if isinstance(run.error, GranulesError) else revive(run.error)
                 # A round that timed out is named already.
-                cut = [s for s in run.cut if s.line is None or str(s.line) not in str(error)]
+                cut = [
+                    s for s in run.lookout.cut if s.line is None or str(s.line) not in str(error)
+                ]
                 if cut and (run.abandoned or isinstance(error, Cancelled)):
                     error.args = (f"{error}; {summary(cut)}",)
                 if run.abandoned:

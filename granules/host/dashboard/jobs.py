@@ -101,7 +101,7 @@ class Followed:
         if not (list(stats.stages) == [s.name for s in graph.stages] == _names(plan)):
             return 0.0  # an update is under way
         with run.cluster.lock:
-            nodes, events = run.latest | run.totals, list(run.audience.history or ())
+            nodes, events = run.lookout.latest | run.totals, list(run.audience.history or ())
         stacks = [] if ended else _grouped(job.stacks())
         verdict = stats.bottleneck
         self._detail = self._detail | {

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, Final, Literal, Protocol, TypeAlias
+from typing import Any, Final, Literal, Protocol, TypeAlias
 
 from granules.host.cluster.answers import own
 from granules.host.cluster.broker import HostBroker
@@ -22,7 +22,7 @@ from granules.host.cluster.interrupts import Monitor
 from granules.host.cluster.members import Cluster, Peer
 from granules.host.cluster.terminal import Terminal
 from granules.host.jobs.draining import Drain, Subscribers
-from granules.host.jobs.looking import SILENCE, inquire, overdue_round, silent_rounds
+from granules.host.jobs.lookout import Lookout
 from granules.host.jobs.observers import Audience
 from granules.host.jobs.replacing import may_replace
 from granules.host.jobs.reports import Reports
@@ -36,11 +36,7 @@ from granules.wire.protocol import frames, orders
 from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.frames import Frame
 from granules.wire.protocol.plan import GRACE, REPORT_WINDOW, JobPlan
-from granules.wire.protocol.stacks import Place, Running, round_stack
 from granules.wire.threads import start_afresh
-
-if TYPE_CHECKING:
-    from granules.model.stats import RoundStack
 
 FIRST_PAUSE: Final = 0.0002
 LONGEST_PAUSE: Final = 0.05
@@ -85,15 +81,13 @@ class Run:
         self.on_disagreement: Callable[[TaskError], None] | None = None  # if not to fail
         self.job_id = os.urandom(8).hex()
         self.abandoned: list[str] = []
-        self.cut: list[RoundStack] = []  # the rounds that ran when it was cancelled
+        self.lookout = Lookout(self.cluster, self._busy_ranks)
         self.finished = self.stopped = self.suspended = self.attached = self.running = False
         self.goes_on = False  # it has been stopped, and will go on if it is submitted again
         self.alone = False  # on one node, which starts it and forgets it by itself
         self.submitted, self.started = time(), 0.0
         self.ended: float | None = None
         self.checkpoints, self.checkpointed = 0, 0.0  # how many, and when the last was taken
-        self.silent: list[Running] = []  # what runs on the nodes that do not answer
-        self.code: dict[str, set[Place]] = {}  # by stage, where its task is entered
 
     def attach(self, plan: JobPlan, ranks: Sequence[int]) -> None:
         """The job is about to be deployed on `ranks`, as this plan says."""
@@ -104,7 +98,7 @@ class Run:
         self.arrived: dict[int, int] = {}
         self.owed: dict[int, int] = {}
         self.totals: dict[int, dict[str, Any]] = {}
-        self.latest: dict[int, dict[str, Any]] = {}  # the counters that stand for a silent node
+        self.lookout.attach(plan)
         self.cycles = [
             Census({rank for stage in cycle for rank in plan.stages[stage].ranks})
             for cycle in plan.cycles
@@ -134,22 +128,7 @@ class Run:
             self.tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
-        if timeouts := [stage.timeout for stage in self.plan.stages if stage.timeout is not None]:
-            self._watch_silence(max(min(timeouts), SILENCE))
-
-    def _watch_silence(self, limit: float) -> None:
-        def look(peer: Peer, plan: JobPlan) -> None:
-            if failure := overdue_round(peer, plan, self.code):
-                with self.cluster.lock:
-                    self.fail(failure)
-
-        for peer in self._pending_peers():
-            if peer.silence() > limit and self.error is None and not self.runs.terminal.in_use:
-                self.cluster.later(partial(look, peer, self.plan))
-        self.cluster.at(monotonic() + SILENCE / 3, partial(self._watch_silence, limit), self.id)
-
-    def _pending_peers(self) -> list[Peer]:
-        return [self.cluster.peers[rank] for rank in self.pending if rank in self.cluster.peers]
+        self.lookout.watch(self.runs.terminal, self.fail)
 
     def stop(self, loops: bool = False) -> None:
         """With `loops`, what goes round a cycle is cut short too."""
@@ -203,24 +182,10 @@ class Run:
         """Waits until the broker has what its tasks have published."""
 
     def counters(self, spans: bool) -> dict[int, dict[str, Any]]:
-        """By rank. It brings `silent` up to date. It is called without the lock."""
+        """By rank. It is called without the lock."""
+        found = self.lookout.counters(spans)
         with self.cluster.lock:
-            ranks, plan, latest = self._busy_ranks(), self.plan, self.latest
-        live, silent = inquire(self.cluster, ranks, orders.Count(plan.id, spans))
-        self.silent = [row for peer in silent for row in silent_rounds(peer, plan, self.code)]
-        with self.cluster.lock:
-            latest.update({rank: one | {"running": [], "spans": []} for rank, one in live.items()})
-            stale = {peer.rank: latest[peer.rank] for peer in silent if peer.rank in latest}
-            return stale | live | self.totals
-
-    def stacks(self, patience: float = SILENCE) -> list[RoundStack]:
-        """It is called without the lock."""
-        with self.cluster.lock:
-            ranks, plan = self._busy_ranks(), self.plan
-        live, silent = inquire(self.cluster, ranks, orders.Look(plan.id), patience)
-        found = [*live.values(), *(silent_rounds(peer, plan, self.code) for peer in silent)]
-        names = [stage.name for stage in plan.stages]
-        return [round_stack(row, names) for rows in found for row in rows]
+            return found | self.totals
 
     def _busy_ranks(self) -> list[int]:
         return [] if self.finished else sorted(self.pending)
@@ -331,7 +296,7 @@ class Run:
     def on_done(self, rank: int, counters: dict[str, Any] | None, abandoned: list[str]) -> None:
         self.abandoned += abandoned
         if counters is not None:
-            self._note_cut(counters["cut"])
+            self.lookout.note_cut(counters["cut"])
             self.totals[rank] = counters
         self.pending.discard(rank)
         if not self.pending:
@@ -454,17 +419,14 @@ class Run:
 
     def _give_up(self) -> None:
         def name_and_finish(peers: list[Peer]) -> None:
-            rows = [row for peer in peers for row in silent_rounds(peer, self.plan, self.code)]
+            rows = self.lookout.silent_on(peers, self.plan)
             with self.cluster.lock:
                 if not self.finished:
-                    self._note_cut(rows)
+                    self.lookout.note_cut(rows)
                     self.abandoned += [f"whatever holds {peer}" for peer in peers]
                     self.finish()
 
-        self.cluster.later(partial(name_and_finish, self._pending_peers()))
-
-    def _note_cut(self, rows: Sequence[Running]) -> None:
-        self.cut += [round_stack(row, [stage.name for stage in self.plan.stages]) for row in rows]
+        self.cluster.later(partial(name_and_finish, self.lookout.peers()))
 
     def _probe(self, cycle: int) -> None:
         for rank in self.cycles[cycle].nodes:

@@ -91,7 +91,7 @@ class Pauser:
             f"a checkpoint is put off until the end of the round of {', '.join(late)}, or until "
             f"that calls ctx.checkpoint, and the job's output has waited {waited:,.0f} s"
         )
-        stacks = run.stacks()
+        stacks = run.lookout.stacks()
         named = [stack for stack in stacks if f"{stack.stage}[{stack.index}]" in late]
         if not named or all(stack.waits for stack in named):  # then the cause is elsewhere
             named = stacks

@@ -12,6 +12,7 @@ import attrs
 from granules import DatasetError
 from granules.plugin import check_options
 from granules_plugins.datasets.options import seconds, skips
+from granules_plugins.tls import client_context
 
 LONGEST_TIMEOUT: Final = 100
 """JetStream knows a repeated message for 120 s, so no retry may come later."""
@@ -82,15 +83,10 @@ class Options:
     def _tls(self) -> ssl.SSLContext | None:
         if not (self.ca_file or self.cert_file or any(s.startswith("tls:") for s in self.servers)):
             return None
-        what = f"ca_file {self.ca_file}"
         try:
-            context = ssl.create_default_context(cafile=self.ca_file)
-            if self.cert_file:
-                what = f"cert_file {self.cert_file} with its key"
-                context.load_cert_chain(self.cert_file, self.key_file, password="")  # never prompts
-        except OSError as error:
-            raise DatasetError(f"the nats broker cannot use {what}: {error.strerror}") from None
-        return context
+            return client_context(self.ca_file, self.cert_file, self.key_file)
+        except ValueError as error:
+            raise DatasetError(f"the nats broker cannot use {error}") from None
 
 
 def parse(given: Mapping[str, Any]) -> Options:

@@ -16,6 +16,7 @@ from paho.mqtt.properties import Properties
 
 from granules import DatasetError
 from granules_plugins.datasets.brokers.mqtt.options import Server, Session
+from granules_plugins.tls import client_context
 
 KEEPALIVE = 15  # seconds; a silent broker counts as gone after twice this
 BURST = 500  # messages that are read before their owner sees them
@@ -228,12 +229,7 @@ def _properties(packet: int, **values: int) -> Properties:
 
 
 def _tls_context(server: Server) -> ssl.SSLContext:
-    files = f"ca_file={server.ca_file!r}"
     try:
-        context = ssl.create_default_context(cafile=server.ca_file)
-        if server.cert_file:
-            files = f"cert_file={server.cert_file!r} with key_file={server.key_file!r}"
-            context.load_cert_chain(server.cert_file, server.key_file, password="")  # no prompt
-    except OSError as error:
-        raise refusal(f"cannot load {files}: {error.strerror}") from None
-    return context
+        return client_context(server.ca_file, server.cert_file, server.key_file)
+    except ValueError as error:
+        raise refusal(f"cannot load {error}") from None
