@@ -196,6 +196,14 @@ def gone(eventually):
     return wait
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix(need): it needs what Windows lacks")
+    config.addinivalue_line("markers", "linux(need): it needs what only Linux has")
+
+
 def pytest_runtest_setup(item):
+    for name, here in ("posix", os.name == "posix"), ("linux", sys.platform == "linux"):
+        if not here and (mark := item.get_closest_marker(name)):
+            pytest.skip(f"needs {mark.args[0]}")
     if "polars" in item.name and not find_spec("polars"):
         pytest.skip("polars has no build for Python without the GIL")

@@ -130,3 +130,11 @@ def resident_memory() -> int:
     import psutil
 
     return int(psutil.Process().memory_info().rss)
+
+
+monotonic = time.monotonic
+"""The clock of a node's timers. All processes of a machine read the same one."""
+
+
+def sharpen_timers() -> None:
+    """Has this process's waits end within a millisecond of their time."""

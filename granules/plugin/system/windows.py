@@ -139,3 +139,12 @@ def resident_memory() -> int:
     import psutil
 
     return int(psutil.Process().memory_info().rss)
+
+
+monotonic = time.perf_counter  # before Python 3.13, `time.monotonic` moves in steps of 16 ms
+
+
+def sharpen_timers() -> None:
+    import ctypes
+
+    ctypes.WinDLL("winmm").timeBeginPeriod(1)
