@@ -9,10 +9,13 @@ def main() -> None:
     try:
         gc.disable()  # imports make many objects and no garbage
         # Imported here so that a Ctrl-C during the import is as quiet as any other.
+        from granules.plugin import system
         from granules_apps.commands.group import granules
 
         gc.freeze()
         gc.enable()
-        granules(prog_name="granules")
+        system.prepare_output()
+        # The commands expand their own paths. Click would take grep's pattern for a glob too.
+        granules(prog_name="granules", windows_expand_args=False)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from granules.plugin import system
 from granules.model.errors import GranulesError
 
 
@@ -20,14 +21,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     temporary = os.path.join(os.path.dirname(target), f".granules-{os.urandom(6).hex()}")
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe is written, not replaced
-            with open(path, "w", encoding="utf-8") as file:
+            with open(path, "w", encoding="utf-8", newline="\n") as file:
                 yield file
             return
-        with open(temporary, "x", encoding="utf-8") as file:
+        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
             yield file
         with suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
-        os.replace(temporary, target)
+        system.replace(temporary, target)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -52,8 +52,9 @@ def command(
     from granules_apps.grep.search import Search
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would spin on the searching cores
-    named = len(paths) > 1 or os.path.isdir(paths[0])
-    named = named or (paths[0] != "-" and not os.path.exists(paths[0]))  # a glob
+    first = os.path.expanduser(paths[0])
+    named = len(paths) > 1 or os.path.isdir(first)
+    named = named or (first != "-" and not os.path.exists(first))  # a glob
     try:
         search = Search(Pattern(pattern, ignore_case, backtrack), not count, line_number)
         pieces = scan(search, paths, start, nodes=start.asked, output=os.fstat(sys.stdout.fileno()))

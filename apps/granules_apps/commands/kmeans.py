@@ -80,8 +80,9 @@ def command(
     """
     if (file is None) == (random is None):
         raise click.UsageError("give either a FILE or --random N")
+    labels = labels and os.path.expanduser(labels)
     for given in file, init:
-        if given and labels and _same_file(given, labels):
+        if given and labels and _same_file(os.path.expanduser(given), labels):
             raise click.ClickException(f"{labels}: --labels would overwrite the input")
 
     with ExitStack() as stack:

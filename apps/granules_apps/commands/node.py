@@ -37,5 +37,6 @@ def command(listen: str, secret_file: Path | None, nodes: int | None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: server.stop())
-    click.echo(f"ready on {server.address}, with {server.nodes} nodes for each host")
+    noun = "node" if server.nodes == 1 else "nodes"
+    click.echo(f"ready on {server.address}, with {server.nodes} {noun} for each host")
     server.serve()

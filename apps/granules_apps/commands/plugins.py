@@ -14,7 +14,7 @@ def command() -> None:
     """List the installed transports, datasets, launchers and brokers, and any broken plugin."""
     logging.getLogger("granules").setLevel(logging.ERROR)  # the list says what its warnings would
     plugins = Plugins()
-    rows, faults = [("dataset", "stream", "granules")], []
+    rows, faults = [], []
     for what in "transport", "dataset", "launcher", "broker":
         for name, (plugin, _) in plugins.table(what).items():
             rows.append((what, name, plugin))

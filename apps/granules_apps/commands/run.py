@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -99,6 +100,7 @@ def _load(target: str) -> Graph | Task:
     file, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
         file, name = target, "graph"
+    file = os.path.expanduser(file)
     if not Path(file).is_file():
         raise click.ClickException(f"{file}: no such file")
     sys.path.insert(0, str(Path(file).absolute().parent))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from granules.plugin import system
+
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 DELAY = 0.3  # seconds before progress shows, so that a quick command never imports rich
@@ -26,8 +28,9 @@ def output(lines: Iterable[str]) -> None:
     """Prints a result."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
-    sys.stdout.writelines(f"{line}\n" for line in lines)
-    sys.stdout.flush()
+    with _piped():
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
 
 
 def write_through(stream: TextIO, data: bytes) -> None:
@@ -36,8 +39,20 @@ def write_through(stream: TextIO, data: bytes) -> None:
         return
     if stream.isatty() and sys.stderr.isatty():
         data = b"\r\x1b[K" + data.removesuffix(b"\n") + b"\n"
-    stream.buffer.write(data)
-    stream.buffer.flush()
+    with _piped():
+        stream.buffer.write(data)
+        stream.buffer.flush()
+
+
+@contextmanager
+def _piped() -> Iterator[None]:
+    """Makes a reader's early leave the same error on every system."""
+    try:
+        yield
+    except OSError as error:
+        if system.is_broken_pipe(error):
+            raise BrokenPipeError(*error.args) from None
+        raise
 
 
 def note(text: str) -> None:

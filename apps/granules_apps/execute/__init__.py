@@ -9,6 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 import granules
+from granules.plugin import system
 from granules_apps.execute.runner import Command, Outcome, run_here
 from granules_apps.execute.template import parse
 
@@ -38,6 +39,8 @@ def execute(
     `checkpoint`, files that an earlier call did are skipped. With neither that nor a `runtime`,
     no nodes are needed. A command that cannot be run, or not safely, raises `GranulesError`.
     """
+    if not system.PROCESS_GROUPS:
+        raise granules.GranulesError("exec does not work on Windows; run it under WSL")
     if (jobs is not None and jobs < 1) or (timeout is not None and not timeout > 0) or retries < 0:
         raise ValueError("jobs and timeout must be above 0, and retries at least 0")
     if isinstance(files, str | os.PathLike):

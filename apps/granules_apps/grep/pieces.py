@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from granules.plugin import system
 from granules_plugins.datasets.packing import damage, packing
 
 STDIN = "/dev/stdin"
@@ -49,7 +50,7 @@ def read(folder: str, piece: Piece) -> bytes:
     """The lines of a piece. The file is not mapped: a log that is cut would kill the process."""
     if piece.data is not None:
         return piece.data
-    with open(os.path.join(folder, piece.path), "rb", buffering=0) as file:
+    with open(os.path.join(folder, piece.path), "rb", 0, opener=system.open_file) as file:
         start = piece.start and _line_end(file, piece.start - 1, piece.end)
         if start >= piece.end:
             return b""
@@ -73,7 +74,7 @@ def _line_end(file: io.FileIO, at: int, limit: float = float("inf")) -> int:
 
 
 def _named(name: str, output: os.stat_result | None) -> Iterator[Piece]:
-    name = STDIN if name == "-" else name
+    name = STDIN if name == "-" else os.path.expanduser(name)
     matches = []
     if not os.path.lexists(name):
         from glob import glob

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from queue import SimpleQueue
 
+from granules.plugin import system
 from granules_apps.grep.pieces import Piece
 from granules_apps.grep.search import AHEAD, Found, Search
 
@@ -64,9 +66,8 @@ def on_threads(
     Each matching line takes the GIL. So while many match, one thread does all the work, and if that
     is going to be much, nodes take over.
     """
-    # `granules.usable_cores` also knows quotas, but its imports cost more than spare threads do.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = min(cores or 1, MOST_THREADS)
+    # `granules.usable_cores` would say the same, but its imports cost more than a small search.
+    most = math.ceil(min(os.cpu_count() or 1, MOST_THREADS, *system.core_limits()))
     workers = [Worker(search)]
     asked: deque[tuple[Worker, list[Piece]]] = deque()
     turn = total = 0

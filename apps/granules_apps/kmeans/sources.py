@@ -80,7 +80,7 @@ def open_points(points: Any, name: str, form: TableFormat, note: Callable[[str],
     if not isinstance(points, str | os.PathLike):
         rows = _checked(name, _picked(name, np.asanyarray(points), form))
         return Source(name, len(rows), rows)
-    path = os.fspath(points)
+    path = os.path.expanduser(points)
     if not _is_npy(path):
         table = read_table(path, form, note)
         return Source(path, len(table.rows), _checked(path, table.rows), table.names)

@@ -96,11 +96,9 @@ def read_table(
     file = TextFile(path, text_encoding(form.encoding))
     with ExitStack() as stack:
         if Path(path).is_fifo() or Path(path).is_char_device():  # which can be read only once
-            copy = stack.enter_context(tempfile.NamedTemporaryFile())
-            with naming(path), open(path, "rb") as pipe:
+            file.path = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy"))
+            with naming(path), open(path, "rb") as pipe, open(file.path, "wb") as copy:
                 shutil.copyfileobj(pipe, copy)
-            copy.flush()
-            file.path = copy.name
         try:
             return _read(file, form, note)
         except DatasetError as error:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from granules.plugin import system
 from granules import DatasetError
 from granules_apps.arrays import open_npy
 from granules_plugins.datasets.packing import pack
@@ -32,7 +33,7 @@ class Factor(NamedTuple):
 def open_factor(given: Any, name: str) -> Factor:
     path = None
     if isinstance(given, str | os.PathLike):
-        name = os.fspath(given)
+        name = os.path.expanduser(given)
         given, path = open_npy(name), None if compressed(name) else os.path.realpath(name)
     if type(given) is not np.ndarray and np.ma.isMaskedArray(given):
         raise DatasetError(f"{name}: is a masked array; fill it first")
@@ -135,7 +136,7 @@ def destination(problem: Problem, path: str | None) -> Iterator[InMemory | InFil
                 Path(temporary).write_bytes(pack(path, Path(temporary).read_bytes()))
             with suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
-            os.replace(temporary, target)
+            system.replace(temporary, target)
     finally:
         with suppress(OSError):
             os.unlink(temporary)

@@ -264,19 +264,15 @@ def count_in(bookmark: bytes, identity: str) -> int:
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether a job holds the folder. It takes no lock."""
+    """Whether a job holds the folder. It keeps none from it."""
     with _claiming:
         if (os.getpid(), folder.resolve()) in _in_use:
             return True  # and to close the file would release this process's lock
         try:
             with open(folder / "lock", "rb") as file:
-                try:
-                    os.lockf(file.fileno(), os.F_TEST, 0)
-                except (BlockingIOError, PermissionError):
-                    return True
+                return system.is_locked(file.fileno())
         except FileNotFoundError:
-            pass
-        return False
+            return False
 
 
 def _checksum(data: bytes | bytearray, version: int) -> str:
@@ -299,7 +295,7 @@ def _publish(path: Path, blocks: Iterable[Any], durable: bool = True) -> None:
             file.flush()
             if durable:
                 system.sync(file.fileno())
-        part.replace(path)
+        system.replace(part, path)
     except OSError:
         part.unlink(missing_ok=True)
         raise

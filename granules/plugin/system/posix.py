@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from threading import Thread
-from typing import Final
+from typing import Final, TypeVar
+
+_T = TypeVar("_T")
 
 ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
 """Whether the processor keeps stores in order, and loads, so that shared memory needs no fence."""
@@ -16,6 +18,18 @@ open_file = os.open
 
 NONBLOCKING: Final = os.O_NONBLOCK
 """The flag with which opening a pipe does not wait for its writer."""
+
+PROCESS_GROUPS: Final = True
+"""Whether a command can be started in a group of processes that one signal ends."""
+
+OPEN_HOLDS_NAME: Final = False
+"""Whether having a file open may keep other programs from giving its name to another."""
+
+replace = os.replace
+"""Renames a file over another, or a folder to a free name."""
+
+remove = os.unlink
+"""Frees a file's name at once, though it may be open."""
 
 read_at = os.pread
 write_at = os.pwrite
@@ -58,6 +72,52 @@ def try_lock(descriptor: int, by_process: bool = False) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def is_locked(descriptor: int) -> bool:
+    """Whether another process has a lock `by_process` on a file."""
+    try:
+        os.lockf(descriptor, os.F_TEST, 0)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def is_held(error: BaseException) -> bool:
+    """Whether an error means that another program has a file open, and lets nobody else in."""
+    return False
+
+
+def patiently(act: Callable[[], _T]) -> _T:
+    """Calls that, and again for a few seconds while its file `is_held`."""
+    return act()
+
+
+def is_hidden(found: os.stat_result) -> bool:
+    """Whether a file is marked as hidden, whatever its name."""
+    return False
+
+
+def changed_ns(found: os.stat_result) -> int:
+    """When a file was last changed: by a rename too, if the system tells."""
+    return found.st_ctime_ns
+
+
+def next_data(descriptor: int, offset: int) -> int:
+    """The end of the hole at an offset of a sparse file, or that offset."""
+    try:
+        return os.lseek(descriptor, offset, os.SEEK_DATA)
+    except OSError:
+        return offset
+
+
+def prepare_output() -> None:
+    """For a command: has its terminal obey escapes, and its pipes get the bytes they do on Linux."""
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because its reader has left."""
+    return isinstance(error, BrokenPipeError)
 
 
 def is_foreign(descriptor: int) -> bool:

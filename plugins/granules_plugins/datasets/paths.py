@@ -11,6 +11,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from granules.plugin import system
 from granules import DatasetError
 from granules_plugins.datasets.packing import damage, packing
 
@@ -18,6 +19,7 @@ PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
 
 # These mean something else in each process, even where they stand for a regular file.
 _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
+SLASHES = ("/", os.sep)
 MOST_HASHED = 1 << 30  # bytes of one dataset
 WIDEST_GAP = 1000  # between the numbers that `{index}` stands for: past it is a year or a date
 
@@ -113,7 +115,7 @@ class Paths:
             raise DatasetError(f"a dataset that is written takes one path, not {len(self._names)}")
         name = self._names[0].replace("{index}", str(index))
         path = str(Path(self._root, name))
-        if os.path.isdir(path) or name.endswith("/") or (_is_glob(name, path) and "*" in name):
+        if os.path.isdir(path) or name.endswith(SLASHES) or (_is_glob(name, path) and "*" in name):
             raise DatasetError(
                 f"{path}: a folder or a glob cannot be written; name a file, "
                 "with {index} in it for one per instance"
@@ -143,7 +145,7 @@ class Paths:
                 return files
             raise DatasetError(f"{path}: the folder has no files, or only hidden ones")
         matches = glob.glob(name, root_dir=self._root, recursive=True)
-        paths = sorted(Path(self._root, match) for match in matches)
+        paths = sorted((Path(self._root, match) for match in matches), key=lambda path: path.parts)
         if files := [file for match in paths for file in _walk(str(match))]:
             return files
         raise DatasetError(f"{path}: no file matches this pattern")
@@ -178,7 +180,7 @@ def _number_forms(name: str) -> tuple[str, re.Pattern[str]]:
 
 
 def _is_glob(name: str, path: str) -> bool:
-    return bool(set(name) & set("*?[")) and not os.path.lexists(path)
+    return bool(set(os.path.splitdrive(name)[1]) & set("*?[")) and not os.path.lexists(path)
 
 
 def compressed(path: str) -> bool:
@@ -194,7 +196,10 @@ def opened(path: str) -> Iterator[BufferedIOBase]:
             raise _not_a_file(path)
         if compressed(path) and not status.st_size:  # which gzip would read as no data
             raise EOFError
-        with packing(path).open(path) if compressed(path) else open(path, "rb") as stream:
+        with (
+            system.patiently(lambda: open(path, "rb", opener=system.open_file)) as file,  # noqa: SIM115
+            packing(path).open(file) if compressed(path) else file as stream,
+        ):
             yield stream
 
 
@@ -235,6 +240,8 @@ def _walk(path: str, named: bool = False, above: tuple[object, ...] = ()) -> Ite
     with naming(path):
         status = os.stat(path)
         identity = status.st_dev, status.st_ino
+        if above and system.is_hidden(status):
+            return
         if stat.S_ISREG(status.st_mode):
             yield File(path, status.st_size, status.st_mtime_ns)
         elif not stat.S_ISDIR(status.st_mode):

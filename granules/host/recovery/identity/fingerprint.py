@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -191,10 +192,11 @@ def _dataset(
         if isinstance(argument, list | tuple):
             pairs = [texts(one) for one in argument]
             return _state([pair[0] for pair in pairs]), _state([pair[1] for pair in pairs])
-        absolute = isinstance(argument, str | Path) and os.path.isabs(argument)
-        return text_of(argument), text_of(
-            os.path.relpath(argument, folder) if absolute else argument
-        )
+        relative = argument
+        if isinstance(argument, str | Path) and os.path.isabs(argument):
+            with suppress(ValueError):  # it is on another drive
+                relative = os.path.relpath(argument, folder)
+        return text_of(argument), text_of(relative)
 
     options = {k: text_of(v) for k, v in _options(spec).items() if not is_secret_name(k)}
     return *texts(spec.args), options | {"kind": spec.kind}

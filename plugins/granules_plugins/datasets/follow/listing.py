@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from granules.plugin import Partition, Position
+from granules.plugin import Partition, Position, system
 from granules_plugins.datasets.follow.watcher import Pace, Probe, Watch
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.packing import unpacked_name
@@ -73,7 +73,7 @@ def status(file: str | int) -> os.stat_result | None:
 
 
 def signature(found: os.stat_result | None) -> Signature | None:
-    return found and (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return found and (found.st_ino, found.st_size, found.st_mtime_ns, system.changed_ns(found))
 
 
 def rotated_from(path: str) -> str | None:
@@ -111,6 +111,8 @@ class Listing:
     def _walk(self, path: str, above: tuple[object, ...]) -> None:
         with naming(path), suppress(FileNotFoundError, NotADirectoryError):
             found = os.stat(path)
+            if above and system.is_hidden(found):
+                return
             if stat.S_ISREG(found.st_mode):
                 self.files.setdefault(path, found)
             elif stat.S_ISDIR(found.st_mode) and (found.st_dev, found.st_ino) not in above:
@@ -179,6 +181,6 @@ class _Changes(Probe):
         self._polled = {path: signature(each) for path, each in listing.folders.items()}
         active = sorted(files, key=lambda path: -files[path].st_mtime_ns)[:ACTIVE_FILES]
         self._polled |= {path: found[path] for path in active if self._logs}
-        times = [each.st_ctime_ns for each in listing.folders.values() if each]
+        times = [system.changed_ns(each) for each in listing.folders.values() if each]
         unsure = any(0 < changed - recent < 2 * COARSE_NS for changed in times)
         self._due = 0 if unsure else time.monotonic() + max(1, 400 * (time.thread_time() - began))

@@ -53,10 +53,7 @@ class OpenFile:
         return start + len(chunk) - len(chunk.lstrip(b"\0"))
 
     def _next_data(self, start: int) -> int:
-        try:
-            return os.lseek(self.descriptor, start, os.SEEK_DATA)
-        except OSError:
-            return start
+        return system.next_data(self.descriptor, start)
 
     def wait(self) -> float:
         """The seconds until a last line with no line end may be taken as whole."""
@@ -139,7 +136,7 @@ class _Packed(OpenFile):
 def open_file(path: str) -> OpenFile | None:
     with naming(path):
         try:
-            return _Packed(path) if compressed(path) else OpenFile(path)
+            return system.patiently(lambda: _Packed(path) if compressed(path) else OpenFile(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 

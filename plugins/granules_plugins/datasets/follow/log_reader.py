@@ -101,6 +101,8 @@ class LogReader(Reader):
         except DatasetError as error:
             self._failure = error
             raise
+        if not self._todo:
+            self._tracker.rest()
         # News that came while an earlier scan's files were being read calls for another scan.
         more = bool(self._todo) or (self._news and not scanned) or self._tracker.again == 0
         return Batch(self._dataset.join(batches), self._tracker.cursor(), more)

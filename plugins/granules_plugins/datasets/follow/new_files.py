@@ -109,7 +109,7 @@ class NewFileReader(Reader):
             ours = int.from_bytes(seen.tag) % self._share["of"] == self._share["index"]
             state = known[2] if known else OURS if ours else OTHERS
             self._files[seen.tag] = seen.likeness, written, state
-            if state == OURS and path not in self._ready:
+            if state == OURS and seen.signature and path not in self._ready:
                 if (wait := self._wait(path, files[path], seen.since)) > 0:
                     self._watch.again(wait)
                 else:
@@ -124,10 +124,15 @@ class NewFileReader(Reader):
         if (seen := self._seen.get(path)) and seen.signature == signature(found):
             return seen
         inode, birth, ends = found.st_ino if found else 0, 0, b""
-        with suppress(OSError, DatasetError), closing(OpenFile(path)) as file:
-            inode, birth = file.identity
-            if found:
-                ends = file.top(WINDOW) + file.read(max(found.st_size - WINDOW, 0), WINDOW)
+        try:
+            with closing(OpenFile(path)) as file:
+                inode, birth = file.identity
+                if found:
+                    ends = file.top(WINDOW) + file.read(max(found.st_size - WINDOW, 0), WINDOW)
+        except (OSError, DatasetError) as error:
+            if system.is_held(error):  # as during a copy: it is not given, and is looked at again
+                self._watch.again(RETRY)
+                return _Seen(None, _hash(os.fsencode(f"held {path}")), b"held", time.monotonic())
         name = relocated(path, self._folders, [""] * len(self._folders))
         likeness = _hash(os.fsencode(f"{name} {found and found.st_size} ") + ends)
         # The tag stays through a rename, unless a reused inode could not be told from one.
@@ -143,7 +148,7 @@ class NewFileReader(Reader):
             return RETRY
         # A rename sets the time of change but not that of writing. So does a chmod in mid-copy,
         # which only a writer's open descriptor gives away.
-        if busy is not None and found.st_size and found.st_ctime_ns > found.st_mtime_ns:
+        if busy is not None and found.st_size and system.changed_ns(found) > found.st_mtime_ns:
             return 0
         quiet = time.monotonic() - since
         if busy is not None:  # a local file, whose times are those of this machine's clock

@@ -15,6 +15,7 @@ from functools import cache
 from math import inf
 from typing import Any
 
+from granules.plugin import system
 from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated, short_name
 from granules_plugins.datasets.follow.listing import (
     Listing,
@@ -152,6 +153,13 @@ class Tracker:
         origins.update(short_name(path, self._folders) for path in missing if self._owns(path, 0))
         return frozenset(origins)
 
+    def rest(self) -> None:
+        """Closes the rotated files that it has read, if they would hinder the next rotation."""
+        if system.OPEN_HOLDS_NAME:
+            for log in [log for log in self._open if rotated_from(log.path)]:
+                if log.drained == self._state(log) and self._open[log].descriptor not in self.strays:
+                    self._release(log)
+
     def _state(self, log: Log) -> Signature | None:
         file = self._open.get(log)
         return signature(status(file.descriptor if file else log.path))
@@ -236,7 +244,8 @@ class Tracker:
         if file is None or not log.fits(file, self._lines):
             return False
         found = os.fstat(file.descriptor)
-        if log.drained == signature(found) and abs(time.time() - found.st_ctime) > GRACE:
+        quiet = time.time() - system.changed_ns(found) / 1e9
+        if log.drained == signature(found) and abs(quiet) > GRACE:
             return False
         self.again = GRACE
         return True

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from granules import DatasetError
-from granules_plugins.datasets.paths import File, PathArgument, Paths, fixed_folder
+from granules_plugins.datasets.paths import SLASHES, File, PathArgument, Paths, fixed_folder
 
 MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "_started_", "_committed_")
 """How the names begin of the files that Spark, Dask and Hive leave beside their parts."""
@@ -19,7 +19,7 @@ ENDINGS = (".parquet", ".parq", ".pq")
 class ParquetPaths(Paths):
     def __init__(self, given: Sequence[PathArgument]) -> None:
         super().__init__("parquet", given)
-        self._slashed = any(isinstance(name, str) and name.endswith("/") for name in given)
+        self._slashed = any(isinstance(name, str) and name.endswith(SLASHES) for name in given)
 
     def files(self) -> list[File]:
         if files := [file for file in super().files() if not is_marker(file.path)]:
@@ -33,7 +33,7 @@ class ParquetPaths(Paths):
         found: list[dict[str, Any]] = []
         for file in files:
             top = next((top for top in tops if file.path.startswith(top)), file.path)
-            pairs = [name.partition("=") for name in file.path[len(top) :].split("/")[:-1]]
+            pairs = [name.partition("=") for name in file.path[len(top) :].split(os.sep)[:-1]]
             texts = {unquote(key): unquote(value) for key, mark, value in pairs if key and mark}
             found.append({key: None if text == _NULL else text for key, text in texts.items()})
         for key in {key for row in found for key in row}:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from granules import DatasetError
-from granules.plugin import Sink
+from granules.plugin import Sink, system
 from granules_plugins.datasets.parquet.joining import Piece
 from granules_plugins.datasets.parquet.places import ENDINGS, ParquetPaths, is_marker
 from granules_plugins.datasets.parquet.sink import ParquetSink, Rehearsal
@@ -70,9 +70,9 @@ class ParquetReplacement(FileReplacement):
     def drop(self, draft: str, target: str) -> None:
         if os.path.exists(draft):
             if os.path.exists(old := f"{draft}.old") and not os.path.exists(target):
-                os.rename(old, target)  # a swap was cut short
+                system.replace(old, target)  # a swap was cut short
             shutil.rmtree(f"{draft}.gone", ignore_errors=True)
-            os.rename(draft, f"{draft}.gone")  # at once, so that no half of it is ever installed
+            system.replace(draft, f"{draft}.gone")  # at once, so that no half of it is ever installed
 
     def _store(self, path: str) -> FileStore | FolderStore:
         return (FolderStore if self._folder else FileStore)(path, self._compression)
@@ -111,11 +111,11 @@ def _swap(draft: str, target: str) -> None:
     if os.path.exists(target):
         _refuse_others(target)
         inherit(draft, target)
-        os.rename(target, f"{draft}.old")
+        system.replace(target, f"{draft}.old")
     for stale in glob.glob(glob.escape(journal_of(target)) + "-part-*"):  # of a killed writer
         os.unlink(stale)
     carry_journal(draft, target)
-    os.rename(draft, target)
+    system.replace(draft, target)
     sync(os.path.dirname(target))
 
 

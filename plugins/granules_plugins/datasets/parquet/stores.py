@@ -8,9 +8,9 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
@@ -88,7 +88,7 @@ class Store(ABC):
         """The moment at which an addition takes effect."""
         self.added += 1  # first, since a cancel may interrupt just after the rename
         try:
-            os.replace(old, new)
+            system.replace(old, new)
         except OSError:
             self.added -= 1
             raise
@@ -132,9 +132,15 @@ class FileStore(Store):
     def _after(self, old: Contents, addition: Addition, stack: ExitStack) -> Addition:
         """The file's rows, and then the new ones. A file that may not be written is refused."""
         schema = common_schema(old.schema, addition.schema)
-        kept = [stack.enter_context(open(self.path, "r+b"))] if old.rows else []  # noqa: SIM115
-        pieces = chain(map(Piece.whole, kept), addition.pieces)
+        kept = stack.enter_context(closing(self._kept(old.rows)))
+        pieces = chain([*islice(kept, 1)], kept, addition.pieces)
         return Addition(pieces, schema, old.rows + addition.rows)
+
+    def _kept(self, rows: int) -> Generator[Piece]:
+        """The old file, which is closed once it has been copied, so that it can be replaced."""
+        if rows:
+            with open(self.path, "r+b") as file:
+                yield Piece.whole(file)
 
     def _install(
         self,
@@ -205,17 +211,17 @@ class FolderStore(Store):
             sync(self.path)
         if own and last and not old.rows:  # it only stood for an output with no rows
             with suppress(FileNotFoundError):
-                os.unlink(last)
+                system.remove(last)
 
     def _write(self, path: str, addition: Addition, durable: bool) -> None:
-        with open(path, "wb") as file:
+        with open(path, "wb", opener=_shared) as file:
             try:
                 footer = empty_footer(addition.schema, {})
                 Joiner(file, self.place, footer, self.compression).join(addition.pieces)
                 if durable:
                     system.sync(file.fileno())
             except BaseException:
-                os.unlink(path)
+                system.remove(path)
                 raise
 
     def _names(self) -> list[str]:
@@ -256,14 +262,14 @@ class FolderStore(Store):
 
     def _show(self, number: int) -> None:
         with suppress(FileNotFoundError):
-            os.rename(self._hidden(number), self._part(number))
+            system.replace(self._hidden(number), self._part(number))
 
 
 @contextmanager
 def _claimed(path: str) -> Iterator[IO[bytes]]:
     """An empty file that one process has at a time, until it is renamed or the block ends."""
     while True:
-        with open(path, "ab") as file:
+        with open(path, "ab", opener=_shared) as file:
             lock(file.fileno())
             if _is_at(file, path):
                 try:
@@ -272,11 +278,15 @@ def _claimed(path: str) -> Iterator[IO[bytes]]:
                     yield file
                 finally:
                     if _is_at(file, path):
-                        os.unlink(path)
+                        system.remove(path)
                 return
+
+
+def _shared(path: str, flags: int) -> int:
+    return system.open_file(path, flags, 0o666)
 
 
 def _is_at(file: IO[bytes], path: str) -> bool:
     with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+        return os.fstat(file.fileno()).st_ino == os.stat(path).st_ino
     return False

@@ -98,7 +98,7 @@ class Appender:
         except OSError:  # it would keep a full disk full
             os.unlink(new)
             raise
-        os.replace(new, self._journal)
+        system.replace(new, self._journal)
         if append is not None:  # if the other rename is lost, recovery finds the append whole
             sync(os.path.dirname(self.path))
 

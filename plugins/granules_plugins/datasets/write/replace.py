@@ -109,14 +109,14 @@ class FileReplacement(Replacement):
             system.sync(descriptor)
         inherit(draft, target)
         carry_journal(draft, target)
-        os.replace(draft, target)
+        system.replace(draft, target)
         sync(os.path.dirname(target))
 
     def remove(self, path: str) -> None:
         """Removes the output of an instance that an earlier, larger job had."""
         with suppress(FileNotFoundError):
-            os.unlink(journal_of(path))
-        os.unlink(path)
+            system.remove(journal_of(path))
+        system.remove(path)
 
     def _targets(self) -> list[str]:
         """Those of its instances, and of any that an upgrade removed and that left a draft."""
@@ -135,10 +135,10 @@ class FileReplacement(Replacement):
 def carry_journal(draft: str, target: str) -> None:
     """The writers' counts go with their records. The old file's would be wrong for the new."""
     with suppress(FileNotFoundError):
-        os.unlink(journal_of(target))
+        system.remove(journal_of(target))
     if os.path.exists(journal_of(draft)):
         sync(copy := shutil.copy(journal_of(draft), journal_of(draft) + "-new"))
-        os.replace(copy, journal_of(target))
+        system.replace(copy, journal_of(target))
 
 
 def inherit(new: str, old: str) -> None:

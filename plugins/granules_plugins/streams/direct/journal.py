@@ -157,7 +157,8 @@ class Journal:
 
     def close(self) -> None:
         self.closed = True
-        os.close(self.fd)
+        if self.fd >= 0:
+            os.close(self.fd)
         for line in self.lines.values():
             line.detach()
 
@@ -184,13 +185,24 @@ class Journal:
                     file.writelines(self.since)
                     file.flush()
                     if not self.closed:
-                        part.replace(self.path)
-                        if self.fd >= 0:
-                            os.close(self.fd)
-                        self.fd, self.length, torn = os.dup(file.fileno()), file.tell(), False
+                        self._swap(part, file.fileno())
+                        self.length, torn = file.tell(), False
         finally:
             self.since, self.torn = None, self.torn or torn
             part.unlink(missing_ok=True)
+
+    def _swap(self, part: Path, descriptor: int) -> None:
+        """The old file is closed first, since not every system can replace one that is open."""
+        old, self.fd = self.fd, -1
+        if old >= 0:
+            os.close(old)
+        try:
+            system.replace(part, self.path)
+        except OSError:
+            if old >= 0:
+                self.fd = system.open_file(self.path, os.O_WRONLY)
+            raise
+        self.fd = os.dup(descriptor)
 
 
 class Line:
