@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from granules.plugin import system
 from granules.model.errors import GranulesError
+from granules.plugin import system
 
 
 @contextmanager

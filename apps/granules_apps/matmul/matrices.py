@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from granules.plugin import system
 from granules import DatasetError
+from granules.plugin import system
 from granules_apps.arrays import open_npy
 from granules_plugins.datasets.packing import pack
 from granules_plugins.datasets.paths import compressed

@@ -112,7 +112,7 @@ def next_data(descriptor: int, offset: int) -> int:
 
 
 def prepare_output() -> None:
-    """For a command: has its terminal obey escapes, and its pipes get the bytes they do on Linux."""
+    """For a command: has its terminal obey escapes, and its pipes get UTF-8 and line feeds."""
 
 
 def is_broken_pipe(error: OSError) -> bool:

@@ -4,9 +4,6 @@ import sys
 
 assert sys.platform == "win32"
 
-import _winapi  # noqa: E402
-import msvcrt  # noqa: E402
-import os  # noqa: E402
 import threading  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable  # noqa: E402
@@ -17,6 +14,7 @@ from granules.plugin.system.windows_files import *  # noqa: E402, F403
 PROCESS_GROUPS: Final = False
 ORDERED: Final = "AMD64" in sys.version
 
+
 def yield_core() -> None:
     time.sleep(0)
 
@@ -25,8 +23,6 @@ def machine_name() -> str:
     import socket
 
     return socket.gethostname()
-
-
 
 
 def after_fork(in_child: Callable[[], object]) -> None:

@@ -11,8 +11,8 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from granules.plugin import system
 from granules import DatasetError
+from granules.plugin import system
 from granules_plugins.datasets.packing import damage, packing
 
 PathArgument: TypeAlias = str | os.PathLike[str] | Sequence["PathArgument"]
@@ -197,7 +197,7 @@ def opened(path: str) -> Iterator[BufferedIOBase]:
         if compressed(path) and not status.st_size:  # which gzip would read as no data
             raise EOFError
         with (
-            system.patiently(lambda: open(path, "rb", opener=system.open_file)) as file,  # noqa: SIM115
+            system.patiently(lambda: open(path, "rb", opener=system.open_file)) as file,
             packing(path).open(file) if compressed(path) else file as stream,
         ):
             yield stream

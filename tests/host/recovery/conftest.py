@@ -1,5 +1,4 @@
 import os
-import signal
 import sys
 import time
 
@@ -43,7 +42,7 @@ class Scene:
         """Kills the node, the first time."""
         if not self.notes(name):
             self.note(name)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
 
     def crash_after_a_checkpoint(self):
         """Called in each round, it kills the node once a checkpoint holds an earlier round."""

@@ -1,7 +1,6 @@
 """Calls and wakes that have returned outlast a node or the host, and losses are counted fairly."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -59,7 +58,7 @@ def test_calls_and_wakes_outlast_nodes_and_share_checkpoints(rt, scene, eventual
     pid = deposit(job)
     assert scene.numbers()[-1] < 25
     for _ in range(2):
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, 9)
         eventually(lambda: look(job, eventually)[2] != pid)  # noqa: B023
         balance, rounds, pid = look(job, eventually)
         assert (balance, rounds) == (100, 1)

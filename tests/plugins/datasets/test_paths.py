@@ -14,9 +14,14 @@ every_kind = pytest.mark.parametrize("kind", [TextDataset, CsvDataset, NpyDatase
 def test_a_folder_gives_its_visible_files_recursively_in_order(saved, tmp_path, load_all):
     for name in ["c", "b/2", "b/1", "a", ".hidden", ".git/x"]:
         saved(name, name)
-    (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    os.mkfifo(tmp_path / "pipe")
     assert load_all(TextDataset(tmp_path)) == ["a", "b/1", "b/2", "c"]
+
+
+@pytest.mark.posix("named pipes")
+def test_pipes_and_loops_in_a_folder_are_passed_over(saved, tmp_path, load_all):
+    (saved("a", "b/a").parent / "loop").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    assert load_all(TextDataset(tmp_path)) == ["a"]
 
 
 def test_paths_keep_their_order_and_a_file_is_read_once(saved, tmp_path, load_all):
@@ -52,6 +57,7 @@ def test_nothing_to_read_is_named_when_partitions_are_listed(kind, name, cause, 
 
 @every_kind
 @pytest.mark.parametrize("name", ["pipe", "/dev/stdin", "/dev/fd/63", "/dev/zero"])
+@pytest.mark.posix("named pipes")
 def test_pipes_and_devices_are_refused(kind, name, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(DatasetError, match="pipe or a device; save the data to a file"):

@@ -157,7 +157,8 @@ class Tracker:
         """Closes the rotated files that it has read, if they would hinder the next rotation."""
         if system.OPEN_HOLDS_NAME:
             for log in [log for log in self._open if rotated_from(log.path)]:
-                if log.drained == self._state(log) and self._open[log].descriptor not in self.strays:
+                stray = self._open[log].descriptor in self.strays
+                if log.drained == self._state(log) and not stray:
                     self._release(log)
 
     def _state(self, log: Log) -> Signature | None:

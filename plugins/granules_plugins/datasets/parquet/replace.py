@@ -72,7 +72,7 @@ class ParquetReplacement(FileReplacement):
             if os.path.exists(old := f"{draft}.old") and not os.path.exists(target):
                 system.replace(old, target)  # a swap was cut short
             shutil.rmtree(f"{draft}.gone", ignore_errors=True)
-            system.replace(draft, f"{draft}.gone")  # at once, so that no half of it is ever installed
+            system.replace(draft, f"{draft}.gone")  # at once, so that no half of it is installed
 
     def _store(self, path: str) -> FileStore | FolderStore:
         return (FolderStore if self._folder else FileStore)(path, self._compression)

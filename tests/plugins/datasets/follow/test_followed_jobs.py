@@ -1,6 +1,5 @@
 import os
 import random
-import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -138,7 +137,7 @@ def test_every_followed_dataset_goes_on_through_upgrades_and_kills(
                 job = rt.submit(copy, instances=size, datasets=bound, checkpoint=checkpoint)
                 eventually(lambda before=before: written() != before)
                 if turn == 1:
-                    os.kill(int(eventually(Path("pid").read_text)), signal.SIGKILL)
+                    os.kill(int(eventually(Path("pid").read_text)), 9)
                 if turn == 3:
                     eventually(lambda: len(written()) >= len(wanted))
                 job.suspend()
