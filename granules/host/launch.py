@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple
 from granules.host.cluster.clock import Clock
 from granules.host.cluster.cores import usable_cores
 from granules.host.cluster.environment import node_order
+from granules.plugin import system
 from granules.plugin.launcher import Launcher, Place
 from granules.plugin.registry import Plugins
 
@@ -57,7 +58,11 @@ class Launch:
             launcher = self.plugins.load("launcher", launcher)()
         assert isinstance(launcher, Launcher)
         # Shared memory is the default, and between machines that means within each.
-        return launcher.transport if name is None or name == "shm" else name, launcher
+        if name is None or (name in ("shm", "shared_memory") and launcher.transport != "shm"):
+            name = launcher.transport
+        if name == "shm" and not system.has_nameless_memory():
+            name = "shared_memory"
+        return name, launcher
 
 
 def on_this_machine(nodes: int | Sequence[str] | None) -> list[Place]:

@@ -1,10 +1,11 @@
 """The contract of a transport."""
 
 import mmap
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
+
+from granules.plugin import system
 
 Arrival: TypeAlias = tuple[int, bytes | None, Sequence[Any]]
 """The sender's rank, a frame and its buffers. With None for the frame, that peer is lost."""
@@ -52,6 +53,10 @@ class Transport(ABC):
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
+    def segment(self, size: int) -> "Segment":
+        """Makes the memory of a board, a shared array or a large argument, on any thread."""
+        return Segment.create(size)
+
     @abstractmethod
     def connect(self, rank: int, address: Any) -> None:
         """Learns a peer's address. That, or a frame from the peer, precedes a `send` to it."""
@@ -90,63 +95,38 @@ class Transport(ABC):
 
 
 class Segment(mmap.mmap):
-    """Memory that the processes of a machine can share, by passing its descriptor `fd`.
+    """Memory that the processes of a machine can share, by passing on its `fd`.
 
-    It has no name, so the system frees it with its last user, however that one ends.
+    The system frees it with its last user, however that one ends.
     """
 
-    fd: int
-    """The file descriptor of the memory."""
+    fd: Any
+    """The file descriptor of the memory. On Windows it is the memory's name."""
 
-    def __new__(cls, fd: int) -> Self:
-        """Maps the whole of `fd`, and takes it over."""
+    def __new__(cls, fd: Any, size: int = 0) -> Self:
+        """Maps `size` bytes of `fd`, and takes it over. On Linux, 0 stands for all of it."""
         try:
-            segment = super().__new__(cls, fd, 0)
+            segment: Self = system.map_memory(cls, fd, size)
         except BaseException:
-            os.close(fd)
+            system.release_memory(fd)
             raise
         segment.fd = fd
         return segment
 
     @classmethod
-    def create(cls, size: int) -> Self:
-        """Zeroed memory. Where there is no room for it, it raises `OSError`."""
-        if not hasattr(os, "memfd_create"):
-            return cls(_temporary_file(size))
-        fd = os.memfd_create("granules")
-        try:
-            os.ftruncate(fd, size)
-        except BaseException:
-            os.close(fd)
-            raise
-        return cls(fd)
+    def create(cls, size: int, portable: bool = False) -> Self:
+        """Zeroed memory. Where there is no room for it, it raises `OSError`.
+
+        It comes from `multiprocessing.shared_memory` if it is to be `portable`, or if this Python
+        has no `os.memfd_create`.
+        """
+        with system.new_memory(size, portable) as fd:
+            return cls(fd, size)
 
     def fill(self, data: memoryview, at: int = 0) -> None:
-        """Copies bytes in. Unlike a store, it takes no page faults and does not hold the GIL."""
-        while data:
-            written = os.pwrite(self.fd, data, at)
-            data, at = data[written:], at + written
+        """Copies bytes in. On Linux that takes no page faults and does not hold the GIL."""
+        system.fill_memory(self, self.fd, data, at)
 
-    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
+    def __del__(self, release: Any = system.release_memory) -> None:  # modules may be gone at exit
         if hasattr(self, "fd"):
-            close(self.fd)
-
-
-def _temporary_file(size: int) -> int:
-    """Its blocks are taken now: a write to a mapped hole on a full disk would be a SIGBUS."""
-    import tempfile
-
-    try:
-        with tempfile.TemporaryFile() as file:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-            else:
-                file.writelines(bytes(min(size - at, 1 << 20)) for at in range(0, size, 1 << 20))
-                file.flush()
-            return os.dup(file.fileno())
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"{size:,} bytes of shared memory cannot be made in {tempfile.gettempdir()} "
-            f"({error.strerror}): set TMPDIR to a folder with more room",
-        ) from None
+            release(self.fd)

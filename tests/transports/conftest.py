@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
-UNSHARE += ["--map-root-user"] * bool(os.geteuid())
+UNSHARE += ["--map-root-user"] * bool(os.name == "posix" and os.geteuid())
 
 # It is process 1 in there: it brings `lo` up, collects orphans, and takes the rest with it.
 # A killed MPI job leaves files in /dev/shm that are named after pids, which repeat in there.

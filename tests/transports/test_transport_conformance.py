@@ -1,6 +1,6 @@
 from granules.testing import TransportSuite
 from granules_transports.inproc import InprocTransport
-from granules_transports.shm.transport import ShmTransport
+from granules_transports.shm.transport import SharedMemoryTransport, ShmTransport
 from granules_transports.tcp.transport import TcpTransport
 
 
@@ -10,6 +10,10 @@ class TestInproc(TransportSuite):
 
 class TestShm(TransportSuite):
     transport = ShmTransport
+
+
+class TestSharedMemory(TransportSuite):
+    transport = SharedMemoryTransport
 
 
 class TestTcp(TransportSuite):

@@ -11,10 +11,11 @@ import struct
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Any, Final
+
+from granules.plugin import system
 
 HEAD: Final = struct.Struct("<II")
 MOST_BUFFERS: Final = 1 << 20
@@ -47,9 +48,7 @@ class Spares:
                 break
             self._free.append(memory)
         else:
-            memory = mmap.mmap(-1, size + size // 8, flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            memory = system.private_memory(size + size // 8)
         exporter = numpy.frombuffer(memory, "B", size)
         weakref.finalize(exporter, self._give_back, memory).atexit = False
         return exporter.data

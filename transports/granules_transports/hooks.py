@@ -10,6 +10,7 @@ def granules_transports() -> dict[str, str]:
     return {
         "inproc": "granules_transports.inproc:InprocTransport",
         "mpi": "granules_transports.mpi.transport:MpiTransport",
+        "shared_memory": "granules_transports.shm.transport:SharedMemoryTransport",
         "shm": "granules_transports.shm.transport:ShmTransport",
         "tcp": "granules_transports.tcp.transport:TcpTransport",
     }

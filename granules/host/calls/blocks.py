@@ -145,7 +145,7 @@ class Blocks:
             cluster.lock.wait_for(lambda: self._free, size / FRESH_RATE if waits else 0)
             segment = self._take_free(size)
         if segment is None and len(self._segments) < MOST_SEGMENTS:
-            self._segments.add(segment := Segment.create(size))
+            self._segments.add(segment := cluster.transport.segment(size))
         return segment
 
     def _take_free(self, size: int) -> Segment | None:

@@ -18,6 +18,7 @@ from typing import Any, Final, TypeVar
 from granules.host.cluster.environment import is_beside_host
 from granules.host.cluster.members import Cluster
 from granules.model.errors import GranulesError, NodeLost
+from granules.plugin import system
 from granules.plugin.transport import Segment
 from granules.wire import arrays
 from granules.wire.arrays import Place, Region
@@ -141,14 +142,13 @@ class Shares:
         """Makes the region and sends it. It lasts as long as the array of its bytes."""
         import numpy
 
-        token, segment = placer.token, Segment.create(placer.size)
+        token, segment = placer.token, self.cluster.transport.segment(placer.size)
         for place, part in placer.placed:
             if place is not None:
                 _put(segment, place, part)
         view = memoryview(segment)
         memory = numpy.frombuffer(view if writable else view.toreadonly(), "B")
-        status = os.fstat(segment.fd)
-        file = f"/proc/{os.getpid()}/fd/{segment.fd}", status.st_dev, status.st_ino
+        file = system.locate_memory(segment.fd)
         weakref.finalize(memory, self._dropped, token).atexit = False
 
         def send() -> None:

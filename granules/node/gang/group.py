@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
@@ -10,7 +9,7 @@ from typing import Any, Final
 from zlib import crc32
 
 from granules.kernel.state import ACTIVATED
-from granules.model.errors import GraphError, unknown
+from granules.model.errors import GranulesError, GraphError, unknown
 from granules.node.gang.folding import FEW, alone, divide, fold, fold_floats, for_mean
 from granules.node.gang.island import NOTHING
 from granules.node.gang.mail import Outbox, wrap
@@ -20,6 +19,7 @@ from granules.node.gang.reduce import OPS, is_whole_reduction
 from granules.node.gang.rows import fill_rows, lay, take, trade_rows
 from granules.node.gang.team import Player, Team, own
 from granules.node.instance import Instance
+from granules.plugin import system
 from granules.plugin.transport import Segment
 from granules.wire.arrays import GangMemory
 from granules.wire.codec import decode, encode
@@ -53,7 +53,17 @@ _BROADCAST: Final[dict[int, Call]] = {}
 
 def _map(segment: Segment) -> GangMemory:
     """Compiled code frees a local after its last use, which would close the descriptor too soon."""
-    return GangMemory(segment.fd, 0)
+    memory: GangMemory = system.map_memory(GangMemory, segment.fd, len(segment))
+    return memory
+
+
+def _find(location: Any, size: int) -> Segment:
+    try:
+        return Segment(system.find_memory(location), size)
+    except OSError as error:
+        raise GranulesError(
+            f"ctx.shared cannot reach another node's memory ({error}): use transport='shm'"
+        ) from None
 
 
 class Group:
@@ -303,9 +313,9 @@ class Group:
         first = team.home == team.near[0]
         segment = seat.segment(key, max(like.nbytes, 1), ranks) if first else None
         # Where the transport passes no memory between a machine's nodes, the system does.
-        path = f"/proc/{os.getpid()}/fd/{segment.fd}" if segment else None
+        path = system.locate_memory(segment.fd) if segment else None
         (path,) = player.pool(call.code, path, first and player.place == 0, local=True)
-        segment = segment or Segment(os.open(path, os.O_RDWR))
+        segment = segment or _find(path, max(like.nbytes, 1))
         player.pool(call.code, None, False, local=True)
         with seat.links.lock:
             seat.gang.retire(key)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any, Final
 
 from granules.kernel.ballot import Ballot
@@ -19,6 +18,7 @@ from granules.model.errors import GranulesError
 from granules.node.gang.call_sites import called, returned
 from granules.node.instance import Instance
 from granules.node.meter import Steps
+from granules.plugin.system import monotonic
 from granules.plugin.transport import Segment
 from granules.wire.codec import attach, copy
 from granules.wire.protocol.frames import (
@@ -356,7 +356,7 @@ class Gang:
 
     def _make_segment(self, key: Any, size: int, ranks: list[int]) -> None:
         try:
-            made: Any = Segment.create(size)
+            made: Any = self.links.transport.segment(size)
         except OSError as error:
             made = str(error)
         failed = isinstance(made, str)

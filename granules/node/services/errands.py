@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any, Final
 from weakref import WeakSet
 
@@ -15,6 +14,8 @@ from granules.node.pool import Worker
 from granules.node.services.calls import answer, invoke
 from granules.node.services.console import Console
 from granules.node.services.process import end_if_child
+from granules.plugin import system
+from granules.plugin.system import monotonic
 from granules.plugin.transport import Segment
 from granules.wire.bundle import Initialized, Loader, run_batch
 from granules.wire.codec import copy
@@ -41,8 +42,8 @@ class Block:
     def open(self) -> Any:
         """The caller's own copy. Of shared memory, only the pages that it writes are copied."""
         if isinstance(self.memory, Segment):
-            with suppress(OSError):  # out of descriptors or mappings
-                mapping = mmap.mmap(self.memory.fd, self.size, access=mmap.ACCESS_COPY)
+            with suppress(OSError):  # out of descriptors or mappings, or on macOS
+                mapping = system.map_memory(mmap.mmap, self.memory.fd, self.size, mmap.ACCESS_COPY)
                 self.mappings.add(mapping)
                 return memoryview(mapping)
         return copy(memoryview(self.memory)[: self.size])

@@ -1,11 +1,11 @@
 """The memory of `rt.share`, as a node keeps them."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
 from granules.model.errors import GranulesError
 from granules.node.links import Links
+from granules.plugin import system
 from granules.plugin.transport import Segment
 from granules.wire.arrays import Region, address_of, regions
 from granules.wire.protocol.frames import SHARE, UNSHARE
@@ -27,9 +27,9 @@ class SharedArrays:
         segment = buffer
         try:
             if file is not None:
-                segment = _same_memory(buffer, *file)
+                segment = _same_memory(buffer, file)
             elif not isinstance(buffer, Segment):  # it came from another machine
-                segment = Segment.create(len(buffer))
+                segment = self.links.transport.segment(len(buffer))
                 segment[:] = buffer
         finally:  # the host waits for their answers too
             with self.links.lock:
@@ -45,12 +45,10 @@ class SharedArrays:
         regions.pop(token, None)
 
 
-def _same_memory(buffer: Any, path: str, *identity: int) -> Any:
+def _same_memory(buffer: Any, location: Any) -> Any:
     """Some transports pass a segment on as it is, and the others copy it."""
-    places: list[Any] = [buffer.fd, path] if isinstance(buffer, Segment) else [path]
-    for where in places:
-        with suppress(OSError):
-            status = os.stat(where)
-            if (status.st_dev, status.st_ino) == identity:
-                return Segment(os.open(path, os.O_RDWR)) if where is path else buffer
+    if isinstance(buffer, Segment) and system.is_memory_at(buffer.fd, location):
+        return buffer
+    with suppress(OSError):
+        return Segment(system.find_memory(location), len(buffer))
     raise GranulesError("writable=True needs memory in common with the host: use transport='shm'")

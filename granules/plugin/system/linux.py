@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
+from typing import Any
 
+from granules.plugin.system import posix_memory
 from granules.plugin.system.posix import *  # noqa: F403
 
 _FS_IOC_GETVERSION = 0x80087601
@@ -37,6 +39,18 @@ def being_written(descriptor: int) -> bool | None:
     except OSError:
         return None
     return False
+
+
+def fill_memory(memory: Any, handle: Any, data: memoryview, at: int) -> None:
+    """Unlike a store, this takes no page faults and does not hold the GIL."""
+    while data:
+        written = os.pwrite(handle, data, at)
+        data, at = data[written:], at + written
+
+
+def listen_locally(place: str = "\0") -> tuple[Any, Any]:
+    """An abstract name vanishes with the process."""
+    return posix_memory.listen_locally(place)
 
 
 def thread_delay(thread: Thread) -> int | None:

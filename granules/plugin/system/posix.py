@@ -10,6 +10,8 @@ from typing import Final, TypeVar
 
 _T = TypeVar("_T")
 
+from granules.plugin.system.posix_memory import *  # noqa: F403
+
 ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
 """Whether the processor keeps stores in order, and loads, so that shared memory needs no fence."""
 

@@ -12,6 +12,8 @@ from typing import Final  # noqa: E402
 from granules.plugin.system.windows_files import *  # noqa: E402, F403
 
 PROCESS_GROUPS: Final = False
+from granules.plugin.system.windows_memory import *  # noqa: E402, F403
+
 ORDERED: Final = "AMD64" in sys.version
 
 

@@ -16,7 +16,7 @@ class Pair:
 
     def __init__(self):
         segment = Segment.create(SIZE)
-        self.writer, self.reader = Ring(segment.fd), Ring(segment.fd)
+        self.writer, self.reader = Ring(segment), Ring(segment)
         self.waiting = deque()
         self.written = 0
 

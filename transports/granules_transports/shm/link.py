@@ -1,6 +1,7 @@
-"""The two ends of a one-way link between processes of a machine: a ring and a Unix socket.
+"""The two ends of a one-way link between processes of a machine: a ring and a socket.
 
 The socket wakes a sleeping reader, passes descriptors, and tells each end of the other's death.
+Windows passes none. There a segment goes by name, and the writer keeps it until it has been opened.
 
 A small frame is one record. Anything else starts with a HEAD record and goes in one of three ways:
 
@@ -8,39 +9,45 @@ A small frame is one record. Anything else starts with a HEAD record and goes in
   slot is free again when the last array on it is. A reused segment fills ten times faster than a
   new one;
 - in pieces through the ring, when it is small or no slot can be had;
-- as a descriptor, when it is a `Segment` already.
+- as the same memory, when it is a `Segment` already.
 """
 
 import marshal
 import mmap
 import os
 import socket
-import sys
+import struct
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from math import inf
-from time import monotonic
 from typing import Any, Final
 
-from granules.plugin import Arrival, Segment
+from granules.plugin import Arrival, Segment, system
+from granules.plugin.system import monotonic
 from granules_transports.shm.ring import (
     ASLEEP,
     FRAME,
     HEAD,
     LONGEST,
+    OPENED,
+    ORDERED,
     PIECE,
     SIZE,
     SLOT,
     SLOTS,
     Ring,
+    fence,
+    mapping,
 )
 
 _IN_SLOT, _IN_PIECES, _SHARED, _DROP = range(4)
 _MOST_LENT: Final = SLOTS - 3  # past this a reader that keeps its arrays gets copies
 _KEEP: Final = 5.0  # seconds for which unused slots stay
+_HOLD: Final = 0.05  # seconds between looks at whether segments sent by name have been opened
+GREETING: Final = struct.Struct("32sq32s")  # the receiver's token, the sender's rank, a ring's name
 QUIETLY: Final = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may not be ignoring SIGPIPE
 
 
@@ -51,14 +58,18 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
 class Outbound:
     """The writer's end."""
 
-    def __init__(self, sock: socket.socket, greeting: bytes) -> None:
-        self.sock = sock
-        segment = Segment.create(SIZE)
-        self.ring = Ring(segment.fd)
-        _pass(sock, greeting, segment)
+    def __init__(
+        self, sock: socket.socket, token: bytes, rank: int, create: Callable[[int], Segment]
+    ) -> None:
+        self.sock, self.create = sock, create
+        segment = create(SIZE)
+        self.ring = Ring(segment)
+        _pass(sock, GREETING.pack(token, rank, system.memory_name(segment.fd).encode()), segment)
+        self.held: deque[Segment] = deque()  # sent by name, and perhaps not opened yet
+        self.released = 0
         self.backlog: deque[tuple[int, bytes]] = deque()
         self.slots: list[mmap.mmap | None] = [None] * SLOTS
-        self.trim_at = inf
+        self.trim_at = self.slots_until = inf
 
     def put(self, kind: int, data: bytes | memoryview) -> None:
         ring = self.ring
@@ -70,8 +81,11 @@ class Outbound:
     def put_large(self, frame: bytes, buffers: Sequence[Any]) -> None:
         if len(buffers) == 1 and isinstance(buffers[0], Segment) and len(frame) < LONGEST // 2:
             with suppress(OSError):
-                _pass(self.sock, b".", buffers[0])
-                self.put(HEAD, marshal.dumps((_SHARED, frame)))
+                name, size = _pass(self.sock, b".", buffers[0])
+                if name:
+                    self.held.append(buffers[0])
+                    self.trim_at = min(self.trim_at, monotonic() + _HOLD)
+                self.put(HEAD, marshal.dumps((_SHARED, frame, (name, size))))
                 return
         parts = [memoryview(part) for part in (frame, *buffers)]
         sizes = [len(part) for part in parts]
@@ -98,48 +112,57 @@ class Outbound:
             self.ring_bell()
 
     def trim(self) -> None:
-        """Gives back the memory of the free slots."""
-        for slot, memory in enumerate(self.slots):
-            if memory is not None and not self.ring.words[SLOT + slot]:
-                self.slots[slot] = None
-                self.put(HEAD, marshal.dumps((_DROP, slot)))
-        kept = any(memory is not None for memory in self.slots)
-        self.trim_at = monotonic() + _KEEP if kept else inf
+        """Lets go of the segments that the reader has opened, and of slots long unused."""
+        now, words = monotonic(), self.ring.words
+        while self.released < words[OPENED]:
+            self.held.popleft()
+            self.released += 1
+        if now >= self.slots_until:
+            for slot, memory in enumerate(self.slots):
+                if memory is not None and not words[SLOT + slot]:
+                    self.slots[slot] = None
+                    self.put(HEAD, marshal.dumps((_DROP, slot)))
+            kept = any(memory is not None for memory in self.slots)
+            self.slots_until = now + _KEEP if kept else inf
+        self.trim_at = min(self.slots_until, now + _HOLD if self.held else inf)
 
     def ring_bell(self) -> None:
         self.ring.words[ASLEEP] = 0
         with suppress(OSError):  # full of bells already, or lost, which the socket will show
             self.sock.send(b".", QUIETLY)
 
-    def _slot(self, size: int) -> tuple[int, mmap.mmap, bool] | None:
+    def _slot(self, size: int) -> tuple[int, mmap.mmap, tuple[str, int] | None] | None:
+        """A free slot, its memory and, if that is new, how the reader finds it."""
         words = self.ring.words
         free = [(s, m) for s, m in enumerate(self.slots) if not words[SLOT + s]]
-        self.ring.fence()
+        fence()  # the reader was done with a slot before it stored that 0
         if not free:
             return None
         fitting = [(len(m), s, m) for s, m in free if m is not None and len(m) >= size]
+        new: tuple[str, int] | None = None
         if fitting:
             _, slot, memory = min(fitting)
         else:
             slot = min(free, key=lambda pair: pair[1] is None)[0]  # one too small goes first
             try:
-                segment = Segment.create(size + size // 8)  # pages cost only once they are used
-                memory = _map(segment)
-                _pass(self.sock, b".", segment)
+                segment = self.create(size + size // 8)  # so that a slightly larger value fits too
+                memory = mapping(segment)
+                new = _pass(self.sock, b".", segment)
             except OSError:
                 return None
             self.slots[slot] = memory
         words[SLOT + slot] = 1
-        self.trim_at = monotonic() + _KEEP
-        return slot, memory, not fitting
+        self.slots_until = monotonic() + _KEEP
+        self.trim_at = min(self.trim_at, self.slots_until)
+        return slot, memory, new
 
 
 class Inbound:
     """The reader's end."""
 
-    def __init__(self, sock: socket.socket, rank: int, fd: int) -> None:
+    def __init__(self, sock: socket.socket, rank: int, segment: Segment) -> None:
         self.sock, self.rank = sock, rank
-        self.ring = Ring(fd)
+        self.ring = Ring(segment)
         self.fds: deque[int] = deque()
         self.slots: list[mmap.mmap | None] = [None] * SLOTS
         self.lent: set[int] = set()
@@ -161,13 +184,13 @@ class Inbound:
         """Empties the socket. False means that the writer has gone."""
         while True:
             try:
-                data, fds, flags, _ = socket.recv_fds(self.sock, 4096, 8)
+                data, fds = system.receive_memory(self.sock, 4096)
             except BlockingIOError:
                 return True
             except OSError:
                 return False
             self.fds += fds
-            if not data or flags & socket.MSG_CTRUNC:
+            if not data:
                 return False
             if not fds and len(data) < 4096:
                 return True
@@ -176,22 +199,26 @@ class Inbound:
         while self.fds:
             os.close(self.fds.pop())
 
-    def _descriptor(self) -> int:
+    def _segment(self, name: str, size: int) -> Segment:
+        if name:
+            return Segment(name, size)
         if not self.fds:
             self.listen()
             self.took_bells = True
         if not self.fds:
             raise OSError("a segment did not arrive: this process may be out of descriptors")
-        fd = self.fds.popleft()
-        os.set_inheritable(fd, False)
-        return fd
+        return Segment(self.fds.popleft(), size)
 
     def _head(self, data: bytes) -> Sequence[Any] | None:
         way, *rest = marshal.loads(data)
         if way == _IN_SLOT:
             return self._from_slot(*rest)
         if way == _SHARED:
-            return rest[0], Segment(self._descriptor())
+            frame, (name, size) = rest
+            segment = self._segment(name, size)
+            if name:
+                self.ring.words[OPENED] += 1
+            return frame, segment
         if way == _DROP:
             self.slots[rest[0]] = None
             return None
@@ -215,9 +242,9 @@ class Inbound:
         parts, self.parts = self.parts, []
         return parts
 
-    def _from_slot(self, slot: int, new: bool, sizes: list[int]) -> Sequence[Any]:
+    def _from_slot(self, slot: int, new: Any, sizes: list[int]) -> Sequence[Any]:
         if new:
-            self.slots[slot] = _map(Segment(self._descriptor()))
+            self.slots[slot] = mapping(self._segment(new[0], new[1]))
         memory = self.slots[slot]
         assert memory is not None
         spans = [slice(at, at + size) for at, size in zip(_offsets(sizes), sizes, strict=False)]
@@ -239,15 +266,16 @@ def _free(ring: Ring, slot: int, lent: set[int], pid: int) -> None:
     # The collector may call this anywhere, so it takes no lock that its thread could be holding.
     if os.getpid() == pid:  # a forked child's copy of an array is not the last
         lent.discard(slot)
+        if not ORDERED:
+            fence()  # or a late load could see the next value, and a late store could spoil it
         ring.words[SLOT + slot] = 0
 
 
-# These take the segment and not its descriptor, since compiled code frees a local, and so closes
-# that, straight after its last use.
-def _map(segment: Segment) -> mmap.mmap:
-    return mmap.mmap(segment.fd, 0)
+def _pass(sock: socket.socket, data: bytes, segment: Segment) -> tuple[str, int]:
+    """Gives the name, if any, and the size, which the reader cannot ask: macOS rounds it to pages.
 
-
-def _pass(sock: socket.socket, data: bytes, segment: Segment) -> None:
-    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, segment.fd.to_bytes(4, sys.byteorder)
-    sock.sendmsg([data], [rights], QUIETLY)
+    It takes the segment and not its descriptor, since compiled code frees a local, and so closes
+    that, straight after its last use.
+    """
+    system.send_memory(sock, data, segment.fd)
+    return system.memory_name(segment.fd), len(segment)

@@ -1,6 +1,7 @@
 """A ring of records in shared memory, with one writer and one reader.
 
     word 0         the reader's position, counted over all laps
+    word 1         how many segments the reader has opened by name
     word 8         1 while the reader sleeps, and wants a byte on the link's socket
     words 16..23   1 for each bulk slot that is in use
     words 32..     records:   | length << 2 | kind |  bytes, padded to a word  | 0 |
@@ -11,20 +12,31 @@ one word where the next header will appear. Neither ever waits for the other, so
 killed at any moment.
 
 x86 keeps stores in order, and other processors do not. Python has no fence, but releasing a lock
-and acquiring it again is one, and the lock need not be shared.
+and acquiring it again is one, and the lock need not be shared: on ARM nothing earlier passes a
+release, nothing later passes an acquire, and an acquire does not pass the release before it.
+
+    store           its fence, before it             the other side's, after its load
+    a header        the bytes and the zero are in    it reads the bytes no sooner
+    a wrap          the first word is zero           it reads the first word no sooner
+    the position    the bytes have been copied out   it overwrites them no sooner
+    a slot's 0      the slot's last use is over      it fills the slot no sooner
+
+A slot's 1 and its bytes are published by the header of the record that names it. Word 1 guards no
+bytes, and follows the system call that it tells of.
 """
 
 import mmap
 import threading
 from typing import Final
 
-from granules.plugin import system
+from granules.plugin import Segment, system
 
 SIZE: Final = 1 << 20
 LONGEST: Final = SIZE // 8
 SLOTS: Final = 8
 
 READ: Final = 0
+OPENED: Final = 1
 ASLEEP: Final = 8
 SLOT: Final = 16
 
@@ -38,23 +50,32 @@ _WORDS: Final = SIZE // 8
 ORDERED: Final = system.ORDERED
 
 
+def mapping(segment: Segment) -> mmap.mmap:
+    """A plain one, which keeps the memory after the segment has gone."""
+    memory: mmap.mmap = system.map_memory(mmap.mmap, segment.fd, len(segment))
+    return memory
+
+
+def fence() -> None:
+    """Its lock is its own, so a finalizer may call it in the middle of another."""
+    lock = threading.Lock()
+    with lock:
+        pass
+    with lock:
+        pass
+
+
 class Ring:
     """One side's view of the memory. `at` is the word of the next header."""
 
     __slots__ = ("at", "lap", "lock", "memory", "stop", "words")
 
-    def __init__(self, fd: int) -> None:
-        self.memory = mmap.mmap(fd, SIZE)
+    def __init__(self, segment: Segment) -> None:
+        self.memory = mapping(segment)
         self.words = memoryview(self.memory).cast("q")
         self.lock = threading.Lock()
         self.at, self.lap = _FIRST, 0
         self.stop = _WORDS  # the writer knows of room up to here
-
-    def fence(self) -> None:
-        with self.lock:
-            pass
-        with self.lock:
-            pass
 
     def write(self, kind: int, data: bytes | memoryview) -> bool:
         """Adds a record of at most `LONGEST` bytes, if there is room."""
@@ -70,7 +91,7 @@ class Ring:
         words = self.words
         words[end] = 0
         if not ORDERED:
-            self.fence()
+            fence()
         words[at] = length << 2 | kind
         self.at = end
         # The reader raises its flag and then looks for a record; the writer has stored a record and
@@ -78,17 +99,17 @@ class Ring:
         with self.lock:
             pass
         if not ORDERED:
-            self.fence()
+            fence()
         return True
 
     def _find_room(self, need: int) -> bool:
         free_to = self.words[READ] + _WORDS - self.lap
-        self.fence()
+        fence()
         if self.at + need >= _WORDS:
             if _FIRST + need >= free_to - _WORDS:
                 return False
             self.words[_FIRST] = 0
-            self.fence()
+            fence()
             self.words[self.at] = _WRAP
             self.at, self.lap, free_to = _FIRST, self.lap + _WORDS, free_to - _WORDS
         self.stop = min(free_to, _WORDS)
@@ -112,7 +133,7 @@ class Ring:
         at, words = self.at, self.words
         header = words[at]
         if not ORDERED:
-            self.fence()
+            fence()
         if header == _WRAP:
             self.at, self.lap = _FIRST, self.lap + _WORDS
             return 0, b""
@@ -120,7 +141,7 @@ class Ring:
         start = at + 1 << 3
         data = self.memory[start : start + length]
         if not ORDERED:
-            self.fence()
+            fence()
         self.at = at = at + (length + 15 >> 3)
         words[READ] = self.lap + at
         return header & 3, data

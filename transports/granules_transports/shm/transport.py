@@ -1,30 +1,27 @@
-"""The `shm` transport: rings in shared memory between the processes of one machine.
+"""The `shm` and `shared_memory` transports: rings between the processes of one machine.
 
-Each rank listens on a Unix socket. A link opens on first use: the sender connects, proves that it
-knows the receiver's address, and passes it a ring. Polling reads memory only. Sockets are looked at
-once a millisecond, and are what a rank sleeps on, so others can join them in the selector.
+Each rank listens on a Unix socket, or on Windows a loopback port. A link opens on first use: the
+sender connects, proves that it knows the random token in the receiver's address, and passes it a
+ring. Polling reads memory only. Sockets are looked at once a millisecond, and are what a rank
+sleeps on, so others can join them in the selector.
 """
 
 import errno
 import os
 import selectors
 import socket
-import struct
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
-from time import monotonic
 from typing import Any, Final
 
-from granules.plugin import Arrival, Transport
-from granules_transports.shm.link import Inbound, Outbound
-from granules_transports.shm.ring import ASLEEP, FRAME, LONGEST
+from granules.plugin import Arrival, Segment, Transport, system
+from granules.plugin.system import monotonic
+from granules_transports.shm.link import GREETING, Inbound, Outbound
+from granules_transports.shm.ring import ASLEEP, FRAME, LONGEST, SIZE, fence
 
-_GREETING: Final = struct.Struct("32sq")  # the receiver's token, the sender's rank
 _GLANCE: Final = 0.001
-_MOST_STRANGERS: Final = 1024
 
 
 class ShmTransport(Transport):
@@ -37,16 +34,11 @@ class ShmTransport(Transport):
     def __init__(self, rank: int) -> None:
         super().__init__(rank)
         self._token = os.urandom(32)
-        self._listener = socket.socket(socket.AF_UNIX)
-        # Linux's abstract names vanish with the process.
-        place = "\0" if sys.platform == "linux" else "/tmp/"
-        self._name = f"{place}granules-{os.urandom(8).hex()}"
-        self._listener.bind(self._name)
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener, self._name = system.listen_locally()
         self.address: Any = (self._name, self._token)
         self._alarm, self._button = socket.socketpair()
         self._button.setblocking(False)
-        self.selector = selectors.DefaultSelector()
+        self.selector = system.selector(self.stir)
         self._addresses: dict[int, Any] = {}
         self._out: dict[int, Outbound] = {}
         self._in: tuple[Inbound, ...] = ()
@@ -105,7 +97,7 @@ class ShmTransport(Transport):
         links = self._in
         for link in links:
             link.ring.words[ASLEEP] = 1
-            link.ring.fence()
+        fence()  # see `Ring.write`
         if not self._arrivals and not any(link.ring.words[link.ring.at] for link in links):
             # A writer that is behind looks again soon, which spares the reader a bell of its own.
             soon = _GLANCE if self._behind else self._trim_at - monotonic()
@@ -131,8 +123,7 @@ class ShmTransport(Transport):
             link.close()
         self._in, self._out, self._behind, self._events = (), {}, set(), None
         self._arrivals.clear()
-        if not self._name.startswith("\0"):
-            os.unlink(self._name)
+        system.forget_listener(self._name)
 
     def stir(self) -> None:
         """Makes a thread in `wait` look again, as what it waits for has changed."""
@@ -190,11 +181,11 @@ class ShmTransport(Transport):
         if rank in self.lost:
             return None
         name, token = self._addresses[rank][:2]
-        sock = socket.socket(socket.AF_UNIX)
+        sock = system.local_socket()
         try:
             sock.settimeout(5)
             sock.connect(name)
-            link = self._out[rank] = Outbound(sock, _GREETING.pack(token, self.rank))
+            link = self._out[rank] = Outbound(sock, token, self.rank, self.segment)
         except OSError as error:
             if error.errno == errno.ENOSPC:  # the peer is not to blame, though it is lost to us
                 import logging
@@ -210,7 +201,7 @@ class ShmTransport(Transport):
         with suppress(OSError):
             while True:
                 sock, _ = self._listener.accept()
-                if len(self._strangers) >= _MOST_STRANGERS:
+                if len(self._strangers) >= system.MOST_UNGREETED:
                     oldest = next(iter(self._strangers))
                     del self._strangers[oldest]
                     self.drop(oldest)
@@ -222,23 +213,31 @@ class ShmTransport(Transport):
         if sock not in self._strangers:  # `_lose` has greeted it since its event was collected
             return
         try:
-            data, fds, _, _ = socket.recv_fds(sock, _GREETING.size, 1)
+            data, fds = system.receive_memory(sock, GREETING.size)
         except BlockingIOError:
             return
         except OSError:
             data, fds = b"", []
         del self._strangers[sock]
-        token, rank = _GREETING.unpack(data.ljust(_GREETING.size))
+        token, rank, name = GREETING.unpack(data.ljust(GREETING.size, b"\0"))
         # A wrong guess gets one try for each connection, and no answer to time.
-        if fds and token == self._token and rank not in self.lost:
-            link = Inbound(sock, rank, fds[0])
-            self._in += (link,)
-            self.selector.modify(sock, selectors.EVENT_READ, partial(self._listen, link))
-            self.stir()
+        if token == self._token and rank not in self.lost:
+            self._admit_ring(sock, rank, fds.pop() if fds else name.rstrip(b"\0").decode())
         else:
             self.drop(sock)
         for fd in fds:
             os.close(fd)
+
+    def _admit_ring(self, sock: socket.socket, rank: int, handle: Any) -> None:
+        try:
+            link = Inbound(sock, rank, Segment(handle, SIZE))
+        except OSError:  # a ring that goes by name has gone with its writer
+            self.drop(sock)
+            self.lose(rank)
+            return
+        self._in += (link,)
+        self.selector.modify(sock, selectors.EVENT_READ, partial(self._listen, link))
+        self.stir()
 
     def _listen(self, link: Inbound) -> None:
         if not link.listen():
@@ -264,3 +263,22 @@ class ShmTransport(Transport):
             self.drop(out.sock)
         self._arrivals.append((rank, None, ()))
         self.stir()
+
+
+class SharedMemoryTransport(ShmTransport):
+    """The same, over segments from `multiprocessing.shared_memory`."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(rank)
+        system.sweep_memory()
+
+    def segment(self, size: int) -> Segment:
+        return Segment.create(size, portable=True)
+
+    def lose(self, rank: int) -> None:
+        super().lose(rank)
+        system.sweep_memory()
+
+    def close(self) -> None:
+        super().close()
+        system.sweep_memory()
