@@ -1,4 +1,4 @@
-"""Runs tests on the plain wheel in another platform's Python: Windows under Wine, or ARM under qemu.
+"""Tests the plain wheel on another platform's Python: Windows under Wine, or ARM under qemu.
 
     python tools/emulate.py {windows,arm} FOLDER [PYTEST ARGUMENTS]
 
@@ -57,7 +57,8 @@ class Arm:
         self.home = folder / "python"
         self.site = self.home / f"lib/python{PYTHON}/site-packages"
         self.python = (self.home / "bin/emulated-python",)
-        self.variables = {}
+        # Without this, qemu before 8.0 may deadlock when a process with threads starts another.
+        self.variables = {"G_SLICE": "always-malloc"}
 
     def adapt(self):
         """The script passes for `sys.executable`, so that nodes start under qemu too."""
@@ -104,7 +105,7 @@ def install(target):
 def test(target, arguments):
     """`testpaths` counts only if the arguments name no test. -P keeps the source off the path."""
     options = "-rfEs", "-o", f"testpaths={target.suites}", "-o", "timeout=600"
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     # Under Wine, Python's standard streams fail on a terminal or a file, but work on a pipe.
     with subprocess.Popen(
         [*target.python, "-P", "-m", "pytest", *options, *arguments],
