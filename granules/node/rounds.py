@@ -34,7 +34,7 @@ def _released(ctx: Any) -> None:
 
 
 class Runner(Instance):
-    __slots__ = ("after_setup", "console", "ctx", "data", "failures", "run", "was_set_up")
+    __slots__ = ("after_setup", "console", "ctx", "data", "failures", "run", "saving", "was_set_up")
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Runner(Instance):
         self.ctx = TaskContext(self, self.data, console)
         self.after_setup: Callable[[], None] | None = None
         self.failures, self.was_set_up = 0, False
+        self.saving: tuple[Any, float] | None = None  # a checkpoint's thread, and since when
         if any(data.listing.timed for data in self.plan.inputs):
             self.ctx.start_keyed()
 

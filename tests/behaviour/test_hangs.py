@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 from prometheus_client import CollectorRegistry
 
-from granules import Cancelled, Checkpoint, Graph, GraphError, Runtime, Schedule, TaskError, dataset
+from granules import (
+    Cancelled,
+    Checkpoint,
+    Graph,
+    GraphError,
+    Runtime,
+    Schedule,
+    Task,
+    TaskError,
+    dataset,
+)
 from granules.host.jobs import looking
 from granules.host.recovery import pause
 from granules.operators import Tumbling, Windows
@@ -79,6 +89,24 @@ def test_a_node_whose_gil_is_held_is_read_from_outside_and_its_round_times_out(
         assert job.explain().startswith("A silent node") and "PyDLL" in job.explain()
         with pytest.raises(TaskError, match=r"timeout=2 has passed.*hog\[0\].*PyDLL"):
             job.result()
+        assert rt.submit(lambda ctx: ctx.report("replaced")).result(30) == ["replaced"]
+
+
+def test_a_hang_in_pickling_for_a_checkpoint_is_shown(marks, eventually, tmp_path):
+    class Slow:
+        def __getstate__(self):
+            marks.wait("free")
+
+    class Keep(Task):
+        def run(self, ctx):
+            self.slow = Slow()
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        saving = Checkpoint(tmp_path / "saved", 0.01)
+        job = rt.submit(Keep(), schedule=Schedule(every=0.01), checkpoint=saving)
+        eventually(lambda: "marks.wait" in str(job.stacks()) and "the saving" in str(job.stacks()))
+        marks.set("free")
+        job.suspend()
 
 
 def test_explain_a_timeout_and_a_cancel_name_the_round_its_age_and_its_line(marks, eventually):

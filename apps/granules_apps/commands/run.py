@@ -141,7 +141,7 @@ def _suspend(job: Job) -> None:
 
 def _outwait(job: Job, cancel: bool) -> None:
     """A job may drain for as long as its rounds end. One that does not end is named."""
-    began = time.monotonic()
+    began, told = time.monotonic(), False
     while not job.done():
         time.sleep(0.25)
         if time.monotonic() - began < STUCK:
@@ -152,6 +152,9 @@ def _outwait(job: Job, cancel: bool) -> None:
             else:
                 note(printable(f"{stuck[0].summary}: press Ctrl-C again to cancel the job"))
             return
+        if not told:
+            note("the job is still finishing what it has taken: a second signal cancels it")
+            told = True
 
 
 def _on_signals(job: Job, end: Callable[[], None]) -> None:

@@ -59,7 +59,7 @@ def _fetch(address: str, job: str) -> dict[str, Any]:
         connection = kind(url.netloc, timeout=PATIENCE)
     except (ValueError, KeyError, HTTPException):
         raise click.UsageError("ADDRESS looks like http://127.0.0.1:PORT/TOKEN/") from None
-    path = f"{quote(url.path.rstrip('/'), '/%')}/status.json?job={quote(job)}"
+    path = f"{quote(url.path.rstrip('/'), '/%')}/status.json?fresh=1&job={quote(job)}"
     try:
         with closing(connection):
             connection.request("GET", path, headers={"Granules-Token": quote(url.fragment)})

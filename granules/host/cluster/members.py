@@ -204,7 +204,7 @@ class Cluster(Pump):
             if (peer := self.peers.get(rank)) is None or peer.dying:
                 continue
             if data is None:
-                self._lose(rank, "closed its link")
+                self.lose(rank, "closed its link")
             else:
                 peer.silent_beats, peer.silent_since = 0, inf
                 frame = unpack(data)
@@ -247,7 +247,7 @@ class Cluster(Pump):
     def _watch_start(self, peer: Peer) -> None:
         if peer.address is None and peer.rank in self.peers:
             if peer.handle.ended() or monotonic() > peer.launched + START_TIMEOUT:
-                self._lose(peer.rank, f"did not answer in {START_TIMEOUT:.0f} s")
+                self.lose(peer.rank, f"did not answer in {START_TIMEOUT:.0f} s")
                 return
             if peer.handle.address is not None and not peer.called:
                 peer.called = True
@@ -256,7 +256,7 @@ class Cluster(Pump):
             self.at(monotonic() + 0.02, partial(self._watch_start, peer))
 
     def _on_suspect(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
-        self._lose(frame[1], f"could not be reached from {self.peers[rank]}")
+        self.lose(frame[1], f"could not be reached from {self.peers[rank]}")
 
     def _on_hello(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         peer = self.peers[rank]
@@ -295,7 +295,7 @@ class Cluster(Pump):
                 if peer.cpu_time is None or peer.cpu_time != before:
                     peer.silent_beats = 0
             if peer.handle.ended() or peer.silent_beats * BEAT >= self.node_timeout:
-                self._lose(peer.rank, f"was silent and idle for {self.node_timeout:g} s")
+                self.lose(peer.rank, f"was silent and idle for {self.node_timeout:g} s")
             else:
                 peer.silent_beats += 1
                 peer.silent_since = min(peer.silent_since, monotonic())
@@ -303,7 +303,7 @@ class Cluster(Pump):
         if self.asks or self.has_work():
             self.keep_watch()
 
-    def _lose(self, rank: int, symptom: str) -> None:
+    def lose(self, rank: int, symptom: str) -> None:
         if (peer := self.peers.get(rank)) and not peer.dying:
             peer.dying = True
             self._bury(peer, symptom, monotonic() + DYING)

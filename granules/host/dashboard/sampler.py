@@ -63,13 +63,13 @@ class Sampler:
     def has_nodes(self) -> bool:
         return any(peer.address for peer in list(self._cluster.peers.values()))
 
-    def status(self, id: str) -> bytes | None:
+    def status(self, id: str, fresh: bool = False) -> bytes | None:
         """As JSON, with one job in full: that one, or else the oldest that runs. None if closed."""
         with self._news:
             job = self._jobs.get(id) or self._default()
             id, now = job.id if job else "", monotonic()
             self._wanted.add(id)
-            stale = now - 2 * self._every - INTERVAL
+            stale = now if fresh else now - 2 * self._every - INTERVAL
             if self._last < stale or (job and job.is_older_than(stale)):
                 self._urgent = True
                 self._news.notify_all()

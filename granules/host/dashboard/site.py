@@ -81,7 +81,8 @@ class Site:
             return self._health()
         if name != "status.json":
             return self._files.get(name or "index.html") or response(404, b"No such page.\n")
-        status = self.sampler.status(parse_qs(query).get("job", [""])[0])
+        options = parse_qs(query)
+        status = self.sampler.status(options.get("job", [""])[0], "fresh" in options)
         if status is None:
             return CLOSED
         return response(200, status, "application/json", Granules_Pause=f"{self._pause():.2f}")

@@ -59,7 +59,7 @@ class Lookout:
     def peers(self) -> list[Peer]:
         return [self.cluster.peers[rank] for rank in self.busy() if rank in self.cluster.peers]
 
-    def watch(self, terminal: Terminal, fail: Callable[[Failure], None]) -> None:
+    def watch(self, terminal: Terminal, fail: Callable[[Peer, Failure], None]) -> None:
         """Enforces the stages' timeouts on a node that cannot, as C code holds its GIL."""
         cluster, plan = self.cluster, self.plan
         timeouts = [stage.timeout for stage in plan.stages if stage.timeout is not None]
@@ -67,7 +67,7 @@ class Lookout:
         def look(peer: Peer) -> None:
             if failure := overdue_round(peer, plan, self.code):
                 with cluster.lock:
-                    fail(failure)
+                    fail(peer, failure)
 
         def again() -> None:
             for peer in self.peers():

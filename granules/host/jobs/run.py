@@ -55,6 +55,7 @@ class Register(Protocol):
     broker: HostBroker
     channels: dict[int, tuple[Run, bool]]
     jobs: dict[str, Any]
+    load: Counter[int]
     terminal: Terminal
 
     def add(self, run: Run) -> None: ...
@@ -128,7 +129,13 @@ class Run:
             self.tell(frames.START)
         for cycle in range(len(self.cycles)):
             self._probe(cycle)
-        self.lookout.watch(self.runs.terminal, self.fail)
+        self.lookout.watch(self.runs.terminal, self._time_out)
+
+    def _time_out(self, peer: Peer, failure: Failure) -> None:
+        """C code holds that node, perhaps for ever. Unless another job is there, it is replaced."""
+        self.fail(failure)
+        if self.attached and self.runs.load[peer.rank] == self.load[peer.rank]:
+            self.cluster.lose(peer.rank, "was held past a round's timeout")
 
     def stop(self, loops: bool = False) -> None:
         """With `loops`, what goes round a cycle is cut short too."""

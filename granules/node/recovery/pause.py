@@ -48,9 +48,7 @@ class Checkpointer:
             case orders.Traffic():
                 return self._traffic()
             case orders.Save(_, whole):
-                return [
-                    (s.instance.number, s.instance.index, s.save(whole)) for s in self.snapshots
-                ]
+                return [_save(snapshot, whole) for snapshot in self.snapshots]
             case orders.Commit():
                 return [one for s in self.snapshots for one in s.commit(order)]
 
@@ -112,6 +110,16 @@ class Checkpointer:
             sent, received = traffic(self.wiring.outlets, self.wiring.inlets)
             alive = sum(not instance.is_over() for instance in self.instances)
             return sent + alive, received + alive
+
+
+def _save(snapshot: Snapshot, whole: bool) -> tuple[int, int, dict[str, Any]]:
+    """Pickling runs the user's code, which may hang."""
+    instance = snapshot.instance
+    instance.saving = threading.current_thread(), time.monotonic()
+    try:
+        return instance.number, instance.index, snapshot.save(whole)
+    finally:
+        instance.saving = None
 
 
 def _place(instance: Runner) -> object:

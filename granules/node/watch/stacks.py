@@ -6,6 +6,7 @@ Nothing is recorded for this while rounds run. It is called with the node's lock
 import sys
 from collections.abc import Iterable
 from math import inf
+from threading import Thread
 from time import monotonic
 from traceback import walk_stack
 from types import FrameType
@@ -18,12 +19,13 @@ from granules.wire.protocol.stacks import Running, Stack, trimmed
 
 
 class Activity(NamedTuple):
-    """A round, setup, call or teardown that has begun. `waits` is for other instances."""
+    """A round, setup, call, teardown or save that has begun. `waits` is for other instances."""
 
     instance: Runner
     what: str
     age: float
     waits: str | None
+    thread: Thread | None
 
 
 def activities(instances: Iterable[Runner]) -> list[Activity]:
@@ -34,8 +36,7 @@ def activities(instances: Iterable[Runner]) -> list[Activity]:
 
 def with_stacks(found: Iterable[Activity]) -> list[Running]:
     frames, rows = sys._current_frames(), list[Running]()
-    for instance, what, age, waits in found:
-        thread = instance.worker.thread
+    for instance, what, age, waits, thread in found:
         stack = stack_of(frames.get(thread.ident or 0) if thread else None)
         if waits and (own := stack[1]) is not None:  # the rest is how the engine waits
             del stack[0][own + 1 :]
@@ -51,6 +52,8 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 
 def _activity(instance: Runner) -> Activity | None:
+    if (saving := instance.saving) is not None:
+        return Activity(instance, "the saving", monotonic() - saving[1], None, saving[0])
     worker = getattr(instance, "worker", None) if instance.work is not None else None
     if worker is None or worker.item is not instance:
         return None
@@ -70,7 +73,7 @@ def _activity(instance: Runner) -> Activity | None:
     links = instance.links
     age = monotonic() - worker.began if links.settings.virtual else links.clock() - since
     waits = _waits(cause) or ("for its turn" if worker.away else None)
-    return Activity(instance, what, max(age, 0.0), waits)
+    return Activity(instance, what, max(age, 0.0), waits, worker.thread)
 
 
 def _waits(cause: object) -> str | None:

@@ -10,7 +10,8 @@ from granules.node.rounds import Runner
 def watermarks(instances: Iterable[Runner], now: float) -> Iterator[tuple[Any, ...]]:
     """Stage, index, watermark, its furthest input, whether timers wait, and the slowest input."""
     for instance in instances:
-        if (keyed := instance.keyed) is None or not (watermark := keyed.watermark).timed:
+        watermark = instance.life.watermark
+        if watermark is None or not (watermark.timed or watermark.alarm < inf):
             continue
         inputs = [] if instance.is_over() else list(_inputs(instance, now))
         slowest = min(inputs, key=lambda one: one[0], default=(inf, None))[1]
