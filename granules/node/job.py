@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from threading import Thread
-from time import monotonic
 from typing import Any, Final
 
 from granules.kernel.ending import expects_more, traffic
@@ -25,6 +24,7 @@ from granules.node.watch.stacks import activities, with_stacks
 from granules.node.watch.timeouts import watch_rounds
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
+from granules.plugin.system import monotonic
 from granules.wire.bundle import load_task
 from granules.wire.code import adopt, has_classes
 from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST

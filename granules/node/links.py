@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
-from time import monotonic, time
+from time import time
 from typing import Any, TypeAlias
 
 from granules.kernel.credit import Inlet, Outlet
@@ -12,6 +12,7 @@ from granules.kernel.ticks import LOOK
 from granules.kernel.watermark import Mark
 from granules.node.clock import VirtualClock
 from granules.node.pool import Pool
+from granules.plugin.system import monotonic
 from granules.plugin.transport import Transport
 from granules.wire.codec import copy
 from granules.wire.protocol.frames import (

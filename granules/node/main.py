@@ -42,6 +42,7 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
     settings: Settings = pickle.loads(order)
     if not settings.in_host:
         system.raise_file_limit()  # a link takes a few descriptors
+        system.sharpen_timers()
     transport = settings.transport(settings.rank, **options)
     node = Node(links := Links(settings, transport))
     with nullcontext() if settings.in_host else imports_may_set_signals(), links.lock:

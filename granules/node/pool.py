@@ -21,11 +21,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from math import inf
-from time import monotonic, process_time
+from time import process_time
 from typing import Any, Final
 
 from granules.kernel.timers import Timers
 from granules.plugin import system
+from granules.plugin.system import monotonic
 from granules.plugin.transport import Arrival, Transport
 from granules.wire import script
 from granules.wire.protocol.plan import Settings

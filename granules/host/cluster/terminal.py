@@ -10,6 +10,7 @@ from time import monotonic, sleep
 from typing import Any, Final, NamedTuple
 
 from granules.host.cluster.members import Cluster
+from granules.plugin import system
 from granules.wire.protocol.frames import DEBUGGING, PROMPT, TYPED, Frame
 from granules.wire.threads import start_afresh
 
@@ -112,7 +113,4 @@ def _terminal() -> int | None:
         fd = sys.stdin.fileno()
     except (AttributeError, OSError, ValueError):
         return None
-    with suppress(OSError):  # it is not the controlling terminal
-        if os.tcgetpgrp(fd) not in (0, os.getpgrp()):
-            return None
-    return fd if os.isatty(fd) else None
+    return fd if system.may_prompt(fd) else None

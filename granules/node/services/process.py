@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -63,7 +62,7 @@ class Process:
             else:
                 os.environ[name] = value
         if "TZ" in host.environment:
-            time.tzset()
+            system.apply_time_zone()
         if host.directory:
             with suppress(OSError):  # on another machine it may not exist
                 os.chdir(host.directory)

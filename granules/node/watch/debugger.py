@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, ClassVar
 
 from granules.node.links import Links
+from granules.plugin import system
 from granules.wire import script
 from granules.wire.protocol.frames import DEBUGGING, HOST, PROMPT, TYPED, Frame
 
@@ -82,10 +83,12 @@ class Debugger:
             Prompt(partial(self._ask, job, who), frame).set_trace(frame)
         elif place not in self.passed:
             self.passed.add(place)
+            why = system.lacks("a task's prompt") or (
+                "the program's standard input is no terminal: run it in one to get a prompt"
+            )
             logging.getLogger("granules").warning(
-                "%s goes on past breakpoint() at %s:%d, as the program's standard input is no "
-                "terminal: run it in one to get a prompt", who, *place,
-            )  # fmt: skip
+                "%s goes on past breakpoint() at %s:%d, as %s", who, *place, why
+            )
 
     def _ask(self, job: Any, who: str, text: str | None) -> str | None:
         """Shows `text`, and gives the line that is typed: empty at the end, None with no terminal.

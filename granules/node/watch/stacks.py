@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable
 from math import inf
 from threading import Thread
-from time import monotonic
 from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from granules.kernel.routing import Port
 from granules.kernel.state import ACTIVATED, INITIALIZE
 from granules.node.rounds import Runner
+from granules.plugin.system import monotonic
 from granules.wire.protocol.stacks import Running, Stack, trimmed
 
 

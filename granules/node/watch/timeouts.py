@@ -6,12 +6,12 @@ instance's state half changed.
 
 from collections.abc import Collection
 from math import inf
-from time import monotonic
 from typing import Final
 
 from granules.node.rounds import Runner
 from granules.node.watch.debugger import Debugger
 from granules.node.watch.stacks import Activity, activities, with_stacks
+from granules.plugin.system import monotonic
 from granules.wire.protocol.stacks import overdue
 
 SLACK: Final = 0.25

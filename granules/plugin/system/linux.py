@@ -7,13 +7,16 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from granules.plugin.system import posix_memory
+from granules.plugin.system import posix, posix_memory
 from granules.plugin.system.posix import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from socket import socket
 
 _FS_IOC_GETVERSION = 0x80087601
 
@@ -93,3 +96,32 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+@contextmanager
+def briefly_named(data: bytes) -> Iterator[str]:
+    """In memory, so that it needs no folder that can be written."""
+    if not hasattr(os, "memfd_create"):
+        with posix.briefly_named(data) as path:
+            yield path
+        return
+    with open(os.memfd_create("granules-key"), "wb") as file:
+        file.write(data)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+def unanswered(sock: "socket") -> float:
+    import socket
+    import struct
+
+    layout = struct.Struct("2xBB52xI")
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, layout.size)
+    if len(info) < layout.size:  # as under an emulator
+        return 0.0
+    retransmits, probes, since_answer = layout.unpack(info)
+    return float(since_answer / 1000 if max(retransmits, probes) >= 3 else 0)
+
+
+def allowed_cores() -> set[int] | None:
+    return os.sched_getaffinity(0)

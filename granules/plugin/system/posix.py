@@ -3,14 +3,19 @@
 import fcntl
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from threading import Thread
-from typing import Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 _T = TypeVar("_T")
 
 from granules.plugin.system.posix_memory import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from granules.plugin.system.posix_child import Child
 
 ORDERED: Final = os.uname().machine in ("x86_64", "amd64")
 """Whether the processor keeps stores in order, and loads, so that shared memory needs no fence."""
@@ -195,8 +200,61 @@ def resident_memory() -> int:
 
 
 monotonic = time.monotonic
-"""The clock of a node's timers. All processes of a machine read the same one."""
+"""The clock of a node's timers: `time.monotonic`, in steps of a microsecond or less."""
 
 
 def sharpen_timers() -> None:
     """Has this process's waits end within a millisecond of their time."""
+
+
+def child_class() -> "type[Child]":
+    """The class of a process that dies with this one. Nodes have no need to import it."""
+    from granules.plugin.system.posix_child import Child
+
+    return Child
+
+
+def lacks(feature: str) -> str | None:
+    """Of a feature that needs POSIX, a line which says that it does not work here, or None."""
+    return None
+
+
+def apply_time_zone() -> None:
+    """Has local times follow the variable TZ, which has changed."""
+    time.tzset()
+
+
+def may_prompt(descriptor: int) -> bool:
+    """Whether that is a terminal which this process may read without being stopped."""
+    with suppress(OSError):  # it is not the controlling terminal
+        if os.tcgetpgrp(descriptor) not in (0, os.getpgrp()):
+            return False
+    return os.isatty(descriptor)
+
+
+@contextmanager
+def briefly_named(data: bytes) -> Iterator[str]:
+    """The path of a file that holds `data` meanwhile. It may be on a disk."""
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(prefix="granules-") as file:
+        file.write(data)
+        file.flush()
+        yield file.name
+
+
+def unanswered(sock: "socket") -> float:
+    """The seconds for which a TCP peer has ignored repeated tries, or 0 if that is not known."""
+    return 0.0
+
+
+def file_limit() -> int:
+    """How many descriptors this process may have."""
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def allowed_cores() -> set[int] | None:
+    """The numbers of the cores that this process is bound to, if the system tells."""
+    return None

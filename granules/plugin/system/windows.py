@@ -4,9 +4,14 @@ import sys
 
 assert sys.platform == "win32"
 
+import os  # noqa: E402
 import threading  # noqa: E402
 import time  # noqa: E402
-from collections.abc import Callable  # noqa: E402
+from collections.abc import (  # noqa: E402
+    Callable,
+    Iterator,
+)
+from contextlib import contextmanager  # noqa: E402
 from typing import Final  # noqa: E402
 
 from granules.plugin.system.windows_files import *  # noqa: E402, F403
@@ -57,10 +62,52 @@ def resident_memory() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-monotonic = time.perf_counter  # before Python 3.13, `time.monotonic` moves in steps of 16 ms
+_lead = float("-inf")
+
+
+def monotonic() -> float:
+    """Before Python 3.13, `time.monotonic` moves in steps of 16 ms. This fills the steps in."""
+    global _lead
+    coarse, fine = time.monotonic(), time.perf_counter()
+    if coarse - fine > _lead:
+        _lead = coarse - fine
+    return fine + _lead
 
 
 def sharpen_timers() -> None:
     import ctypes
 
     ctypes.WinDLL("winmm").timeBeginPeriod(1)
+
+
+def child_class() -> type:
+    from granules.plugin.system.windows_child import Child
+
+    return Child
+
+
+def lacks(feature: str) -> str | None:
+    return f"{feature} does not work on Windows: use Linux, WSL or macOS"
+
+
+def apply_time_zone() -> None:
+    """A running process cannot change its zone."""
+
+
+def may_prompt(descriptor: int) -> bool:
+    return False
+
+
+@contextmanager
+def briefly_named(data: bytes) -> Iterator[str]:
+    """The file is closed first, or no other could open it."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="granules-", ignore_cleanup_errors=True) as folder:
+        with open(path := os.path.join(folder, "file"), "wb") as file:
+            file.write(data)
+        yield path
+
+
+def unanswered(sock: object) -> float:
+    return 0.0

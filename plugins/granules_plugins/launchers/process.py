@@ -1,37 +1,23 @@
 """The `process` launcher: a node is a new Python process on this machine.
 
-It is a plain subprocess, since `multiprocessing` would run the host's script again. It leads a
-group of its own, so that Ctrl-C reaches only the host, and its children can be ended with it.
-
-The host holds the only writing end of a pipe, the lifeline. When that closes, however the host
-ended, the system signals the node's whole group. No thread of the node has to notice, so this works
-while C code holds the GIL. So does SIGURG, on which the node writes its stacks to a second pipe.
+It is a plain subprocess, since `multiprocessing` would run the host's script again. The system
+layer ties its life to the host's, and keeps Ctrl-C from it. A frozen program has no Python to
+start, so there a node is the program itself, which `freeze_support` takes over.
 """
 
 import os
 import pickle
-import select
-import signal
-import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from functools import cached_property
 
-from granules.plugin import Launcher, NodeHandle, NodeOrder
+from granules import GranulesError
+from granules.plugin import Launcher, NodeHandle, NodeOrder, system
 
-_BOOT = """\
-import faulthandler, fcntl, gc, os, pickle, signal, sys
-line, dump = map(int, sys.argv[1:3])
-os.set_inheritable(dump, False)
-faulthandler.register(signal.SIGURG, dump)
-os.set_inheritable(line, False)
-fcntl.fcntl(line, fcntl.F_SETOWN, -os.getpid())
-signal.signal(signal.SIGIO, signal.SIG_DFL)
-if hasattr(fcntl, "F_SETSIG"):
-    fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGKILL)
-fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC)
+_Child = system.child_class()
+_BOOT = f"""{_Child.prelude}\
+import gc, pickle, sys
 gc.disable()  # imports make little garbage, and what they load need not be walked again
 try:
     sys.path[:], entry = pickle.load(sys.stdin.buffer)
@@ -43,20 +29,35 @@ except EOFError:
     sys.exit()
 order.serve()
 """
+_AS_NODE = "--granules-node"
 
-_lifelines: set[int] = set()
-_launching = threading.RLock()
-
-
-def _let_go_in_child() -> None:
-    while _lifelines:
-        os.close(_lifelines.pop())
-    _launching.release()
+_supported = False
 
 
-os.register_at_fork(
-    before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_let_go_in_child
-)
+def freeze_support() -> None:
+    """In a frozen program that was started as a node, runs the node and exits.
+
+    PyInstaller's hook calls it. With another freezer, call it first thing in the program.
+    """
+    global _supported
+    _supported = True
+    if getattr(sys, "frozen", False) and sys.argv[1:2] == [_AS_NODE]:
+        if sys.stdin is None:  # a program without a console, though the host gave it a pipe
+            sys.stdin = open(0)  # noqa: SIM115
+        exec(_BOOT, {})
+        sys.exit()
+
+
+def _command() -> list[str]:
+    if not getattr(sys, "frozen", False):
+        # -P: a file in the current directory must not stand in for a module of the boot.
+        return [sys.executable, "-P", "-c", _BOOT]
+    if not _supported:
+        raise GranulesError(
+            "this frozen program would run again in place of each node: build it with "
+            f"PyInstaller, or have it call {__name__}.freeze_support() first"
+        )
+    return [sys.executable, _AS_NODE]
 
 
 class ProcessLauncher(Launcher):
@@ -65,7 +66,7 @@ class ProcessLauncher(Launcher):
         return {}
 
     def warm_up(self, order: NodeOrder) -> None:
-        with suppress(OSError):  # `launch` will meet it again, and report it
+        with suppress(OSError, GranulesError):  # `launch` will meet it again, and report it
             process = _Process(order)
             if self._warm.setdefault(order.number, process) is not process:  # another runtime's
                 process.end(0)
@@ -93,36 +94,15 @@ class _Process(NodeHandle):
 
     def __init__(self, order: NodeOrder) -> None:
         self.start = _start_of(order)
-        with _launching:
-            reader, self._lifeline = os.pipe()
-            _lifelines.add(self._lifeline)
-            self._dump = writer = -1
-            self._dumping = threading.Lock()
-            try:
-                self._dump, writer = os.pipe()
-                os.set_blocking(writer, False)
-                # -P: a file in the current directory must not stand in for a module of the boot.
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, str(reader), str(writer), "granules-node"],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[reader, writer],
-                    env=order.variables(os.environ),
-                    start_new_session=True,
-                )
-            except BaseException:
-                self._let_go()
-                raise
-            finally:
-                os.close(reader)
-                if writer >= 0:
-                    os.close(writer)
-            self.pid = self._process.pid
+        self._child = _Child(_command(), "granules-node", order.variables(os.environ))
+        self._process = self._child.process
+        self.pid = self._process.pid
         self.tell((order.path, order.entry))
 
     def tell(self, value: object, last: bool = False) -> None:
         pipe = self._process.stdin
         assert pipe is not None
-        with suppress(BrokenPipeError):  # `ended` will tell
+        with suppress(OSError):  # the pipe is broken, and `ended` will tell why
             pipe.write(pickle.dumps(value))
             pipe.flush()
         if last:
@@ -130,26 +110,20 @@ class _Process(NodeHandle):
 
     def ended(self) -> str | None:
         if self._process.returncode is None and (status := self._process.poll()) is not None:
-            self._kill_group()  # now, while the number cannot have been given to another
+            self._child.kill()  # now, while the number cannot have been given to another
         status = self._process.returncode
-        if status is None:
-            return None
-        if status >= 0:
-            return f"exited with status {status}"
-        with suppress(ValueError):
-            return f"was killed by {signal.Signals(-status).name}"
-        return f"was killed by signal {-status}"
+        return None if status is None else self._child.describe(status)
 
     def end(self, patience: float) -> None:
         deadline = time.monotonic() + patience
         while self.ended() is None:
             if time.monotonic() >= deadline:
-                self._kill_group()
+                self._child.kill()
                 self._process.wait()
             else:
                 time.sleep(0.001)
         self._close_input()
-        self._let_go()
+        self._child.close()
 
     def cpu_time(self) -> float | None:
         import psutil
@@ -160,37 +134,9 @@ class _Process(NodeHandle):
             return 0.0
 
     def stacks(self) -> str | None:
-        with self._dumping:
-            if self._dump < 0 or self.ended():
-                return None
-            self._read_dump(0)  # what came too late the last time
-            self._process.send_signal(signal.SIGURG)
-            return self._read_dump(0.25).decode(errors="replace")
-
-    def _read_dump(self, patience: float) -> bytes:
-        """Nothing marks the end of the text but a pause."""
-        poll, text = select.poll(), b""
-        poll.register(self._dump, select.POLLIN)
-        while poll.poll(50 if text else 1000 * patience) and (more := os.read(self._dump, 1 << 16)):
-            text += more
-        return text
+        return None if self.ended() else self._child.stacks()
 
     def _close_input(self) -> None:
         if self._process.stdin is not None:
-            with suppress(BrokenPipeError):
+            with suppress(OSError):
                 self._process.stdin.close()
-
-    def _kill_group(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def _let_go(self) -> None:
-        with self._dumping:
-            dump, self._dump = self._dump, -1
-            if dump >= 0:
-                os.close(dump)
-        with _launching:
-            lifeline, self._lifeline = self._lifeline, -1
-            if lifeline in _lifelines:
-                _lifelines.remove(lifeline)
-                os.close(lifeline)

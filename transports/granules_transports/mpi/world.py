@@ -7,7 +7,7 @@ from time import monotonic, sleep
 from typing import Any, Final, NamedTuple
 
 from granules import GranulesError, usable_cores
-from granules.plugin import Segment
+from granules.plugin import Segment, system
 from granules_transports.mpi.parcel import borrow, lend, path
 from granules_transports.mpi.post import Post
 from granules_transports.versions import versions
@@ -35,7 +35,7 @@ class World:
         self.pid = os.getpid()
         self.comm = mpi.COMM_WORLD.Dup()
         cores = usable_cores()
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(cores)
+        cpus = system.allowed_cores() or range(cores)
         self.seats: list[Seat] = self.comm.gather(
             Seat(mpi.Get_processor_name(), frozenset(cpus), cores, versions())
         )
@@ -77,8 +77,7 @@ def is_host() -> bool:
 def current() -> World:
     if _joined is not None and _joined.pid == os.getpid():
         return _joined
-    if find_spec("mpi4py") is None:
-        raise GranulesError(_MISSING)
+    _require_mpi()
     raise GranulesError("nodes on MPI need a start by `mpiexec -n 5 granules mpi script.py`")
 
 
@@ -88,9 +87,15 @@ def _can_map(loan: bytes, token: bytes) -> bool:
     return False
 
 
-def _load() -> Any:
+def _require_mpi() -> None:
+    if why := system.lacks("MPI"):
+        raise GranulesError(why)
     if find_spec("mpi4py") is None:
         raise GranulesError(_MISSING)
+
+
+def _load() -> Any:
+    _require_mpi()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Final
 
 from granules import GranulesError
-from granules.plugin import Launcher, NodeHandle, NodeOrder, Place
+from granules.plugin import Launcher, NodeHandle, NodeOrder, Place, system
 from granules_transports.ray.agent import Agent, Placement
 from granules_transports.standalone.launcher import StandaloneLauncher
 
@@ -66,6 +66,8 @@ class RayLauncher(Launcher):
     def open(
         self, nodes: int | Sequence[str] | None, secret: Any, timeout: float
     ) -> Sequence[Place]:
+        if why := system.lacks("the Ray launcher"):
+            raise GranulesError(why)
         if find_spec("ray") is None:
             raise GranulesError('Ray is missing: run `pip install ".[ray]"` in a clone of Granules')
         if isinstance(nodes, Sequence):

@@ -6,16 +6,15 @@ be busy in C for long. A host that has proved itself gets a thread.
 """
 
 import os
-import resource
 import selectors
 import socket
 import ssl
-import sys
 import threading
 from contextlib import suppress
 from typing import Any, Final
 
 from granules import GranulesError, usable_cores
+from granules.plugin import system
 from granules_transports.standalone.protocol import ROUTE_SIZE, SERVER, split_address
 from granules_transports.standalone.session import Doors, Session
 from granules_transports.tcp.tls import derive, find_secret
@@ -40,6 +39,8 @@ class Server:
         nodes: int | None = None,
         machine: str | None = None,
     ) -> None:
+        if why := system.lacks("`granules node`"):
+            raise GranulesError(why)
         self._context = derive(find_secret(secret)).context(server=True)
         host, port = split_address(listen, "127.0.0.1")
         cores = usable_cores()
@@ -58,16 +59,12 @@ class Server:
             raise GranulesError(f"cannot listen on {listen}: {error.strerror}") from None
         host, port = self._port.getsockname()[:2]
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._doorway = socket.socket(socket.AF_UNIX)
-        place = "\0" if sys.platform == "linux" else "/tmp/"
-        self._doors = Doors(f"{place}granules-doorway-{self._hello['id']}")
-        self._doorway.bind(self._doors.name)
-        self._doorway.listen(socket.SOMAXCONN)
+        self._doorway, name = system.listen_locally()
+        self._doors = Doors(name)
         self._alarm, self._button = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Stranger, None] = {}
-        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # hosts need some too
-        self._most_strangers = min(MOST_STRANGERS, descriptors // 2)
+        self._most_strangers = min(MOST_STRANGERS, system.file_limit() // 2)  # hosts need some too
         self._sessions: list[Session] = []
 
     def serve(self) -> None:
@@ -86,8 +83,7 @@ class Server:
                 session.interrupt()
             for session in self._sessions:
                 session.thread.join()
-            if not self._doors.name.startswith("\0"):
-                os.unlink(self._doors.name)
+            system.forget_listener(self._doors.name)
 
     def stop(self) -> None:
         with suppress(OSError):

@@ -70,7 +70,7 @@ class Session:
             log.info("%s has connected", host)
             sock.setblocking(True)
             tune(sock, VANISHED)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):
+            with suppress(AttributeError):  # only Linux has it
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * VANISHED)
             self._launcher = Plugins().load("launcher", "process")()
             with cast(IO[bytes], sock.makefile("rwb")) as stream:

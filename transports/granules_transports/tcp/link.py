@@ -4,14 +4,12 @@ import errno
 import os
 import socket
 import ssl
-import struct
-import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Final
 
-from granules.plugin import Segment
+from granules.plugin import Segment, system
 from granules_transports.framing import HEAD, Parser, Spares, heading
 
 RECORD: Final = 16384  # the most that TLS hands over at once
@@ -24,8 +22,9 @@ def tune(sock: socket.socket, timeout: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     pause = min(max(1, round(timeout / 5)), 3600)
-    for name, value in ("TCP_KEEPIDLE", pause), ("TCP_KEEPINTVL", pause), ("TCP_KEEPCNT", 4):
-        if hasattr(socket, name):
+    waits = dict.fromkeys(("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"), pause)
+    for name, value in {**waits, "TCP_KEEPCNT": 4}.items():
+        with suppress(AttributeError, OSError):  # each system has only some of them
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
@@ -109,11 +108,7 @@ class Link:
 
         A socket option could tell that too, but it also ends a link whose reader is merely busy.
         """
-        if sys.platform != "linux":
-            return False
-        info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60)
-        retransmits, probes, since_answer = struct.unpack("2xBB52xI", info)
-        return bool(max(retransmits, probes) >= 3 and since_answer > 1000 * timeout)
+        return system.unanswered(self.sock) > timeout
 
     def _write(self, data: bytes | memoryview, constant: bool) -> None:
         rest = self._send(data) if self.secure and not self.backlog else memoryview(data)

@@ -8,18 +8,19 @@ can sign for it.
 import hashlib
 import os
 import ssl
-import tempfile
 import zlib
 from datetime import datetime
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from granules import GranulesError
+from granules.plugin import system
 
 
 class Credentials(NamedTuple):
     certificate: str
     key: str
+    password: bytes
 
     def __repr__(self) -> str:
         return "Credentials(...)"
@@ -32,19 +33,10 @@ class Credentials(NamedTuple):
         context.load_verify_locations(cadata=self.certificate)
         if server:
             context.num_tickets = 0
-        # `ssl` loads a key only from a path. This file has no name, so none can be left behind.
-        with _nameless() as file:
-            file.write((self.certificate + self.key).encode())
-            file.flush()
-            file.seek(0)
-            context.load_cert_chain(f"/dev/fd/{file.fileno()}")
+        # `ssl` loads a key only from a path. It is encrypted, in case that is on a disk.
+        with system.briefly_named((self.certificate + self.key).encode()) as path:
+            context.load_cert_chain(path, password=self.password)
         return context
-
-
-def _nameless() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("granules-key"), "w+b")
-    return tempfile.TemporaryFile()
 
 
 def random_credentials() -> Credentials:
@@ -61,16 +53,24 @@ def derive(secret: str) -> Credentials:
 def _from_seed(seed: bytes) -> Credentials:
     from cryptography import x509
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+    from cryptography.hazmat.primitives.serialization import (
+        BestAvailableEncryption,
+        Encoding,
+        PrivateFormat,
+    )
 
     key = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "granules")])
     builder = x509.CertificateBuilder(
         name, name, key.public_key(), 1, datetime(1970, 1, 2), datetime(9999, 1, 1)
     )
+    password = os.urandom(32).hex().encode()
     return Credentials(
         builder.sign(key, None).public_bytes(Encoding.PEM).decode(),
-        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
+        key.private_bytes(
+            Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password)
+        ).decode(),
+        password,
     )
 
 

@@ -148,7 +148,7 @@ class TcpTransport(ShmTransport):
         link.rank, link.dialling, link.wants_write = rank, (route, self._client), True
         link.put(_HELLO.pack(self.rank, rank), ())
         self._add(link)
-        if sock.connect_ex((host, port)) not in (0, errno.EINPROGRESS):
+        if sock.connect_ex((host, port)) not in (0, errno.EINPROGRESS, errno.EWOULDBLOCK):
             self._fail(link)
             return None
         self._aim(link)
@@ -165,6 +165,8 @@ class TcpTransport(ShmTransport):
         link.watched_for_room = link.wants_write
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if link.wants_write else 0)
         self.selector.modify(link.sock, events, self.selector.get_key(link.sock).data)
+        if link.wants_write:
+            self.stir()  # not every selector shows a change to a thread that waits in it
 
     def _take_callers(self) -> None:
         with suppress(OSError):
