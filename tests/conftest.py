@@ -197,6 +197,8 @@ def gone(eventually):
 
 
 def pytest_configure(config):
+    if os.name == "nt":  # Wine lacks this call, and shutil does without it
+        vars(sys.modules["_winapi"]).pop("CopyFile2", None)
     config.addinivalue_line("markers", "posix(need): it needs what Windows lacks")
     config.addinivalue_line("markers", "linux(need): it needs what only Linux has")
 

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shlex
 import signal
 import subprocess
@@ -26,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(*arguments, **options):
-    return subprocess.run([*GRANULES, *arguments], capture_output=True, text=True, **options)
+    return subprocess.run([*GRANULES, *arguments], capture_output=True, encoding="utf-8", **options)
 
 
 def test_wordcount_prints_the_commonest_words_and_nothing_else():
@@ -61,6 +60,7 @@ def test_a_piped_wordcount_loads_neither_numpy_nor_rich():
 
 
 @pytest.mark.parametrize(("options", "processes"), [([], 1), (["--nodes", "1"], 2)])
+@pytest.mark.posix("getrusage")
 def test_a_small_input_starts_nodes_only_if_they_are_asked_for(options, processes):
     script = "import os, sys; from granules_apps.cli import main\ntry: main()\nfinally: "
     script += "import resource as r; print(1 + bool(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss))"
@@ -68,6 +68,7 @@ def test_a_small_input_starts_nodes_only_if_they_are_asked_for(options, processe
     assert subprocess.check_output(command, text=True) == f"3 c\n{processes}\n"
 
 
+@pytest.mark.posix("named pipes")
 def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes(monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     os.makedirs("in/deep")
@@ -80,8 +81,9 @@ def test_the_size_of_an_input_counts_folders_globs_packing_and_pipes(monkeypatch
     assert not smaller_than(1 << 60, ["pipe"])
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_a_terminal_shows_progress_apart_from_the_result():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     script = "from granules_apps import cli, commands; import granules_apps.commands.terminal; "
     script += "commands.terminal.DELAY = 0; cli.main()"
     command = [sys.executable, "-c", script, "wordcount", "words.txt", "--top", "1"]
@@ -106,8 +108,13 @@ def test_kmeans_finds_the_best_clustering_of_iris_and_says_what_it_left_out():
     assert "species" in done.stderr
 
 
-def test_kmeans_prints_a_table_and_writes_labels_in_input_order():
-    done = run("kmeans", "/dev/stdin", "-k", "2", "--labels", "out", "--nodes", "3", input=POINTS)
+@pytest.mark.parametrize(
+    "source", ["~/points.csv", pytest.param("/dev/stdin", marks=pytest.mark.posix("/dev/stdin"))]
+)
+def test_kmeans_prints_a_table_and_writes_labels_in_input_order(source, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, os.getcwd())
+    done = run("kmeans", source, "-k", "2", "--labels", "out", "--nodes", "3", input=POINTS)
     rows = [line.split() for line in done.stdout.splitlines()]
     assert rows[1:3] == [["0", "2", "0", "1"], ["1", "2", "10", "11"]]
     assert Path("out").read_text() == "1\n0\n0\n1\n"
@@ -120,6 +127,7 @@ def test_kmeans_says_when_it_has_not_converged():
     assert "did not converge" in done.stderr
 
 
+@pytest.mark.posix("symbolic links")
 def test_labels_never_replace_the_input_even_through_a_link():
     os.symlink("points.csv", "link")
     done = run("kmeans", "points.csv", "-k", "2", "--labels", "link")
@@ -170,6 +178,7 @@ def test_bad_options_give_no_traceback(arguments):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.posix("SIGINT")
 def test_ctrl_c_exits_quietly_with_130():
     os.mkfifo("slow.csv")
     command = [*GRANULES, "kmeans", "slow.csv", "-k", "2"]

@@ -13,6 +13,8 @@ import pytest
 from granules import Checkpoint, CheckpointError, GranulesError, Runtime
 from granules_apps.execute import execute
 
+pytestmark = pytest.mark.posix("process groups")
+
 EXEC = [sys.executable, "-m", "granules_apps", "exec"]
 # A child, a grandchild, and an orphan in a session of its own.
 FAMILY = """sleep 300 & a=$!; (setsid sleep 300 & echo $! > "$1.new")

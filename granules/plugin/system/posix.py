@@ -32,12 +32,6 @@ PROCESS_GROUPS: Final = True
 OPEN_HOLDS_NAME: Final = False
 """Whether having a file open may keep other programs from giving its name to another."""
 
-replace = os.replace
-"""Renames a file over another, or a folder to a free name."""
-
-remove = os.unlink
-"""Frees a file's name at once, though it may be open."""
-
 read_at = os.pread
 write_at = os.pwrite
 yield_core = os.sched_yield
@@ -79,6 +73,16 @@ def try_lock(descriptor: int, by_process: bool = False) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def replace(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> None:
+    """Renames a file over another, or a folder to a free name."""
+    os.replace(old, new)
+
+
+def remove(path: str | os.PathLike[str]) -> None:
+    """Frees a file's name at once, though it may be open."""
+    os.unlink(path)
 
 
 def is_locked(descriptor: int) -> bool:

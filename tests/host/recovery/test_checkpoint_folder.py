@@ -2,7 +2,6 @@ import gc
 import hashlib
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -142,9 +141,12 @@ def test_a_folder_with_nothing_whole_or_of_a_later_format_is_refused(local, scen
         local.submit(Count(scene), checkpoint=scene.saved)
 
 
+@pytest.mark.posix("a limit on a file's size")
 def test_a_full_disk_loses_no_checkpoint_and_no_report(local, scene, eventually):
     suspended(local, scene)
     numbers, events = scene.numbers(), []
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
@@ -180,4 +182,5 @@ def test_many_checkpoints_stay_small_private_and_leak_nothing(local, scene):
         os.umask(umask)
     assert fixed.stat().st_mtime_ns == written
     assert len(scene.numbers()) == 2 and len(list((scene.saved / "blobs").iterdir())) < 10
-    assert not any(f.stat().st_mode & 0o077 for f in [scene.saved, *scene.saved.rglob("*")])
+    if os.name == "posix":  # Windows has no modes
+        assert not any(f.stat().st_mode & 0o077 for f in [scene.saved, *scene.saved.rglob("*")])

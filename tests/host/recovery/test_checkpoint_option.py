@@ -54,6 +54,7 @@ def run(*arguments):
         return *process.communicate(timeout=60), process.returncode
 
 
+@pytest.mark.posix("SIGTERM")
 def test_run_prints_the_whole_output_after_a_kill_a_suspension_and_its_end():
     Path("script.py").write_text(SCRIPT)
     arguments = "run", "script.py", "--checkpoint=saved", "--checkpoint-every=0.05"

@@ -58,6 +58,7 @@ def test_a_folder_that_is_moved_or_copied_is_not_read_again(
     readers = tails(KINDS[kind]("in", follow=True), instances, reopen=True)
     assert taken(readers) == list(range(12))
     for turn in 1, 2:
+        monkeypatch.chdir(tmp_path)  # Windows cannot move the current folder
         home = move(home, tmp_path / str(turn))
         monkeypatch.chdir(home)
         fill(kind, home / "in", new := range(12 * turn, 12 * turn + 12))

@@ -254,6 +254,7 @@ for last in itertools.count():
 
 
 @pytest.mark.parametrize("mode", ["append", "replace"])
+@pytest.mark.posix("fork")
 def test_a_kill_at_any_step_leaves_whole_files_and_each_row_once(mode, path, read):
     pattern = str(path.with_stem("out{}"))
     ran = subprocess.run([sys.executable, "-c", VICTIM, pattern, mode], capture_output=True)

@@ -76,6 +76,7 @@ def test_a_discarded_new_output_leaves_nothing(path):
     assert os.listdir(path.parent) == []
 
 
+@pytest.mark.posix("links and modes")
 def test_a_link_and_permissions_stay(path, read):
     write(make(path).sink(0, 1), rows(path, 1))
     path.chmod(0o640)

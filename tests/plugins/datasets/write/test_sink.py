@@ -2,7 +2,6 @@ import csv
 import gzip
 import os
 import random
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -314,6 +313,7 @@ for n in range(1000):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.text.gz", "a.npy"])
+@pytest.mark.posix("a limit on a file's size")
 def test_a_full_disk_leaves_whole_records_and_loses_none(name, tmp_path, read):
     path = tmp_path / name
     filler = subprocess.run([sys.executable, "-c", KINDS + FILLER, path], capture_output=True)
@@ -325,7 +325,7 @@ def test_a_full_disk_leaves_whole_records_and_loses_none(name, tmp_path, read):
 
 
 VICTIM = """
-import os, signal, sys
+import os, sys
 path, tear = sys.argv[1], int(sys.argv[2])
 sink = make(path).sink(0, 1, "w")
 if tear:
@@ -335,7 +335,7 @@ if tear:
         if len(calls) < 3:
             return write(descriptor, data)
         write(descriptor, data[: len(data) * (tear - 1) // 2])
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
     os.write = torn
 for start in range(sink.done, 10**6, 5):
     sink.write([record(path, n) for n in range(start, start + 5)])
@@ -366,7 +366,7 @@ def test_a_torn_append_is_finished_by_whoever_writes_next(name, tmp_path, read):
     path = tmp_path / name
     for tear in 1, 3, 2:  # before, after and in the middle of the bytes
         with victim(path, tear) as process:
-            assert process.wait() == -signal.SIGKILL
+            assert abs(process.wait()) == 9
     write(make(path), records(path, 1))
     with closing(make(path).sink(0, 1, "w")) as sink:
         assert read(path) == records(path, sink.done) + records(path, 1)
