@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,13 +25,25 @@ settings.load_profile("seeded")
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-TRANSPORTS = os.environ.get("GRANULES_TEST_TRANSPORTS", "inproc shm tcp").split()
+CHOSEN = os.environ.get("GRANULES_TEST_TRANSPORTS", "").split()
+TRANSPORTS = CHOSEN or ["inproc", "shm", "shared_memory", "tcp"]
+# shared_memory is shm over other segments. Unless it is chosen, it gets the tests that make them.
+MAKE_SEGMENTS = re.compile(
+    r"behaviour/.*(their_memory|zeroed_memory|large_argument|an_argument_that|host_sees_what)"
+)
 
 
 def pytest_collection_modifyitems(items):
+    if not CHOSEN:
+        items[:] = [item for item in items if not _is_left_to_shm(item)]
     # Tasks defined in a test module travel by value, as those of a user's script do.
     for name in {item.module.__name__ for item in items}:
         cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+def _is_left_to_shm(item):
+    chosen = item.callspec.params.get("transport") if hasattr(item, "callspec") else None
+    return chosen == "shared_memory" and not MAKE_SEGMENTS.search(item.nodeid.partition("[")[0])
 
 
 @pytest.fixture(params=TRANSPORTS)
@@ -115,7 +128,7 @@ def _resources():
             target = os.readlink(entry)
         except OSError:
             continue
-        if target.startswith(("socket:", "pipe:", "/memfd:", "anon_inode:")):
+        if target.startswith(("socket:", "pipe:", "/memfd:", "/dev/shm/granules", "anon_inode:")):
             found.add(f"descriptor {entry.name} {target}")
     return found
 

@@ -26,6 +26,7 @@ OTHERS = {
     "_getframe",
     "_data",
     "_exit",
+    "_fd",  # `SharedMemory` has no public descriptor
     "_fields",
     "_is_owned",
     "_make",

@@ -48,6 +48,11 @@ def workloads(quick):
         contenders = [ours(function, transport="tcp"), *peers]
         return Workload(name, f"{title}, over TLS", options, contenders)
 
+    def portable(name, title, n, function):
+        shm = Contender("Granules on shm", "granules", function, most=1.1)
+        contenders = [ours(function, transport="shared_memory"), shm]
+        return Workload(f"shared-memory-{name}", f"{title}, on shared_memory", {"n": n}, contenders)
+
     ticks = {"tasks": 10_000, "period": 4, "rounds": 2 if quick else 17}
     return [
         Workload(
@@ -101,6 +106,9 @@ def workloads(quick):
             {"n": scaled(80)},
             [ours("array"), stdlib("np.copyto", "array", 1 / 0.9), *heavy("array")],
         ),
+        portable("superstep", "Empty superstep", scaled(100_000), "superstep"),
+        portable("round-trip", "Round trip, 100 B", scaled(60_000), "round_trip"),
+        portable("array", "64 MiB array", scaled(80), "array"),
         kmeans("kmeans-small", 10_000, scaled(4000), 1.3),
         kmeans("kmeans-large", 1_000_000, scaled(80), 1.05),
         Workload(

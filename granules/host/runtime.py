@@ -59,8 +59,9 @@ class Runtime:
             addresses of running `granules node` servers.
         threads: The most rounds that run at once on each node. A round that waits in `emit` or
             `sync` does not count. By default there is no cap.
-        transport: How nodes reach each other: `"shm"` (shared memory, the default), `"inproc"`
-            (nodes are threads of the host), `"tcp"`, or a plugin's name.
+        transport: How nodes reach each other: `"shm"` (shared memory, the default),
+            `"shared_memory"` (the same, from `multiprocessing.shared_memory`), `"inproc"` (nodes
+            are threads of the host), `"tcp"`, or a plugin's name.
         launcher: What starts the nodes: `"process"`, `"thread"`, or a plugin's name or object. By
             default the transport chooses.
         secret: For other machines, the secret or the `Path` of its file. By default it is the

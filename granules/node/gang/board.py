@@ -14,6 +14,10 @@ flags. Each has a fence between its store and its load, so at least one sees the
 other accesses in order. Elsewhere a fence also goes before a word is stored, so that the data is
 there first, and after one is read, so that the data is read later and not overwritten sooner.
 Python has no fence, but taking a lock and letting it go is one, or twice that away from x86.
+
+Only `publish` stores a word that others wait for, and only `_meet` and `await_word` take one in.
+Every other store is to a slot, a letter or a form, and a later word publishes it. Nothing is freed
+by a store of its own: a reader's next word says that it is done, and has its fence before it.
 """
 
 from __future__ import annotations

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from threading import Thread
 from typing import TYPE_CHECKING, Final, TypeVar
 
-_T = TypeVar("_T")
-
 from granules.plugin.system.posix_memory import *  # noqa: F403
+
+_T = TypeVar("_T")
 
 if TYPE_CHECKING:
     from socket import socket

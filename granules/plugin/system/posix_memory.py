@@ -103,14 +103,17 @@ def listen_locally(place: str = "/tmp/") -> tuple[Socket, Any]:
     """A socket that only this machine can reach, and its address."""
     import socket
 
-    listener, name = socket.socket(socket.AF_UNIX), f"{place}granules-{os.urandom(8).hex()}"
+    if place != "\0":
+        _sweep_listeners(place)
+    listener = socket.socket(socket.AF_UNIX)
+    name = f"{place}granules-bell-{os.getpid()}-{os.urandom(8).hex()}"
     listener.bind(name)
     listener.listen(socket.SOMAXCONN)
     return listener, name
 
 
 def forget_listener(address: Any) -> None:
-    """Removes what is left of a listener that has closed, or whose process has died."""
+    """Removes what is left of a listener that has closed."""
     if not address.startswith("\0"):
         with suppress(OSError):
             os.unlink(address)
@@ -145,6 +148,19 @@ def selector(stir: Callable[[], None]) -> BaseSelector:
     import selectors
 
     return selectors.DefaultSelector()
+
+
+def _sweep_listeners(folder: str) -> None:
+    """Removes the sockets of this user's processes that were killed."""
+    from glob import glob
+
+    for path in glob(f"{folder}granules-bell-*-*"):
+        with suppress(OSError, ValueError, OverflowError):
+            try:
+                os.kill(int(path.split("-")[-2]), 0)
+            except ProcessLookupError:
+                if os.lstat(path).st_uid == os.geteuid():
+                    os.unlink(path)
 
 
 def _passing_name() -> str:

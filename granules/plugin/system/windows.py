@@ -15,9 +15,9 @@ from contextlib import contextmanager  # noqa: E402
 from typing import Final  # noqa: E402
 
 from granules.plugin.system.windows_files import *  # noqa: E402, F403
+from granules.plugin.system.windows_memory import *  # noqa: E402, F403
 
 PROCESS_GROUPS: Final = False
-from granules.plugin.system.windows_memory import *  # noqa: E402, F403
 
 ORDERED: Final = "AMD64" in sys.version
 

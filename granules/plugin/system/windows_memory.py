@@ -18,6 +18,7 @@ from contextlib import closing, contextmanager  # noqa: E402
 from typing import Any, Final  # noqa: E402
 
 MOST_UNGREETED: Final = 64  # `select` takes 512 sockets in all
+_LONGEST: Final = 0.5  # Wine keeps a killed process's sockets open until its `select` is over
 
 
 def has_nameless_memory() -> bool:
@@ -121,7 +122,7 @@ class _Selector(selectors.SelectSelector):
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         try:
-            return super().select(timeout)
+            return super().select(_LONGEST if timeout is None else min(timeout, _LONGEST))
         except OSError:
             return []
 

@@ -2,12 +2,18 @@ import errno
 import mmap
 import os
 import signal
+import weakref
+from pathlib import Path
 from random import Random
+from select import select
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from granules.plugin import Segment
+from granules.plugin import Segment, system
 from granules.testing.ranks import Ranks
+from granules_transports.shm.link import GREETING
+from granules_transports.shm.ring import FRAME, SIZE, Ring
 from granules_transports.shm.transport import ShmTransport
 
 MIB = 1 << 20
@@ -34,6 +40,44 @@ def test_a_segment_that_went_to_another_process_and_back_is_the_same_memory(rank
     assert returned[-5:] == b"later"
 
 
+def test_a_sender_lets_go_of_a_segment_that_has_arrived(ranks):
+    ranks.add(1)
+    segment = Segment.create(MIB)
+    ranks.ends[0].send(1, b"shared", [segment])
+    segment = weakref.ref(segment)
+    ranks.take(1, 1)
+    ranks.until(lambda: segment() is None, "the sender still has it")
+
+
+@pytest.mark.parametrize("knows_token", [False, True])
+def test_a_caller_is_heard_only_if_it_knows_the_token(ranks, knows_token):
+    (place, token), segment = ranks.ends[0].address, Segment.create(SIZE)
+    Ring(segment).write(FRAME, b"hello")
+    name = system.memory_name(segment.fd).encode()
+    with system.local_socket() as sock:
+        sock.connect(place)
+        system.send_memory(sock, GREETING.pack(token if knows_token else b"", 7, name), segment.fd)
+        if knows_token:
+            assert ranks.take(0, 1) == [(7, b"hello", ())]
+        else:
+            ranks.until(lambda: select([sock], [], [], 0)[0], "it was not turned away")
+            assert (sock.recv(1), ranks.rest(0)) == (b"", [])
+
+
+@pytest.mark.posix("Unix sockets")
+def test_a_listener_in_a_folder_removes_those_of_dead_processes_only(ranks):
+    (dead := ranks.add_echo(1, ranks.ends[0])).kill()
+    dead.wait()
+    with TemporaryDirectory() as folder:
+        Path(folder, f"granules-bell-{dead.pid}-00").touch()
+        made = [system.listen_locally(f"{folder}/") for _ in range(2)]
+        assert set(map(str, Path(folder).iterdir())) == {name for _, name in made}
+        for listener, name in made:
+            listener.close()
+            system.forget_listener(name)
+        assert not os.listdir(folder)
+
+
 def test_two_processes_at_full_speed_keep_order_over_many_laps(ranks):
     ranks.add_echo(1, host := ranks.ends[0])
     random = Random(0)
@@ -46,6 +90,7 @@ def test_two_processes_at_full_speed_keep_order_over_many_laps(ranks):
     assert contents(ranks.take(0, len(sent))) == sent
 
 
+@pytest.mark.posix("SIGSTOP")
 def test_a_stopped_process_holds_no_sender_up_and_gets_everything_later(ranks):
     process = ranks.add_echo(1, host := ranks.ends[0])
     os.kill(process.pid, signal.SIGSTOP)

@@ -2,31 +2,26 @@
 
     | parts: 8 | each part's length: 8 | frame | buffers, each aligned |
 
-A `Segment` for a process of the same machine is lent: its length is given as -1, and in its place
-stands where /proc has it. The sender keeps it open until the receiver has mapped it.
+A `Segment` for a process of the same machine is lent: a note of where to find it stands in its
+place, with a negative length. The sender keeps it open until the receiver has mapped it.
 """
 
-import os
+import marshal
 import struct
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
-from granules.plugin import Segment
+from granules.plugin import Segment, system
 from granules_transports.framing import Spares
-
-_LOAN: Final = struct.Struct("<qq")  # a pid and a descriptor
 
 
 def lend(segment: Segment) -> bytes:
-    return _LOAN.pack(os.getpid(), segment.fd)
-
-
-def path(loan: Any) -> str:
-    return "/proc/{}/fd/{}".format(*_LOAN.unpack(loan))
+    return marshal.dumps((system.locate_memory(segment.fd), len(segment)))
 
 
 def borrow(loan: Any) -> Segment:
-    return Segment(os.open(path(loan), os.O_RDWR))
+    location, size = marshal.loads(loan)
+    return Segment(system.find_memory(location), size)
 
 
 def wrap(
@@ -38,7 +33,7 @@ def wrap(
         if near and isinstance(buffer, Segment):
             lent.append(buffer)
             parts.append(memoryview(lend(buffer)))
-            lengths.append(-1)
+            lengths.append(-len(parts[-1]))
         else:
             parts.append(memoryview(buffer).cast("B"))
             lengths.append(len(parts[-1]))
@@ -56,7 +51,7 @@ def unwrap(block: bytes | memoryview) -> tuple[bytes, list[Any]]:
     (count,) = struct.unpack_from("<q", body)
     at, parts = _aligned(8 + 8 * count), list[Any]()
     for length in struct.unpack_from(f"<{count}q", body, 8):
-        part = body[at : at + (_LOAN.size if length < 0 else length)]
+        part = body[at : at + abs(length)]
         parts.append(borrow(part) if length < 0 else part)
         at += _aligned(len(part))
     return bytes(parts[0]), parts[1:]

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from granules import GranulesError, usable_cores
 from granules.plugin import Segment, system
-from granules_transports.mpi.parcel import borrow, lend, path
+from granules_transports.mpi.parcel import borrow, lend
 from granules_transports.mpi.post import Post
 from granules_transports.versions import versions
 
@@ -83,7 +83,7 @@ def current() -> World:
 
 def _can_map(loan: bytes, token: bytes) -> bool:
     with suppress(OSError, ValueError):
-        return os.readlink(path(loan)).startswith("/memfd:granules") and borrow(loan)[:16] == token
+        return borrow(loan)[:16] == token
     return False
 
 
