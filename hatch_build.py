@@ -43,8 +43,8 @@ class CompileHook(BuildHookInterface):
             self.app.display_warning(f"{error.stdout}\nGranules is built as plain Python.")
             return
         build_data.update(pure_python=False, infer_tag=True)
-        for path in built.rglob("*.so"):
-            build_data["force_include"][str(path)] = str(path.relative_to(built))
+        for path in built.rglob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+            build_data["force_include"][str(path)] = path.relative_to(built).as_posix()
 
     def finalize(self, version, build_data, artifact_path):
         self.scratch.cleanup()
@@ -56,14 +56,14 @@ class CompileHook(BuildHookInterface):
         for name in "attr", "attrs":
             shutil.copytree(Path(find_spec(name).origin).parent, scratch / name)
         found = [path for pattern in self.config["modules"] for path in scratch.glob(pattern)]
-        files = sorted(str(path.relative_to(scratch)) for path in found if path.stem != "__init__")
-        files = [name for name in files if name not in self.config["except"]]
+        names = {path.relative_to(scratch).as_posix() for path in found if path.stem != "__init__"}
+        files = sorted(names - set(self.config["except"]))
         (scratch / "setup.py").write_text(SETUP.format(files=files))
         subprocess.run(
             [sys.executable, "setup.py", "build_ext", "--build-lib", "built"],
             cwd=scratch,
             check=True,
-            text=True,
+            errors="replace",  # a compiler's messages may be in any encoding
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )

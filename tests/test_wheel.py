@@ -42,3 +42,16 @@ def test_without_a_compiler_the_wheel_is_plain_and_runs_outside_the_checkout(tmp
     counts = json.loads(run(*command, cwd=tmp_path, env=clean))
     assert "plain Python" in run(command[0], "--version", env=clean)
     assert counts == {"to": 2, "be": 2, "or": 1, "not": 1}
+
+
+def test_where_hyperscan_has_no_wheel_grep_says_so_in_one_line(host):
+    process = host("""
+        import sys
+        from granules_apps.cli import main
+
+        sys.modules["hyperscan"] = None
+        sys.argv[1:] = "grep", "x", "script.py"
+        main()
+    """)
+    (line,) = process.communicate()[1].splitlines()
+    assert "grep needs hyperscan" in line and process.returncode == 2

@@ -47,15 +47,15 @@ def command(
 
     The exit status is 0 if a line matched, 1 if none did, and 2 after an error.
     """
-    from granules_apps.grep import scan
-    from granules_apps.grep.pattern import Pattern
-    from granules_apps.grep.search import Search
-
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would spin on the searching cores
     first = os.path.expanduser(paths[0])
     named = len(paths) > 1 or os.path.isdir(first)
     named = named or (first != "-" and not os.path.exists(first))  # a glob
     try:
+        from granules_apps.grep import scan
+        from granules_apps.grep.pattern import Pattern
+        from granules_apps.grep.search import Search
+
         search = Search(Pattern(pattern, ignore_case, backtrack), not count, line_number)
         pieces = scan(search, paths, start, nodes=start.asked, output=os.fstat(sys.stdout.fileno()))
         with progress("Searching", "matches") as show, closing(pieces):

@@ -6,11 +6,18 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-import hyperscan
-
+from granules import GranulesError
 from granules_apps.grep.automaton import Automaton
 from granules_apps.grep.expression import Expression
 from granules_apps.grep.pattern import Pattern
+
+try:
+    import hyperscan
+except ImportError:
+    raise GranulesError(
+        "grep needs hyperscan, which comes with Granules only on x86-64 and on ARM Linux and "
+        "macOS: use a Python for one of those, or build it with pip install hyperscan"
+    ) from None
 
 
 class Scanner:

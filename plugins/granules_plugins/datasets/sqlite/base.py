@@ -39,6 +39,8 @@ class Database:
             self.connection = sqlite3.connect(
                 address, uri=True, timeout=0, isolation_level=None, check_same_thread=False
             )
+            if write:  # on macOS a commit would otherwise stop at the drive's cache
+                self.connection.execute("PRAGMA fullfsync = ON")
 
     @contextmanager
     def naming(self) -> Iterator[None]:
