@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -221,6 +222,7 @@ def test_the_hole_that_a_truncation_leaves_is_passed_over(kind, rows, tmp_path, 
     assert found + reader.take() == ["k,v", *lines]
 
 
+@pytest.mark.posix("to replace a file that is open")
 def test_a_log_that_is_replaced_by_a_longer_copy_goes_on(log, followed, tail, saved):
     reader = tail(followed)
     assert reader.take() == ["one"]
@@ -239,6 +241,7 @@ def test_logs_rotated_before_the_start_are_left_alone(log, tail):
     assert reader.take() == []
 
 
+@pytest.mark.posix("to remove a file that its writer has open")
 def test_a_log_removed_while_its_writer_goes_on_is_still_read(log, tails):
     (reader,) = tails(TextDataset(log, follow=True))
     assert reader.take() == ["one"]
@@ -310,7 +313,7 @@ def test_a_malformed_followed_line_is_named(saved, tail):
     reader = tail(JsonlDataset(path, follow=True))
     assert reader.take() == [1, 2]
     append(path, "oops\n")
-    with pytest.raises(DatasetError, match=f"{path}, line 3"):
+    with pytest.raises(DatasetError, match=f"{re.escape(str(path))}, line 3"):
         reader.take()
 
 

@@ -1,4 +1,5 @@
 import datetime as dt
+import re
 import sys
 from contextlib import closing
 from decimal import Decimal
@@ -178,7 +179,7 @@ def test_files_whose_columns_differ_are_named(other, message, tmp_path, rows):
 def test_a_damaged_file_gives_one_line(spoil, message, tmp_path, rows):
     path = save(tmp_path / "a.parquet", ROWS)
     path.write_bytes(spoil(path.read_bytes()))
-    with pytest.raises(DatasetError, match=f"^{path}: .*{message}") as caught:
+    with pytest.raises(DatasetError, match=f"^{re.escape(str(path))}: .*{message}") as caught:
         rows(path)
     assert "\n" not in str(caught.value)
 

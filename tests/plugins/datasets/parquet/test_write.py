@@ -1,5 +1,6 @@
 import datetime as dt
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -130,7 +131,7 @@ def test_durations_of_other_units_keep_their_length(path, read):
 def test_a_bad_record_refuses_its_call_and_no_other(good, bad, message, tmp_path, read):
     with closing(ParquetDataset(path := tmp_path / "a.parquet").sink(0, 1)) as sink:
         sink.write([{"v": good}])
-        with pytest.raises(DatasetError, match=f"^{path}: .*{message}"):
+        with pytest.raises(DatasetError, match=f"^{re.escape(str(path))}: .*{message}"):
             sink.write(bad)
         sink.write([{"v": good}])
     assert read(path) == [{"v": good}] * 2

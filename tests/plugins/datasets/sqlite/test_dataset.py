@@ -1,3 +1,4 @@
+import os
 import sqlite3
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 
 @pytest.fixture
 def path(tmp_path):
-    return tmp_path / "odd ?#%name.db"
+    return tmp_path / "odd ?#%name.db".replace("?", "" if os.name == "nt" else "?")
 
 
 @pytest.fixture
