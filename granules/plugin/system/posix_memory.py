@@ -126,11 +126,18 @@ def local_socket() -> Socket:
     return socket.socket(socket.AF_UNIX)
 
 
+def quiet_flag() -> int:
+    """The flag with which sending to a closed socket raises no SIGPIPE, or 0."""
+    import socket
+
+    return getattr(socket, "MSG_NOSIGNAL", 0)
+
+
 def send_memory(sock: Socket, data: bytes, handle: Any) -> None:
     import socket
 
     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, handle.to_bytes(4, sys.byteorder)
-    sock.sendmsg([data], [rights], getattr(socket, "MSG_NOSIGNAL", 0))
+    sock.sendmsg([data], [rights], quiet_flag())
 
 
 def receive_memory(sock: Socket, size: int) -> tuple[bytes, list[Any]]:

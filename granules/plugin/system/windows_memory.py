@@ -59,7 +59,7 @@ def fill_memory(memory: mmap.mmap, handle: Any, data: memoryview, at: int) -> No
 
 
 def memory_name(handle: Any) -> str:
-    return handle
+    return str(handle)
 
 
 def locate_memory(handle: Any) -> Any:
@@ -67,7 +67,7 @@ def locate_memory(handle: Any) -> Any:
 
 
 def is_memory_at(handle: Any, location: Any) -> bool:
-    return handle == location
+    return bool(handle == location)
 
 
 def find_memory(location: Any) -> Any:
@@ -98,6 +98,10 @@ def local_socket() -> socket.socket:
     sock = socket.socket()
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
+
+
+def quiet_flag() -> int:
+    return 0
 
 
 def send_memory(sock: socket.socket, data: bytes, handle: Any) -> None:
