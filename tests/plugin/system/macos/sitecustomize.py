@@ -27,6 +27,8 @@ for module, names in {
 }.items():
     for name in names.split():
         vars(module).pop(name, None)
+        if name in getattr(module, "__all__", ()):
+            module.__all__.remove(name)
 
 fcntl.F_FULLFSYNC = 51
 SO_NOSIGPIPE = 0x1022
