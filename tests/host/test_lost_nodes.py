@@ -14,7 +14,7 @@ from granules import Graph, NodeLost, Runtime, Schedule
 from granules_plugins.launchers.process import ProcessLauncher
 from granules_transports.shm.link import Outbound
 from granules_transports.shm.ring import FRAME
-from granules_transports.shm.transport import _GREETING, ShmTransport
+from granules_transports.shm.transport import ShmTransport
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_a_loss_and_a_greeting_that_are_noticed_together_are_both_handled(eventu
             newcomer.connect(name)
             reader.wait(5)
             assert not reader.poll()
-        Outbound(newcomer, _GREETING.pack(token, 2)).put(FRAME, b"hello")
+        Outbound(newcomer, token, 2, reader.segment).put(FRAME, b"hello")
         newcomer.send(b".")
         reader.wait(5)
         arrivals = []

@@ -48,7 +48,7 @@ _MOST_LENT: Final = SLOTS - 3  # past this a reader that keeps its arrays gets c
 _KEEP: Final = 5.0  # seconds for which unused slots stay
 _HOLD: Final = 0.05  # seconds between looks at whether segments sent by name have been opened
 GREETING: Final = struct.Struct("32sq32s")  # the receiver's token, the sender's rank, a ring's name
-QUIETLY: Final = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may not be ignoring SIGPIPE
+QUIETLY: Final = system.quiet_flag()  # the host may not be ignoring SIGPIPE
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
