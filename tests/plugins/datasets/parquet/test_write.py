@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 from uuid import UUID
 
@@ -19,9 +19,11 @@ from granules import DatasetError, GranulesError, Runtime, Schedule, TaskError, 
 from granules_plugins.datasets.parquet import sink as sinks
 from granules_plugins.datasets.parquet.dataset import ParquetDataset
 
-pl = pytest.importorskip("polars")
+with suppress(ImportError):
+    import polars as pl
 
-pl.DataFrame({"n": [1]}).lazy().collect()  # the descriptors that polars opens once are no leak
+    pl.DataFrame({"n": [1]}).lazy().collect()  # the descriptors that polars opens once are no leak
+needs_polars = pytest.mark.skipif("polars" not in sys.modules, reason="needs polars")
 
 
 @pytest.fixture(params=["out.parquet", "out"])
@@ -44,6 +46,7 @@ def numbered(*bounds):
     return [{"n": n, "s": f"é{n % 3}"} for n in range(*bounds)]
 
 
+@needs_polars
 def test_joined_row_groups_are_read_by_other_libraries(path, monkeypatch):
     monkeypatch.setattr(sinks, "GROUP_ROWS", 7)
     rows = [
@@ -150,6 +153,7 @@ def test_types_settle_the_columns_of_an_output(path):
 
 
 @pytest.mark.parametrize("library", ["polars", "pandas"])
+@needs_polars
 def test_another_program_s_file_keeps_its_rows_types_and_permissions(library, tmp_path, read):
     frame = pd.DataFrame(numbered(3)).astype({"n": "int16", "s": "category"})
     path = tmp_path / "a.parquet"
@@ -320,6 +324,7 @@ def test_jobs_that_make_the_same_file_at_once_both_keep_their_rows(tmp_path, rea
     assert read(path) == numbered(2)
 
 
+@needs_polars
 def test_uuids_read_back_as_they_were_written(path, read):
     rows = [{"id": UUID(int=0)}, {"id": None}, {"id": UUID(int=2**127)}]
     write(path, [{"id": None}], rows)

@@ -29,9 +29,8 @@ def test_blank_lines_and_byte_order_marks_are_left_out(saved, load_all):
 @pytest.mark.parametrize("bad", ['{"a": ', "1 2", "[" * 100_000, "9" * 5000, "{"], ids=len)
 def test_a_malformed_line_is_named(bad, saved, load_all):
     path = saved("1\n" * 500 + bad + "\n2\n")
-    with pytest.raises(
-        DatasetError, match=f"^{re.escape(str(path))}, line 501: .*on_malformed='skip'"
-    ):
+    place = re.escape(str(path))
+    with pytest.raises(DatasetError, match=f"^{place}, line 501: .*on_malformed='skip'"):
         load_all(JsonlDataset(path), 3, limit=9)
 
 
