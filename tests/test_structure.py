@@ -1,6 +1,7 @@
 """The rules of the source's shape that import-linter cannot hold."""
 
 import ast
+import re
 from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -19,6 +20,8 @@ KERNEL_OBJECTS = {
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 # The standard library has no public parser of patterns, and no other reads them just as `re` does.
 IMPORTED = {("apps/granules_apps/grep/pattern.py", "re"): {"_compiler", "_parser"}}
+# A script that runs beside each command of `granules exec`, with the standard library alone.
+REAPER = "apps/granules_apps/execute/reaper.py"
 OTHERS = {
     "_buffer",
     "_asdict",
@@ -36,6 +39,10 @@ OTHERS = {
 
 def attributes(tree):
     return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
+def is_probe(node):
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr")
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -78,3 +85,21 @@ def test_each_file_says_what_it_is_for_and_no_folder_is_crowded():
     assert [path for path, tree in TREES.items() if not ast.get_docstring(tree)] == []
     sizes = Counter(path.parent for path in TREES if path.name != "__init__.py")
     assert {folder: size for folder, size in sizes.items() if size > 17} == {}
+
+
+def test_only_the_system_layer_tests_the_platform():
+    signs = re.compile(
+        r"sys\.platform|os\.name$|os\.uname|platform\.(system|machine)$"
+        r"|(has|get)attr\((errno|mmap|os|select|signal|socket|time),"
+        r"|(import|from) (fcntl|msvcrt|resource|termios|_winapi)\b"
+        r"|from (sys import .*platform|os import .*\bname\b)"
+    )
+    found = [
+        f"{path}:{node.lineno}"
+        for path, tree in TREES.items()
+        if not path.is_relative_to("granules/plugin/system") and path.as_posix() != REAPER
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom) or is_probe(node)
+        if signs.match(ast.unparse(node))
+    ]
+    assert found == []

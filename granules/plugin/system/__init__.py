@@ -5,6 +5,8 @@ No other file tests the platform. `posix` documents what Linux and macOS share.
 
 import sys
 
+from granules.plugin.system.keepalive import keep_alive as keep_alive
+
 if sys.platform == "win32":
     from granules.plugin.system.windows import *  # noqa: F403
 elif sys.platform == "linux":

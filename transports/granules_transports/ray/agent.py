@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any, Final, NamedTuple
 
 from granules import GranulesError
+from granules.plugin import system
 
 CONNECT_TIMEOUT: Final = 30.0
 
@@ -112,7 +113,7 @@ class Agent:
 
     def _say(self, line: str) -> None:
         with self._saying, suppress(OSError):  # `_listen` will find it gone
-            self._sock.sendall(line.encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
+            self._sock.sendall(line.encode() + b"\n", system.quiet_flag())
 
     def _hear(self, about: int | str, deadline: float) -> dict[str, Any] | None:
         with self._changed:

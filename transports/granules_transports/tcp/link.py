@@ -20,12 +20,7 @@ _READS: Final = 256  # in one go, so that a fast peer cannot keep a node to itse
 def tune(sock: socket.socket, timeout: float) -> None:
     """No delay for small frames, and probes that find a peer which has vanished in silence."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    pause = min(max(1, round(timeout / 5)), 3600)
-    waits = dict.fromkeys(("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"), pause)
-    for name, value in {**waits, "TCP_KEEPCNT": 4}.items():
-        with suppress(AttributeError, OSError):  # each system has only some of them
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    system.keep_alive(sock, pause=min(max(1, round(timeout / 5)), 3600), probes=4)
 
 
 class Link:

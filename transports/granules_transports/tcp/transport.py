@@ -20,6 +20,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Final, NamedTuple
 
+from granules.plugin import system
 from granules_transports.framing import Spares
 from granules_transports.shm.transport import ShmTransport
 from granules_transports.tcp.link import Link, tune
@@ -74,7 +75,7 @@ class TcpTransport(ShmTransport):
             public = Address(*self._port.getsockname())
             self.watch(self._port, self._take_callers)
         else:
-            self._port = socket.socket(socket.AF_UNIX)
+            self._port = system.local_socket()
             self._port.connect(doorway)
             self._port.sendall(public.route)
             self.watch(self._port, self._take_passed)
@@ -174,9 +175,10 @@ class TcpTransport(ShmTransport):
                 self._admit(self._port.accept()[0])
 
     def _take_passed(self) -> None:
+        """Only a node server passes connections, and none runs on Windows."""
         with suppress(BlockingIOError):
             for _ in range(MOST_STRANGERS // 4):
-                data, fds, _, _ = socket.recv_fds(self._port, 1, 1)
+                data, fds, _, _ = socket.recv_fds(self._port, 1, 1)  # type: ignore[attr-defined,unused-ignore]
                 if not data:
                     self.drop(self._port)
                     return
