@@ -12,7 +12,7 @@ import pickletools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -165,7 +165,7 @@ class _Reader:
             damage = "it is missing"
         except Damaged as error:
             damage = str(error)
-        when = datetime.fromtimestamp(time).astimezone()
+        when = datetime.fromtimestamp(time, UTC).astimezone()
         return StoredCheckpoint(number, version, when, size, damage), content
 
     def _state(self, content: Content) -> str:
