@@ -70,6 +70,7 @@ def test_one_graph_moves_from_files_to_a_database_and_to_another_transport():
         assert database.execute("SELECT sum(value) FROM again").fetchone() == (24,)
 
 
+@pytest.mark.posix("SIGTERM")
 def test_sigterm_lets_the_job_drain():
     command = [*RUN, "pipeline.py:ticks", "--nodes", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -104,6 +105,7 @@ def new():
 """
 
 
+@pytest.mark.posix("SIGTERM")
 def test_a_changed_graph_is_refused_with_the_flags_that_let_it_go_on():
     Path("service.py").write_text(SERVICE)
     options = ["--checkpoint=saved", "--checkpoint-every=0.01", "--transport=inproc", "--nodes=1"]

@@ -102,6 +102,7 @@ def test_nodes_take_over_a_search_in_which_many_lines_match(monkeypatch, pattern
     assert (list(grep(pattern, "a")), len(started)) == (expected, runtimes)
 
 
+@pytest.mark.posix("SIGINT")
 def test_ctrl_c_ends_a_search_that_backtracks():
     Path("a").write_text("aa\n" + "-\n" * 2_500_000 + "a" * 99 + "!\n")
     with subprocess.Popen(

@@ -176,6 +176,7 @@ def test_an_interrupted_product_leaves_the_old_file_and_a_finished_one_may_repla
     assert os.listdir() == ["a.npy"]
 
 
+@pytest.mark.posix("/dev/stdout")
 def test_the_command_multiplies_and_predicts_and_refuses_in_one_line():
     np.save("a.npy", a := sample((5, 3)))
     np.save("b.npy", b := sample((3, 4), "c8"))

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
@@ -90,9 +89,10 @@ def test_a_bad_place_for_the_trace_is_refused_before_the_run(path, cause):
     assert Path("words.txt").read_text().startswith("b a c")
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_a_terminal_shows_the_job_while_it_runs():
     Path("g.py").write_text(WAITS)
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     command = [*GRANULES, "run", "g.py", "--watch", "--nodes", "1"]
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "LINES": "40"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=env) as app:

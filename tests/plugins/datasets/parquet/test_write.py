@@ -154,6 +154,7 @@ def test_types_settle_the_columns_of_an_output(path):
 
 @pytest.mark.parametrize("library", ["polars", "pandas"])
 @needs_polars
+@pytest.mark.posix("modes")
 def test_another_program_s_file_keeps_its_rows_types_and_permissions(library, tmp_path, read):
     frame = pd.DataFrame(numbered(3)).astype({"n": "int16", "s": "category"})
     path = tmp_path / "a.parquet"
