@@ -104,6 +104,7 @@ def test_the_grid_never_has_more_maps_than_asked_for_or_an_empty_tile():
         assert 1 <= high <= m and 1 <= wide <= n and high * wide <= maps
 
 
+@pytest.mark.posix("`granules node`")
 def test_two_machines_multiply_without_the_files_and_calibrate_every_level():
     secret = os.urandom(32).hex()
     with ExitStack() as stack:

@@ -43,7 +43,8 @@ def matmul(
     Without a `runtime` it starts one of its own. Bad input raises `DatasetError`.
     """
     _check(mode, maps)
-    problem, path = Problem(a, b), None if out is None else os.path.expanduser(out)
+    path = None if out is None else os.path.expanduser(out)
+    problem = Problem(a, b, path)
     show = progress or (lambda percent: None)
     with destination(problem, path) as product:
         file = product if isinstance(product, InFile) else None

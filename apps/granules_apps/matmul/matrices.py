@@ -30,11 +30,13 @@ class Factor(NamedTuple):
     path: str | None
 
 
-def open_factor(given: Any, name: str) -> Factor:
+def open_factor(given: Any, name: str, out: str | None) -> Factor:
     path = None
     if isinstance(given, str | os.PathLike):
         name = os.path.expanduser(given)
         given, path = open_npy(name), None if compressed(name) else os.path.realpath(name)
+        if system.OPEN_HOLDS_NAME and out and path == os.path.realpath(out):
+            given, path = given.copy("K"), None  # a file that is mapped could not be replaced
     if type(given) is not np.ndarray and np.ma.isMaskedArray(given):
         raise DatasetError(f"{name}: is a masked array; fill it first")
     try:
@@ -51,8 +53,8 @@ def open_factor(given: Any, name: str) -> Factor:
 class Problem:
     """`a` is m by k and `b` is k by n. A vector is a row on the left and a column on the right."""
 
-    def __init__(self, a: Any, b: Any) -> None:
-        left, right = self.factors = open_factor(a, "a"), open_factor(b, "b")
+    def __init__(self, a: Any, b: Any, out: str | None = None) -> None:
+        left, right = self.factors = open_factor(a, "a", out), open_factor(b, "b", out)
         if left.array.shape[-1] != right.array.shape[0]:
             raise DatasetError(
                 f"cannot multiply {left.name} {left.array.shape} by {right.name} "
