@@ -5,6 +5,7 @@ from typing import Final
 from granules.diagnostics.stacks import culprits_first, summary
 from granules.diagnostics.tables import duration
 from granules.model.stats import Bottleneck, JobRecord, RoundStack
+from granules.plugin import system
 
 LONG: Final = 0.5  # seconds, of a round or of a partition's silence
 UNUSUAL: Final = 5  # how many times its stage's mean makes a round long
@@ -18,6 +19,8 @@ def silent_node(stats: JobRecord) -> Bottleneck | None:
         f"A silent node: {summary(stats.silent)}. It does not answer, as happens while C code "
         "holds its global lock, so give that call less to do at once."
     )
+    if why := system.lacks("Reading such a node's stack"):
+        text += f" {why}."
     return Bottleneck(text, stats.silent[0].stage)
 
 

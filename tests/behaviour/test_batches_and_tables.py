@@ -215,11 +215,11 @@ def test_a_signals_handler_that_uses_the_runtime_loses_no_publish(rt):
     def interrupt(frame, event, arg):
         """Python may run a handler after any call into C."""
         if event == "c_return" and frame.f_code.co_name == "offer":
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
 
     job = rt.submit(listen, datasets={"in": dataset("stream", "signalled")})
     handled = []
-    before = signal.signal(signal.SIGUSR1, lambda *_: handled.append(job.wake()))
+    before = signal.signal(signal.SIGTERM, lambda *_: handled.append(job.wake()))
     with rt.stream("signalled") as stream:
         sys.setprofile(interrupt)
         try:
@@ -227,7 +227,7 @@ def test_a_signals_handler_that_uses_the_runtime_loses_no_publish(rt):
                 stream.publish(n)
         finally:
             sys.setprofile(None)
-            signal.signal(signal.SIGUSR1, before)
+            signal.signal(signal.SIGTERM, before)
     assert handled
     assert job.result() == list(range(20))
 

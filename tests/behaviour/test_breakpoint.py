@@ -61,6 +61,7 @@ def terminal(tmp_path, transport, action):
         os.close(theirs)
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_instances_get_the_prompt_in_turn_and_no_round_times_out_meanwhile(tmp_path, transport):
     action = "print('got', sorted(rt.submit(lone, instances=2, timeout=0.4).result()))"
     with terminal(tmp_path, transport, action) as say:
@@ -76,6 +77,7 @@ def test_instances_get_the_prompt_in_turn_and_no_round_times_out_meanwhile(tmp_p
         assert f"got [7, {111 - first}]" in say("continue", until="]\r\n")
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_a_member_that_steps_into_a_collective_lets_the_next_have_the_prompt(tmp_path):
     with terminal(tmp_path, "shm", "print('got', rt.bsp(member, size=2))") as say:
         say(None)
@@ -86,6 +88,7 @@ def test_a_member_that_steps_into_a_collective_lets_the_next_have_the_prompt(tmp
         assert "got [221, 221]" in say("next", until="]\r\n")
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_closing_the_runtime_ends_an_open_prompt(tmp_path):
     action = "rt.submit(lone)\n    while not os.path.exists(__file__ + '.end'): time.sleep(0.01)"
     with terminal(tmp_path, "shm", action) as say:
@@ -98,4 +101,5 @@ def test_without_a_terminal_the_task_warns_and_goes_on(host, transport):
     process = host(SCRIPT.format(transport=transport, action="print(rt.submit(lone).result())"))
     assert process.stdout.readline() == "[110]\n"
     errors = process.communicate(timeout=20)[1]
-    assert "lone[0] on node" in errors and "script.py:13" in errors and "no terminal" in errors
+    assert "lone[0] on node" in errors and "script.py:13" in errors
+    assert ("on Windows" if os.name == "nt" else "no terminal") in errors

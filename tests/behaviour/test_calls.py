@@ -1,5 +1,4 @@
 import os
-import signal
 import time
 from collections import deque
 
@@ -116,7 +115,7 @@ def test_a_cancel_fails_the_calls_that_wait(rt, marks):
 def test_a_lost_node_fails_its_calls():
     with Runtime(nodes=1) as rt:
         job = rt.submit(Service())
-        future = job.call(job.stage, "apply", signal.raise_signal, signal.SIGKILL)
+        future = job.call(job.stage, "apply", lambda: os.kill(os.getpid(), 9))
         assert isinstance(future.exception(60), NodeLost)
 
 

@@ -1,6 +1,5 @@
 import logging
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import wait
@@ -71,7 +70,7 @@ def test_quick_calls_do_not_wait_behind_a_slow_one(transport, marks):
 def test_a_lost_node_fails_its_call_and_its_replacement_takes_the_next(marks):
     with Runtime(nodes=2, threads=1) as rt, rt.executor() as executor:
         slow = executor.submit(hold, marks)
-        fatal = executor.submit(signal.raise_signal, signal.SIGKILL)
+        fatal = executor.submit(lambda: os.kill(os.getpid(), 9))
         after = executor.submit(os.getpid)
         try:
             assert isinstance(fatal.exception(60), NodeLost)

@@ -1,6 +1,5 @@
 import os
 import random
-import signal
 import threading
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass
@@ -117,7 +116,7 @@ def test_a_timeout_or_a_shutdown_cancels_the_calls_that_have_not_started(marks):
 def test_a_lost_node_fails_the_map_and_not_the_executor():
     with Runtime(nodes=1) as rt, rt.executor() as executor:
         with pytest.raises(NodeLost):
-            list(executor.map(lambda n: n == 500 and signal.raise_signal(9), range(999)))
+            list(executor.map(lambda n: n == 500 and os.kill(os.getpid(), 9), range(999)))
         assert list(executor.map(np.sum, [np.ones(1 << 17)] * 2)) == [1 << 17] * 2
 
 

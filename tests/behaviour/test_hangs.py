@@ -75,6 +75,7 @@ def test_stacks_show_rounds_that_wait_on_a_lock_a_socket_or_their_gang_or_comput
     assert (rt.jobs, job.stacks(), job.stats().oldest_round) == ([], [], 0)
 
 
+@pytest.mark.posix("a signal that asks for stacks")
 def test_a_node_whose_gil_is_held_is_read_from_outside_and_its_round_times_out(
     monkeypatch, eventually
 ):
@@ -223,6 +224,7 @@ def test_explain_names_what_holds_a_watermark_back(silent, tmp_path, eventually)
         eventually(lambda: job.stats().stages["forward"].watermark in (2, 500))
 
 
+@pytest.mark.posix("a SIGTERM that can be handled")
 def test_sigterm_ends_granules_run_although_a_round_is_stuck(host, tmp_path):
     Path(tmp_path, "app.py").write_text(
         "import threading\nfrom granules import Graph\ngraph = Graph()\n"

@@ -1,4 +1,4 @@
-import signal
+import os
 import threading
 
 import pytest
@@ -62,5 +62,5 @@ def test_a_slow_or_failing_observer_harms_neither_the_job_nor_the_others(rt, cap
 def test_an_observer_hears_of_a_lost_node():
     log = Log()
     with Runtime(nodes=1) as rt, pytest.raises(NodeLost):
-        rt.submit(lambda ctx: signal.raise_signal(signal.SIGKILL), observer=log).result(60)
+        rt.submit(lambda ctx: os.kill(os.getpid(), 9), observer=log).result(60)
     assert log.kinds() == ["started", "node lost", "ended"]

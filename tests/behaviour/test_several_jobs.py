@@ -80,6 +80,7 @@ def test_a_closed_runtime_takes_no_job(rt):
         rt.submit(lambda ctx: None)
 
 
+@pytest.mark.posix("libc")
 def test_a_late_step_of_a_cancelled_gang_does_not_end_the_sync_of_another(marks, eventually):
     class Doomed(Task):
         def run(self, ctx):

@@ -1,5 +1,4 @@
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -210,7 +209,7 @@ def test_a_killed_node_frees_its_publishers_and_its_replacement_can_publish(mark
         stream = rt.stream("t")
         fill(stream)
         waiting = threads.submit(stream.publish, BLOCK)
-        os.kill(next(iter(doomed)), signal.SIGKILL)
+        os.kill(next(iter(doomed)), 9)
         assert isinstance(waiting.exception(60), NoSubscriber)
         with pytest.raises(NodeLost):
             doomed.result(60)

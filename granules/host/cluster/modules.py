@@ -33,6 +33,8 @@ _OURS: Final = ("__main__", "granules", "granules_apps", "granules_plugins", "gr
 @cache
 def _installed() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    if bundle := getattr(sys, "_MEIPASS", None):  # PyInstaller's, which each node has too
+        folders.append(bundle)
     return tuple(os.path.join(folder, "") for folder in folders)
 
 

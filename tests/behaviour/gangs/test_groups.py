@@ -65,6 +65,7 @@ def test_a_group_works_though_its_first_member_has_dropped_it(rt):
     assert rt.bsp(member, size=3, placement=[0, 1, 1], timeout=60) == [0, {2: 2}, {1: 1}]
 
 
+@pytest.mark.posix("/dev/fd")
 def test_groups_and_arrays_made_in_a_loop_give_their_memory_back(rt):
     def member(ctx):
         held = []

@@ -97,6 +97,7 @@ def test_members_that_disagree_in_teardown_fail_the_close(rt):
         rt.gang(Uneven(), size=2).close()
 
 
+@pytest.mark.posix("/dev/fd")
 def test_failed_calls_leave_no_memory_behind(rt):
     def held(ctx):
         ctx.sync()
