@@ -44,8 +44,10 @@ class Count(Task):
         time.sleep(0.002)
 
 
-def counting(source, senders, counters, out="out.txt", mode="append", route="key"):
+def counting(source, senders, counters, out="out.txt", mode="append", route="key", ends=True):
     graph = Graph()
+    if not ends:  # or on a busy machine it could finish before the next upgrade
+        graph.add(lambda ctx: None, name="stays", schedule=Schedule(on_data=True))
     graph.add(send, senders, datasets={"in": source})
     graph.add(Count(), counters, datasets={"out": dataset("text", out, mode=mode)})
     graph.connect("send", "Count", route=route)
@@ -70,19 +72,19 @@ def numbers(total):
 def test_state_messages_and_positions_follow_each_change_of_size(upgrade, source):
     data = numbers(600) if source == "file" else Items(range(600))
     out = ("out-{index}.txt", "replace") if source == "file" else ()
-    job = upgrade.start(counting(data, 2, 4, *out))
+    job = upgrade.start(counting(data, 2, 4, *out, ends=False))
     for sizes in (3, 2), (1, 4), (2, 3):
         next(iter(job))
-        job = upgrade(counting(data, *sizes, *out))
+        job = upgrade(counting(data, *sizes, *out, ends=sizes == (2, 3)))
     job.result(30)
     check_counts(600)
 
 
 def test_each_key_keeps_its_order(upgrade):
-    job = upgrade.start(counting(data := numbers(400), 1, 3))
+    job = upgrade.start(counting(data := numbers(400), 1, 3, ends=False))
     for size in 1, 4, 2:
         next(iter(job))
-        job = upgrade(counting(data, 1, size))
+        job = upgrade(counting(data, 1, size, ends=size == 2))
     job.result(30)
     check_counts(400, ordered=True)
 
@@ -343,7 +345,8 @@ def host(senders, counters, place, call):
 
     setattr(owner, place, fatal)
     with Runtime(1, transport="inproc") as rt:
-        graph = counting(dataset("jsonl", "in.jsonl"), senders, counters, "out-{index}.txt")
+        data = dataset("jsonl", "in.jsonl")
+        graph = counting(data, senders, counters, "out-{index}.txt", ends=False)
         rt.submit(graph, checkpoint=Checkpoint("saved", 0.01, upgrade=True)).result()
 
 

@@ -122,8 +122,8 @@ class TestSqlite(DatasetSuite):
 class Scattered(DatasetSuite):
     """Followed rows and files are dealt out among instances, so partitions have no order."""
 
-    def _compare(self, got, wanted, when, ordered=True):
-        super()._compare(got, wanted, when, ordered and when.startswith("in "))
+    def compare_records(self, got, wanted, when, ordered=True):
+        super().compare_records(got, wanted, when, ordered and when.startswith("in "))
 
 
 class TestFollowedGlob(Scattered):
