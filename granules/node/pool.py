@@ -35,6 +35,7 @@ from granules.wire.threads import start_afresh
 SPIN: Final = 100e-6  # above the time that a sleeping peer takes to wake and answer
 GANG_SPIN: Final = 500e-6  # in a collective, where each sleep delays all members
 YIELD_AFTER: Final = 20e-6  # by then the peer may be waiting for this very core
+LONGEST_SLEEP: Final = 86_400.0  # Windows refuses a timeout of over 49 days
 HOGGED: Final = 0.001  # a yield that takes this long went to a process that computes
 SHY: Final = 0.05  # for this long after that, sleeping gets the core back sooner
 TICK: Final = 0.001
@@ -373,7 +374,7 @@ class Pool:
         timeout = min(timeout, self.timers.next - monotonic())
         self.lock.release()
         try:
-            self.transport.wait(None if timeout == inf else max(timeout, 0))
+            self.transport.wait(None if timeout == inf else min(max(timeout, 0), LONGEST_SLEEP))
         finally:
             self.lock.acquire()
             self.sleeper = None

@@ -139,7 +139,7 @@ class Pump(ABC):
             while not self.closed:
                 wait = self.timers.next - monotonic()
                 if not self.chores:
-                    self.transport.wait(None if wait == inf else max(wait, 0))
+                    self.transport.wait(None if wait == inf else min(max(wait, 0), 86_400))
                 with self.lock:
                     self.catch_up()
                     self.receive()
