@@ -1,0 +1,1 @@
+"""What runs inside a frozen program, before its script."""
