@@ -68,7 +68,7 @@ class Contents:
         self.added: list[list[str]] = []  # by stage, the attributes that tasks have gained
         self.dropped: list[str] = []
         self.cuts: dict[Key, Any] = {}
-        self.finished = self.upgrading = False
+        self.finished = self.over = self.upgrading = False
         self.mended = False  # whether the program is not the checkpoint's
         self.logs: dict[tuple[int, int], keyed.Log] = {}  # of the last checkpoint that was stored
         self.behind = False  # whether the nodes have saved one since
@@ -100,6 +100,7 @@ class Contents:
             self.take_over(self.own, fingerprint, planner, {})
             return
         self.finished, then = finished, fingerprint.as_of(saved["format"])
+        self.over = is_over(saved)
         self._compare(saved, then, finished)
         self.mended = saved["program"] != then.program
         if finished and saved["program"] and self.mended:
@@ -162,7 +163,7 @@ class Contents:
         if self.upgrading:
             message = f"the job in {folder} cannot be upgraded, and stays as it was: {why}"
         else:
-            cure = "That job has finished: submit the same graph" if self.finished else cure
+            cure = "That job has finished: submit the same graph" if self.over else cure
             message = f"{folder} holds a checkpoint of another graph: {why}. {cure}"
             message += ", or use another folder"
         raise CheckpointError(message, other_graph=True)
