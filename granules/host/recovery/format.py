@@ -347,3 +347,8 @@ def _change(shares: Shares, digest: str | None, now: DatasetPlan) -> str | None:
         if name not in old or name not in new or old[name] != new[name]:
             return f"{name} is not as it was"
     return digest and now.listing.digest and "it holds other records"
+
+
+def is_over(content: Mapping[str, Any]) -> bool:
+    records = content["instances"].values()
+    return bool(records) and all(record["over"] for record in records)

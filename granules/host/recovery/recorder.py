@@ -19,7 +19,7 @@ from granules.host.jobs.planner import Planner
 from granules.host.jobs.reports import Reports
 from granules.host.recovery.calls import Answer, HeldCalls
 from granules.host.recovery.commit import Committer
-from granules.host.recovery.format import EMPTY, Contents
+from granules.host.recovery.format import EMPTY, Contents, is_over
 from granules.host.recovery.held import HeldValues
 from granules.host.recovery.pause import Interrupted, Pauser
 from granules.host.recovery.revival import revived
@@ -288,8 +288,3 @@ class Recorder:
 def _progress(record: dict[str, Any]) -> int:
     """An instance's rounds, and its calls of `ctx.checkpoint`."""
     return int(record.get("round", 0) + record.get("calls", 0))
-
-
-def is_over(content: dict[str, Any]) -> bool:
-    records = content["instances"].values()
-    return bool(records) and all(record["over"] for record in records)

@@ -9,10 +9,10 @@ from time import monotonic, sleep
 from typing import Any, Final
 
 from granules.host.jobs.planner import Planner
-from granules.host.recovery.format import EMPTY
+from granules.host.recovery.format import EMPTY, is_over
 from granules.host.recovery.identity.fingerprint import Fingerprint
 from granules.host.recovery.pause import Interrupted
-from granules.host.recovery.recorder import Recorder, is_over
+from granules.host.recovery.recorder import Recorder
 from granules.host.recovery.revival import revived
 from granules.host.recovery.updates import Update
 from granules.host.recovery.upgrade.changes import Changes
