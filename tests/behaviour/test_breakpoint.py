@@ -63,6 +63,8 @@ def terminal(tmp_path, transport, action):
 
 @pytest.mark.posix("a pseudo-terminal")
 def test_instances_get_the_prompt_in_turn_and_no_round_times_out_meanwhile(tmp_path, transport):
+    if transport not in ("inproc", "shm", "shared_memory", "tcp"):
+        pytest.skip("the program in the terminal starts its own nodes")
     action = "print('got', sorted(rt.submit(lone, instances=2, timeout=0.4).result()))"
     with terminal(tmp_path, transport, action) as say:
         first = int("lone[1]" in say(None))

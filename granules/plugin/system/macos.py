@@ -5,7 +5,6 @@
 import errno
 import fcntl
 import os
-import re
 from contextlib import suppress
 from functools import cache
 from typing import Any, Final
@@ -16,7 +15,6 @@ from granules.plugin.system.posix import *  # noqa: F403
 _OPEN_MAX: Final = 10240  # sys/syslimits.h
 _SO_NOSIGPIPE: Final = 0x1022  # sys/socket.h
 _LONGEST_SOCKET_FOLDER: Final = 64  # a socket's whole path has at most 103 bytes
-_SOCKET_NAME: Final = r"(\d{1,7})-granules-[0-9a-f]{16}"
 _UNSUPPORTED: Final = errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL
 
 
@@ -69,8 +67,7 @@ def _never_reuses_inodes(device: int) -> bool:
 
 
 def listen_locally(place: str | None = None) -> tuple[Any, Any]:
-    """The socket is a file, which a killed process leaves. Its name says whose it was."""
-    listener, name = posix_memory.listen_locally(place or f"{_socket_folder()}/{os.getpid()}-")
+    listener, name = posix_memory.listen_locally(place or f"{_socket_folder()}/")
     return _without_sigpipe(listener), name
 
 
@@ -89,22 +86,8 @@ def _without_sigpipe(sock: Any) -> Any:
 
 @cache
 def _socket_folder() -> str:
-    """The user's own temporary folder if its name leaves room, swept of dead processes' sockets."""
+    """The user's own temporary folder if its name leaves room."""
     import tempfile
 
     folder = tempfile.gettempdir()
-    if len(os.fsencode(folder)) > _LONGEST_SOCKET_FOLDER:
-        folder = "/tmp"
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            if (found := re.fullmatch(_SOCKET_NAME, name)) and _has_ended(int(found[1])):
-                posix_memory.forget_listener(f"{folder}/{name}")
-    return folder
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return error.errno == errno.ESRCH
-    return False
+    return folder if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER else "/tmp"

@@ -104,7 +104,7 @@ def test_only_a_volume_without_a_full_sync_gets_the_lesser_one(mac, variables, c
 
 def test_a_dead_process_s_socket_is_swept_and_a_living_one_s_is_not(mac, temporary):
     script = "from granules.plugin import system; print(system.listen_locally()[1])"
-    living = temporary / f"{os.getpid()}-granules-{'0' * 16}"
+    living = temporary / f"granules-bell-{os.getpid()}-{'0' * 16}"
     living.touch()
     (first,) = mac(script)
     assert Path(first).is_socket()
