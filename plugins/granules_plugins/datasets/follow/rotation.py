@@ -18,6 +18,7 @@ from typing import Any
 from granules.plugin import system
 from granules_plugins.datasets.follow.cursors import Layers, layered, merged, relocated, short_name
 from granules_plugins.datasets.follow.listing import (
+    COARSE_NS,
     Listing,
     Signature,
     entries,
@@ -46,6 +47,7 @@ class Tracker:
         self._passed: dict[str, Signature | None] = {}  # not ours, for as long as they stay so
         self._waiting: dict[str, tuple[Signature | None, float]] = {}
         self._holds_back = True
+        self._missed: dict[Log, float] = {}  # since when, while their folders kept changing
         self.strays: list[str | int] = []
         """The paths and descriptors of logs that the listing does not cover."""
         self._listed: dict[str, os.stat_result] = {}
@@ -107,6 +109,7 @@ class Tracker:
         """The logs that may have more to read, oldest first, perhaps without likely copies."""
         self.again, self._holds_back = None, hold_back
         # Losses are found first, so that the listing has any copy that was made before them.
+        began = time.time_ns()
         lost = [log for log in self._logs if not self._in_place(log)]
         listing = Listing(self._patterns, logs=True)
         files = listing.files | listing.rotated
@@ -114,6 +117,7 @@ class Tracker:
             self._old = tuple(_sum(file) for file in _opened(list(listing.rotated)))
         removed = self._find_copies(self._find_renamed(lost, files))
         gone = {log for log in removed if not self._lingers(log)}
+        gone -= self._may_be_moving(gone, files, began)
         for log in gone:
             log.leave()
             self._release(log)
@@ -123,7 +127,8 @@ class Tracker:
         self._number()
         self.strays = [self._open[log].descriptor for log in removed if log in self._open]
         self.strays += [log.path for log in self._logs if log.path not in files][-MOST_OPEN:]
-        return [log for log in self._logs if log.drained != self._state(log)]
+        present = (log for log in self._logs if log not in self._missed)
+        return [log for log in present if log.drained != self._state(log)]
 
     def growing(self) -> frozenset[str]:
         """The origins that may gain records, by the last scan. Rotated and packed files do not."""
@@ -238,6 +243,20 @@ class Tracker:
                     log.move(file.path, file.identity)
                     return True
         return False
+
+    def _may_be_moving(
+        self, gone: set[Log], files: dict[str, os.stat_result], began: int
+    ) -> set[Log]:
+        """A listing can miss a file that is renamed meanwhile, which would then pass for new."""
+        inodes, now = {found.st_ino for found in files.values()} if gone else (), time.monotonic()
+        missed, self._missed = self._missed, {}
+        for log in gone:
+            folder, since = status(os.path.dirname(log.path)), missed.get(log, now)
+            changing = folder is not None and folder.st_mtime_ns > began - COARSE_NS
+            if changing and log.identity[0] not in inodes and now < since + GRACE:
+                self._missed[log] = since
+                self._soon(2 * COARSE_NS / 1e9)
+        return set(self._missed)
 
     def _lingers(self, log: Log) -> bool:
         """Whether a file that left its folder is still open here, and may be for its writer."""

@@ -7,7 +7,7 @@ import pytest
 
 from granules.plugin import Position
 from granules_plugins.datasets.csv.dataset import CsvDataset
-from granules_plugins.datasets.follow import log_reader
+from granules_plugins.datasets.follow import log_reader, rotation
 from granules_plugins.datasets.text.plain import TextDataset
 
 
@@ -142,3 +142,20 @@ def test_a_named_file_that_is_yet_to_come_holds_back(tmp_path, timed):
     assert one.drain().watermark() == -inf
     add(tmp_path / "b", [3])
     assert one.drain().watermark() == 3
+
+
+def test_a_rotated_log_that_one_scan_misses_is_not_read_again(tmp_path, timed, monkeypatch):
+    monkeypatch.setattr(rotation, "MOST_OPEN", 1)
+    monkeypatch.setattr(rotation, "COARSE_NS", 10**10)
+    (tmp_path / "logs").mkdir()
+    add(path := tmp_path / "logs" / "a.log", [1])
+    one = timed(TextDataset(path, follow=True)).drain()
+    path.rename(rotated := path.with_name("a.log.1"))
+    add(path, [2])
+    one.drain()
+    add(path, [3])  # so that the rotated file is no longer the one that is open
+    one.drain()
+    rotated.rename(tmp_path / "unseen")  # as a listing finds it in the middle of a rotation
+    one.drain()
+    (tmp_path / "unseen").rename(path.with_name("a.log.2"))
+    assert [line.split()[1] for line in one.drain().got] == ["1", "2", "3"]
