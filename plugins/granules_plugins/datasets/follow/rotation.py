@@ -248,12 +248,15 @@ class Tracker:
         self, gone: set[Log], files: dict[str, os.stat_result], began: int
     ) -> set[Log]:
         """A listing can miss a file that is renamed meanwhile, which would then pass for new."""
-        inodes, now = {found.st_ino for found in files.values()} if gone else (), time.monotonic()
+        listed, now = _by_inode(files if gone else {}), time.monotonic()
         missed, self._missed = self._missed, {}
         for log in gone:
             folder, since = status(os.path.dirname(log.path)), missed.get(log, now)
             changing = folder is not None and folder.st_mtime_ns > began - COARSE_NS
-            if changing and log.identity[0] not in inodes and now < since + GRACE:
+            # One that is still where it was listed has been written over, and has not moved.
+            places = filter(None, map(status, listed[log.identity[0]]))
+            stays = any(found.st_ino == log.identity[0] for found in places)
+            if changing and not stays and now < since + GRACE:
                 self._missed[log] = since
                 self._soon(2 * COARSE_NS / 1e9)
         return set(self._missed)
