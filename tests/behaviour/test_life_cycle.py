@@ -90,7 +90,7 @@ def test_a_new_schedule_holds_from_the_next_round(rt):
 
 def test_activated_tasks_take_turns_in_one_queue(transport):
     def stamp(ctx):
-        ctx.report((time.monotonic_ns(), ctx.index))
+        ctx.report((time.perf_counter_ns(), ctx.index))
 
     with Runtime(nodes=1, threads=1, transport=transport) as rt:
         found = rt.submit(stamp, instances=3, schedule=Schedule(count=5)).result()

@@ -75,7 +75,7 @@ def test_an_output_that_cannot_be_written_fails_the_job(
     options = {"table": "t"} if kind == "sqlite" else {}
     out = dataset(kind, tmp_path / name, mode="append", **options)
     task = (lambda ctx: ctx.write("out", [len(ctx.read("in"))])) if kind == "npy" else copy
-    with pytest.raises(GranulesError, match=r"/(out\.|in\b)"):
+    with pytest.raises(GranulesError, match=r"[/\\](out\.|in\b)"):
         submit(task, out, checkpoint=tmp_path / "saved" if saved else None).result(60)
 
 
