@@ -58,7 +58,7 @@ def _run_elsewhere(program, folder, *rest):
     script = f"import sys; sys.path.insert(0, {str(root)!r}); import {__name__} as m; m.main()"
     with open(folder / "host.log", "ab") as log:
         given = cloudpickle.dumps((program, folder, *rest))
-        command = [sys.executable, "-c", script]
+        command = [sys.executable, "-P", "-c", script]  # the checkout must not hide a build
         done = subprocess.run(command, input=given, stderr=log, timeout=PATIENCE)
     assert done.returncode == -signal.SIGKILL, (folder / "host.log").read_text()
 
