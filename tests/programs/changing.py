@@ -55,7 +55,7 @@ def run(rt, program, folder, deployment):
 
 def _run_elsewhere(program, folder, *rest):
     root = Path(__file__).parents[__name__.count(".")]
-    script = f"import sys; sys.path.insert(0, {str(root)!r}); import {__name__} as m; m.main()"
+    script = f"import sys; sys.path.append({str(root)!r}); import {__name__} as m; m.main()"
     with open(folder / "host.log", "ab") as log:
         given = cloudpickle.dumps((program, folder, *rest))
         command = [sys.executable, "-P", "-c", script]  # the checkout must not hide a build
