@@ -239,6 +239,7 @@ def test_a_job_can_be_ended_while_it_recovers(rt, scene, act, eventually):
     assert job.state == states.get(act, "done")
 
 
+@pytest.mark.posix("granules node")
 def test_tasks_move_to_the_survivors_when_a_server_is_gone(scene, monkeypatch):
     def tick(ctx):
         ctx.report((ctx.index, ctx.round))
