@@ -281,6 +281,10 @@ class Context(Group, Protocol):
         """The names of its stage's output datasets."""
 
     @property
+    def malformed_names(self) -> tuple[str, ...]:
+        """Those of `output_names` that an input's `on_malformed` sends records to."""
+
+    @property
     def input_edges(self) -> tuple[str, ...]:
         """The names of the edges that lead to its stage."""
 

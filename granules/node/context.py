@@ -134,6 +134,11 @@ class TaskContext(Group):
         return tuple(self._data.outputs)
 
     @property
+    def malformed_names(self) -> tuple[str, ...]:
+        letters = {plan.letters for plan in self.instance.plan.datasets.values()}
+        return tuple([name for name in self._data.outputs if name in letters])
+
+    @property
     def input_edges(self) -> tuple[str, ...]:
         return tuple(self.instance.job.sources[self.instance.number])
 

@@ -264,3 +264,27 @@ def test_a_record_with_no_usable_key_is_a_dead_letter(tmp_path):
         assert rt.submit(graph).result() == [{"car": 1}, {"car": 2}]
     letters = map(json.loads, (tmp_path / "failed.jsonl").read_text().splitlines())
     assert [json.loads(letter["record"]) for letter in letters] == records[1:4]
+
+
+@pytest.mark.parametrize("mode", [None, "append", "replace"])
+def test_an_output_dataset_that_nothing_would_write_is_refused(mode, tmp_path):
+    out = dataset("jsonl", tmp_path / "out.jsonl", mode=mode)
+    refusal = pytest.raises(TaskError, match="Map does not write its results to the dataset 'out'")
+    with Runtime(nodes=1, transport="inproc") as rt, refusal:
+        rt.submit(fed(Map(str), [1], datasets={"out": out})).result()
+
+
+def test_datasets_for_malformed_records_and_those_that_a_subclass_writes_are_allowed(tmp_path):
+    class Noting(Map):
+        def teardown(self, ctx):
+            super().teardown(ctx)
+            ctx.write("out", [{"ended": True}])
+
+    (tmp_path / "in.jsonl").write_text('{"n": 1}\n{\n')
+    bad, out = (dataset("jsonl", tmp_path / name, mode="append") for name in ("bad", "out"))
+    with Runtime(nodes=1, transport="inproc") as rt:
+        for target, more in (bad, {}), ("bad", {"bad": bad}):
+            rows = dataset("jsonl", tmp_path / "in.jsonl", on_malformed=target)
+            assert rt.submit(Map(len), datasets={"in": rows} | more).result() == [1]
+        rt.submit(fed(Noting(str), [1], datasets={"out": out})).result()
+    assert [len((tmp_path / name).read_text().splitlines()) for name in ("bad", "out")] == [2, 1]
