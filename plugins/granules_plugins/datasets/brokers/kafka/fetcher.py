@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from itertools import compress, groupby
 from math import inf
 from threading import Condition, Thread
+from time import sleep
 from typing import Any, Final, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message
@@ -63,6 +64,8 @@ class Fetcher:
         self.paused: set[int] = set()
         self.size = self.count = 0
         self.wanted: int | None = None  # a partition that the reader waits for
+        self.timed = False  # whether its messages move a watermark
+        self.vouched: Offsets = {}  # ends that partitions had reached before they were last counted
         self.failure: Exception | None = None
         self.changed, self.closed = Condition(), False
         self.started = ends is not None  # whether it knows all of its partitions
@@ -114,11 +117,9 @@ class Fetcher:
             self.notify()
 
     def _step(self, consumer: Consumer) -> None:
-        self.cluster.check()
-        if self.monitor.failure is not None:
-            raise self.monitor.failure
+        self._check()
         if self.ends is None and (not self.started or self.monitor.count > self.count):
-            self._discover(consumer)
+            self._discover(consumer, self.monitor.count)
         if self.started and (new := self.fetched.keys() - self.assigned):
             consumer.incremental_assign(self.cluster.at({n: self.fetched[n] for n in new}))
             self.assigned |= new
@@ -131,9 +132,31 @@ class Fetcher:
         if messages:
             self._sort(consumer, messages)
 
-    def _discover(self, consumer: Consumer) -> None:
+    def _check(self) -> None:
+        self.cluster.check()
+        if self.monitor.failure is not None:
+            raise self.monitor.failure
+
+    def _recount(self, consumer: Consumer) -> None:
+        """Finds the partitions that are older than the fetched messages, before those move time."""
+        ends, count = {number: self._end(consumer, number) for number in self.assigned}, 0
+        while not count and not self.closed:
+            try:  # on the monitor's connection, since this one waits in a fetch
+                count = self.monitor.recount()
+            except (KafkaException, DatasetError):  # the monitor judges those
+                self._check()
+                sleep(POLL)
+        if count > self.count:
+            self._discover(consumer, count)
+        self.vouched = ends
+
+    def _end(self, consumer: Consumer, number: int) -> int:
+        """As of the last fetch."""
+        return consumer.get_watermark_offsets(self.cluster.at({number: 0})[0], cached=True)[1]
+
+    def _discover(self, consumer: Consumer, count: int) -> None:
         """A partition that the cursor lacks is new, so all of it is read."""
-        count, ends = self.monitor.count, Offsets()
+        ends = Offsets()
         with suppress(KafkaException, DatasetError):  # the monitor judges those
             count = count or self.cluster.count(consumer, ASK)
         if not count:
@@ -179,8 +202,9 @@ class Fetcher:
     def _keep(self, consumer: Consumer, number: Any, messages: list[Any]) -> None:
         reached = messages[-1].offset() + 1
         if self.ends is None:
-            place = self.cluster.at({number: 0})[0]
-            end = consumer.get_watermark_offsets(place, cached=True)[1]
+            if self.timed and reached > self.vouched.get(number, 0):
+                self._recount(consumer)
+            end = self._end(consumer, number)
         elif reached > (end := self.ends[number]):
             del messages[bisect_left(messages, end, key=lambda one: one.offset()) :]
         payloads = list(map(Message.value, messages))

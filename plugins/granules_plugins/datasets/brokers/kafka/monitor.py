@@ -1,8 +1,7 @@
 """One thread for a node's readers of a topic. It commits offsets and looks for new partitions."""
 
 from collections.abc import Callable
-from contextlib import closing
-from threading import Condition, Thread
+from threading import Condition, Lock, Thread
 from typing import Final
 
 from confluent_kafka import KafkaException
@@ -23,12 +22,20 @@ class Monitor:
         self.changed, self.closed, self.warned = Condition(), False, False
         self.uncommitted: Offsets = {}
         self.denials = 0
+        self.asking = Lock()  # which keeps the consumer open for `recount`
         self.thread = Thread(target=self._run, name="granules-kafka-monitor", daemon=True)
         self.thread.start()
 
     def commit(self, offsets: Offsets) -> None:
         with self.changed:
             self.uncommitted |= offsets
+
+    def recount(self) -> int:
+        """Asks for the number of partitions now. Any thread may call it."""
+        with self.asking:
+            if self.failure is not None:
+                raise self.failure
+            return self.cluster.count(self.consumer, min(self.cluster.timeout, LAST_COMMIT))
 
     def close(self) -> None:
         with self.changed:
@@ -38,14 +45,15 @@ class Monitor:
 
     def _run(self) -> None:
         try:
-            with closing(self.consumer):
-                while not self._rest():
-                    self._look()
-                    self._commit()
+            while not self._rest():
+                self._look()
                 self._commit()
+            self._commit()
         except Exception as error:
             self.failure = error
             self._tell()
+        with self.asking:
+            self.consumer.close()
 
     def _rest(self) -> bool:
         with self.changed:
@@ -55,7 +63,7 @@ class Monitor:
         self.consumer.poll(0)
         self.cluster.check()
         try:
-            count = self.cluster.count(self.consumer, min(self.cluster.timeout, LAST_COMMIT))
+            count = self.recount()
         except KafkaException as error:
             self.cluster.away(self.cluster.trouble or error.args[0].str())
             return

@@ -105,7 +105,7 @@ class KafkaReader(Reader):
             return [*map(str, self.fetcher.queues), *[str(UNLISTED)] * (not self.fetcher.started)]
 
     def order_by(self, latest: Callable[[str], float]) -> None:
-        self.latest = latest
+        self.latest, self.fetcher.timed = latest, True
 
     def committed(self, cursor: Offsets) -> None:
         self.unsaved_start = False
