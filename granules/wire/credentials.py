@@ -9,19 +9,22 @@ MOST_PARTS: Final = 1000  # of a value, that are searched
 
 _NAME: Final = re.compile(
     r"(?i)(.*[_.])?(pass(word|wd|phrase)|secret(_key)?|token|credentials?|(api|access)_?key|auth"
-    r"|key\.pem|oauthbearer\.config)"
+    r"|key\.pem|oauthbearer\.(config|client\.id)|sasl\.username|kerberos\.principal)|pem"
 )
 _IN_TEXT: Final = re.compile(r"(?i)(?<=://)[^/\s]*@|\b(password|pwd|token|secret)=[^\s&;]*")
 
 
-def is_secret_name(name: Any) -> bool:
-    return type(name) is str and bool(_NAME.fullmatch(name))
+def is_secret_name(option: Any) -> bool:
+    """Of a dataset's option. There `username` is a login, while in a task it may well be data."""
+    return option == "username" or _is_named(option)
 
 
 def is_secret(name: Any, value: Any) -> bool:
     """Whether the value under a name is a credential. A number, such as a ring's token, is none."""
+    if type(name) is str and name == "sasl" and type(value) is dict:  # as TOML nests Kafka's login
+        return True
     texts = value if type(value) is tuple and len(value) == 2 else (value,)
-    return all(type(one) in (str, bytes) for one in texts) and is_secret_name(name)
+    return all(type(one) in (str, bytes) for one in texts) and _is_named(name)
 
 
 def public(value: Any) -> Any:
@@ -37,11 +40,11 @@ def secrets_in(name: Any, value: Any) -> dict[str, Any]:
     for path, name, part in todo:
         room, inner = MOST_PARTS - len(todo), list[tuple[Any, Any]]()
         if type(part) in (str, bytes):
-            if len(part) > 1 and (is_secret_name(name) or public(part) != part):
+            if len(part) > 1 and (_is_named(name) or public(part) != part):
                 found[path] = part
             else:
                 others.add(id(part))
-        elif is_secret(name, part):
+        elif type(part) is tuple and is_secret(name, part):
             inner = [("password", part[1])]
         elif isinstance(part, dict):
             inner = list(part.items()) if len(part) <= room else []
@@ -53,6 +56,10 @@ def secrets_in(name: Any, value: Any) -> dict[str, Any]:
         todo += [(f"{path}.{key}", key, one) for key, one in inner if type(key) in (str, int)]
     # A copy of a user's name must not follow a password that was the same string.
     return {path: one[:1] + one[1:] if id(one) in others else one for path, one in found.items()}
+
+
+def _is_named(name: Any) -> bool:
+    return type(name) is str and bool(_NAME.fullmatch(name))
 
 
 def _has_attributes(value: Any) -> bool:

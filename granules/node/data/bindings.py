@@ -140,8 +140,11 @@ class Bindings:
 
     def write(self, name: str, records: Any) -> None:
         if name in self.sources:
-            stream = self.instance.plan.datasets[name].listing.topic
-            modes = "'write'" if stream else "'append' to keep what is there, or mode='replace'"
+            modes = "'append' to keep what is there, or mode='replace'"
+            if self.instance.plan.datasets[name].listing.topic:
+                modes = "'write'"
+            elif type(self.sources[name].dataset).replacement is Dataset.replacement:
+                modes = "'append'"
             error = DatasetError(f"dataset {name!r} is an input: to write it, pass mode={modes}")
             with self.instance.links.lock:
                 self.instance.fail(error, "writing in")

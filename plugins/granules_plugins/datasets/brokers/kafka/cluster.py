@@ -51,6 +51,7 @@ _INSTEAD: Final = {
     "transactional.id": "the dataset writes without transactions",
 }
 _SECRET: Final = re.compile(r"password|passphrase|secret|key\.pem|oauthbearer\.config|jaas")
+_LOGIN: Final = "sasl.username", "sasl.oauthbearer.client.id", "sasl.kerberos.principal"
 _DROPPED: Final = re.compile(r"(?i)transport failure|timed out|disconnected")
 
 log = logging.getLogger("granules.kafka")
@@ -64,6 +65,7 @@ class Cluster:
         self.servers, self.config = _servers(servers), _config(config)
         self.place = f"Kafka topic {topic!r} at {self.servers}"
         self.secrets = [str(v) for name, v in self.config.items() if v and _SECRET.search(name)]
+        self.logins = [str(self.config[name]) for name in _LOGIN if self.config.get(name)]
         self.trouble = ""  # the last failure of a connection
         self.refusal = ""  # the same, if waiting will not mend it
         self.reached = self.is_away = False
@@ -164,6 +166,8 @@ class Cluster:
         text = str(cause)
         for secret in self.secrets:
             text = text.replace(secret, "***")
+        for login in self.logins:  # which may be short enough to be a part of other words
+            text = re.sub(rf"(?<!\w){re.escape(login)}(?!\w)", "***", text)
         return " ".join(text.split())
 
 

@@ -43,8 +43,8 @@ class MqttDataset(Dataset):
         max_bytes: The largest payload, by default 16 MiB. A larger one counts as malformed, and
             cannot be written.
         username: The name to log in with.
-        password: Its password. It is in no error, log or checkpoint, and may change before a
-            resume.
+        password: Its password. Neither is in any error, log or checkpoint, and both may change
+            before a resume.
         tls: Whether to use TLS. It is on by default with `ca_file`, `cert_file` or port 8883. The
             certificate and host name are always checked.
         ca_file: The certificates to trust, by default those of the system.
@@ -128,7 +128,9 @@ class MqttDataset(Dataset):
 
         topic, session = partition.name, self._session(partition.name)
         subscriber = Subscriber(self.server, session, topic, self.retained, cursor, notify)
-        return MqttFeed(subscriber, self.payloads, self.lenient, self.pairs, self.source)
+        feed = MqttFeed(subscriber, self.payloads, self.lenient, self.pairs, self.source)
+        feed.untried = cursor is None
+        return feed
 
     def sink(self, index: int, instances: int, writer: str | None = None) -> Sink:
         from granules_plugins.datasets.brokers.mqtt.sink import MqttSink

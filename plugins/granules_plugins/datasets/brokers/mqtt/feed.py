@@ -11,6 +11,9 @@ BATCH = 4096
 
 
 class MqttFeed(Feed):
+    untried = False
+    """It brings a first round, in which a task that takes it for an output is told otherwise."""
+
     def __init__(
         self,
         subscriber: Subscriber,
@@ -28,7 +31,7 @@ class MqttFeed(Feed):
             raise self.subscriber.failure
 
     def read(self, limit: int | None) -> Batch:
-        subscriber, inbox = self.subscriber, self.inbox
+        subscriber, inbox, self.untried = self.subscriber, self.inbox, False
         with subscriber.lock:
             waiting = inbox.peek(BATCH if limit is None else limit)
         if not waiting.topics and subscriber.failure is not None:
@@ -56,7 +59,7 @@ class MqttFeed(Feed):
 
     def state(self) -> tuple[bool, bool]:
         live = not self.subscriber.sealed  # first, as messages may come until it is
-        return bool(self.inbox.topics or self.subscriber.failure), live
+        return bool(self.inbox.topics or self.subscriber.failure or self.untried), live
 
     def stop(self) -> None:
         self.subscriber.stop()

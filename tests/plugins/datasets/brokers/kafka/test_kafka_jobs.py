@@ -3,11 +3,12 @@ import signal
 import sqlite3
 from contextlib import closing, suppress
 from itertools import islice
+from math import inf
 
 import pytest
 
 from granules import Cancelled, Checkpoint, GranulesError, dataset
-from granules_plugins.datasets.brokers.kafka import fetcher
+from granules_plugins.datasets.brokers.kafka import fetcher, monitor
 
 UNKNOWN_TOPIC, PRODUCE, TOO_LARGE = 3, 0, 10  # the protocol's numbers
 
@@ -147,6 +148,27 @@ def test_a_partition_that_is_far_behind_in_time_has_no_late_records(kafka, local
     assert found[-1][1] > 50_000
 
 
+def test_the_first_records_of_a_new_partition_are_not_late(kafka, local, monkeypatch, eventually):
+    monkeypatch.setattr(monitor, "PERIOD", 1000)  # so that no regular look comes in time
+
+    def check(ctx):
+        if not ctx.round:
+            ctx.report("round")
+        for record in ctx.read("in"):
+            ctx.report((record["at"], ctx.watermark))
+
+    topic = kafka.topic(1)
+    job = local.submit(check, datasets={"in": kafka.spec(topic, time="at", lateness=5)})
+    assert take(job, 1) == ["round"]
+    eventually(lambda: job.stats().stages["check"].instances[0].state == "dormant")
+    kafka.widen(topic, 2)
+    kafka.send(topic, 1, [{"at": 100}])
+    kafka.send(topic, 0, [{"at": 200}])
+    eventually(lambda: job.stats().stages["check"].watermark not in (None, -inf))
+    assert job.stats().stages["check"].watermark == 95
+    assert sorted(finish(job)) == [(100, -inf), (200, -inf)]
+
+
 def test_a_partition_that_is_ahead_is_paused_and_loses_nothing(kafka, monkeypatch):
     monkeypatch.setattr(fetcher, "ROOM", 10_000)
     monkeypatch.setattr(fetcher, "TAKE", 10)
@@ -254,11 +276,30 @@ def test_a_topic_that_cannot_be_reached_is_named(kafka, local, fault, capfd, cap
     assert capfd.readouterr().err == ""
 
 
-def test_credentials_stay_out_of_a_checkpoint_and_may_change(kafka, local, tmp_path):
+def test_a_login_that_the_broker_quotes_is_hidden(kafka):
+    config = {"sasl.username": "ann", "sasl.password": "hunter2"}
+    error = kafka.build("any", config=config).cluster.error("cannot admit 'ann' with hunter2")
+    assert str(error).endswith(": cannot admit '***' with ***")
+
+
+@pytest.mark.parametrize("there", [True, False])
+def test_a_write_without_a_mode_fails_and_names_the_cure(kafka, local, there):
+    topic = kafka.topic(1)
+    if not there:
+        kafka.call("topic_set_error", topic, UNKNOWN_TOPIC)
+    with pytest.raises(GranulesError, match=r"'out' is an input: .* pass mode='append'\n"):
+        write(local, kafka.spec(topic), [1])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_credentials_stay_out_of_a_checkpoint_and_may_change(kafka, local, tmp_path, nested):
     topic = kafka.topic(1)
     for secret in "hunter2", "hunter3":
         kafka.send(topic, 0, [1])
-        config = dict.fromkeys(("sasl.password", "sasl.oauthbearer.config"), secret)
+        names = "username", "password", "oauthbearer.config", "oauthbearer.client.id"
+        config = {f"sasl.{name}": secret for name in names}
+        if nested:  # as TOML gives them
+            config = {"sasl": dict.fromkeys(names, secret)}
         job = read(local, kafka.spec(topic, config), checkpoint=Checkpoint(tmp_path / "s", 0.02))
         assert take(job, 1) == [1]
         job.suspend(30)

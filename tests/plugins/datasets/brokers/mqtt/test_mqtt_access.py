@@ -84,6 +84,21 @@ def test_tls_checks_both_sides_and_the_checkpoint_has_no_password(rt, serve, tmp
     assert b"sesame" not in stored
 
 
+def test_the_login_stays_out_of_a_checkpoint_and_may_change(rt, broker):
+    for name in "login-one", "login-two":
+        job = read(rt, broker.dataset(username=name, password=name[::-1]), checkpoint="saved")
+        broker.send(["1"])
+        assert next(iter(job)) == 1
+        job.suspend(30)
+    assert not any(b"login-" in f.read_bytes() for f in Path("saved").rglob("*") if f.is_file())
+
+
+@pytest.mark.parametrize("checkpoint", [None, "saved"])
+def test_a_write_without_a_mode_fails_and_names_the_cure(rt, broker, checkpoint):
+    with pytest.raises(TaskError, match=r"'out' is an input: .* pass mode='append'\n"):
+        write(rt, broker.dataset(), [1], checkpoint=checkpoint)
+
+
 def test_a_subscription_without_qos_1_is_refused(rt, serve):
     with pytest.raises(TaskError, match="refused a subscription to 't' with QoS 1"):
         read(rt, serve("max_qos 0").dataset())

@@ -96,8 +96,8 @@ def test_skipped_messages_leave_the_others_their_topics(rt, broker):
 
 def test_event_time_moves_the_watermark(rt, broker):
     def watch(ctx):
-        ctx.read("in")
-        ctx.report(ctx.watermark)
+        if ctx.read("in"):
+            ctx.report(ctx.watermark)
 
     job = rt.submit(watch, datasets={"in": broker.dataset(time="at", lateness=5)})
     for at in 100, 200, 300:
