@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 import signal
 import socket
 import threading
@@ -87,7 +88,7 @@ def test_a_node_whose_gil_is_held_is_read_from_outside_and_its_round_times_out(
         job = rt.submit(hog, timeout=2)
         [stack] = eventually(lambda: [s for s in job.stacks() if s.what == looking.IN_C])
         assert (stack.stage, stack.index, stack.line.function) == ("hog", 0, "hog")
-        assert job.explain().startswith("A silent node") and "PyDLL" in job.explain()
+        assert re.match("A silent node.*PyDLL", job.explain())
         with pytest.raises(TaskError, match=r"timeout=2 has passed.*hog\[0\].*PyDLL"):
             job.result()
         assert rt.submit(lambda ctx: ctx.report("replaced")).result(30) == ["replaced"]
@@ -116,7 +117,7 @@ def test_explain_a_timeout_and_a_cancel_name_the_round_its_age_and_its_line(mark
         eventually(lambda: job.explain().startswith("A long round"))
         with pytest.raises(TimeoutError, match=NAMED):
             job.result(0.01)
-        assert "round 0 of stuck[0]" in job.explain() and "conftest.py" in job.explain()
+        eventually(lambda: re.search(r"round 0 of stuck\[0\].*conftest.py", job.explain()))
         assert job.stats().bottleneck.stage == "stuck"
         assert (
             job.stats().to_dict()["stages"]["stuck"]["oldest"]["frames"][0]["function"] == "stuck"
@@ -219,8 +220,8 @@ def test_explain_names_what_holds_a_watermark_back(silent, tmp_path, eventually)
     with Runtime(nodes=2, transport="inproc") as rt:
         job = rt.submit(graph)
         culprit = "quiet.jsonl" if silent == "partition" else "the sender mute[0]"
-        eventually(lambda: culprit in job.explain())
-        assert job.explain().startswith("A watermark is held back: the windows or timers of 'w'")
+        held = f"A watermark is held back: the windows or timers of 'w' .*{re.escape(culprit)}"
+        eventually(lambda: re.match(held, job.explain()))
         eventually(lambda: job.stats().stages["forward"].watermark in (2, 500))
 
 

@@ -13,10 +13,10 @@ class Clock(Task):
         self.pause = pause
 
     def setup(self, ctx):
-        self.began = time.monotonic()
+        self.began = time.perf_counter()
 
     def run(self, ctx):
-        ctx.report((time.monotonic() - self.began, ctx.trigger.timer))
+        ctx.report((time.perf_counter() - self.began, ctx.trigger.timer))
         if ctx.round == 0:
             time.sleep(self.pause)
 
