@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final
 
 from granules.plugin.system import posix, posix_memory
@@ -30,12 +30,7 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def sync_path(path: str | os.PathLike[str]) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        sync(descriptor)
-    finally:
-        os.close(descriptor)
+sync_path = partial(posix.sync_path, sync=sync)
 
 
 def raise_file_limit() -> None:

@@ -46,7 +46,7 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def sync_path(path: str | os.PathLike[str]) -> None:
+def sync_path(path: str | os.PathLike[str], sync: Callable[[int], None] = sync) -> None:
     """Waits until a file, or the entries of a folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
