@@ -150,6 +150,9 @@ class Run:
     def took(self, count: int) -> None:
         """The application has taken reports. It is called without the lock."""
 
+    def took_all(self) -> None:
+        """No more reports will come. It is called without the lock."""
+
     def keeper(self, call: tuple[Any, ...], again: Again) -> Keep:
         """`call` is a stage, index, method, arguments and key. It is called without the lock."""
         return self._keep

@@ -36,7 +36,10 @@ class Unread:
         with self.run.news:
             if not self.batch and self.run.reports:
                 self.run.reports.move(self.batch)
-            return bool(self.batch) or not self.run.finished
+            if self.batch or not self.run.finished:
+                return True
+        self.run.took_all()
+        return False
 
     def arrived(self, large: bool = True) -> Generator[Any, None, None]:
         """The values of `batch`. Unless `large`, it stops at one that takes long to decode."""

@@ -145,6 +145,9 @@ class CheckpointedRun(Run):
             count -= 1
         self.held_reports.took(count, keep=self.replay)
 
+    def took_all(self) -> None:
+        self.held_reports.store.close_bookmarks()
+
     def receive(self, published: bool, values: list[Any], size: int) -> None:
         if is_tagged(values[-1], ENVELOPE):
             self.release([values.pop()[1]], size, held=False)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from granules.host.recovery.pause import Pauser
-from granules.host.recovery.store import Bookmark, Store
+from granules.host.recovery.store import Store
 from granules.model.errors import DatasetError
 from granules.wire.protocol.orders import Commit, Refusal
 
@@ -22,7 +22,7 @@ Batches = list[tuple[int, bytes]]
 class Committer:
     def __init__(self, pauser: Pauser, store: Store, identity: str) -> None:
         self.pauser, self.run, self.store, self.identity = pauser, pauser.run, store, identity
-        self.applied = Bookmark(store.folder / "applied", identity, 0)
+        self.applied = store.bookmark("applied", identity)
 
     def commit(self, number: int, mended: bool) -> None:
         stages, owner = self.run.plan.stages, (self.identity, number)

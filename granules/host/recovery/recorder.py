@@ -23,7 +23,7 @@ from granules.host.recovery.format import EMPTY, Contents, is_over
 from granules.host.recovery.held import HeldValues
 from granules.host.recovery.pause import Interrupted, Pauser
 from granules.host.recovery.revival import revived
-from granules.host.recovery.store import Bookmark, Store
+from granules.host.recovery.store import Store
 from granules.host.recovery.updates import UpdatableRun
 from granules.model.checkpoint import Checkpoint
 from granules.model.errors import CheckpointError, NodeLost, NoSubscriber
@@ -63,15 +63,15 @@ class Recorder:
 
     def open(self, content: dict[str, Any], id: str) -> None:
         run, store, names = self.run, self.store, self.contents.names
-        taken = Bookmark(store.folder / "read", id, content["taken"])
-        published = Bookmark(store.folder / "published", id, content["published"])
-        self.ended = Bookmark(store.folder / "ended", id, 0)
-        self.effects = Bookmark(store.folder / "effects", id, 0)
+        taken = store.bookmark("read", id, content["taken"])
+        published = store.bookmark("published", id, content["published"])
+        self.ended = store.bookmark("ended", id)
+        self.effects = store.bookmark("effects", id)
         self.committer = Committer(self.pauser, store, id)
         run.held_calls = HeldCalls(self.cluster, store, id, names)
         run.held_reports = HeldValues(store, names, taken, run.release)
         if self.planner.is_program and not self.options.replay:
-            run.held_reports.heard = Bookmark(store.folder / "heard", id, taken.count)
+            run.held_reports.heard = store.bookmark("heard", id, taken.count)
         run.held_publishes = HeldValues(store, names, published, self.outbox.put)
         run.replay, (run.stopped, run.loops) = (
             self.options.replay or self.planner.is_program,

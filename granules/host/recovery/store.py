@@ -53,6 +53,7 @@ class Store:
         self._lock: int | None = None
         self._sound: set[str] = set()  # blobs that this host has written or checked
         self._kept: dict[int, set[str]] = {}  # by checkpoint, its blobs
+        self._bookmarks: list[Bookmark] = []
         deadline = time.monotonic() + _LOCK_PATIENCE
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -66,7 +67,16 @@ class Store:
             self.close()
             raise CheckpointError(f"{folder} cannot hold checkpoints: {error.strerror}") from None
 
+    def bookmark(self, name: str, identity: str, least: int = 0) -> "Bookmark":
+        self._bookmarks.append(bookmark := Bookmark(self.folder / name, identity, least))
+        return bookmark
+
+    def close_bookmarks(self) -> None:
+        for bookmark in self._bookmarks:
+            bookmark.close()
+
     def close(self) -> None:
+        self.close_bookmarks()
         with _claiming:
             if self._lock is not None:
                 os.close(self._lock)
@@ -212,21 +222,34 @@ class Bookmark:
     """A count in a file. A write for each survives the host, if not the machine."""
 
     def __init__(self, path: Path, identity: str, least: int) -> None:
+        self._path, self._prefix, self._lock = path, f"{identity} ".encode(), threading.RLock()
         self._file = open(path, "r+b", 0, opener=_private)  # noqa: SIM115
-        self._prefix = f"{identity} ".encode()
         self.count = max(least, count_in(self._file.read(100), identity))
-        self.advance(0)
+        self._write()
 
     def advance(self, count: int, durable: bool = False) -> None:
-        self.count += count
-        with suppress(OSError):  # it is in each checkpoint too
+        if count:
+            self.count += count
+            self._write(durable)
+
+    def reach(self, count: int, durable: bool = False) -> None:
+        self.advance(max(count - self.count, 0), durable)
+
+    def close(self) -> None:
+        """An open file can keep its folder from being removed. `advance` opens it again."""
+        with self._lock:
+            self._file.close()
+
+    def _write(self, durable: bool = False) -> None:
+        with self._lock, suppress(OSError):  # it is in each checkpoint too
+            if self._file.closed:
+                self._file = open(self._path, "r+b", 0, opener=system.open_file)  # noqa: SIM115
+                if self._file.read(len(self._prefix)) != self._prefix:  # another job's by now
+                    self._file.close()
+                    return
             system.write_at(self._file.fileno(), b"%s%020d" % (self._prefix, self.count), 0)
             if durable:
                 system.sync(self._file.fileno())
-
-    def reach(self, count: int, durable: bool = False) -> None:
-        if count > self.count:
-            self.advance(count - self.count, durable)
 
     def __del__(self) -> None:
         with suppress(AttributeError):

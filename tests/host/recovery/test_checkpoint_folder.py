@@ -2,6 +2,7 @@ import gc
 import hashlib
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 
 from granules import CheckpointError, Schedule, Task, dataset
@@ -125,6 +127,25 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(local, scene, harm, c
     assert [e.detail for e in events if e.kind == "resumed"] == [before]
 
 
+def test_a_job_that_has_ended_keeps_no_file_open_and_spares_the_next_in_its_folder(
+    local, scene, eventually
+):
+    def reporting(*values):
+        return local.submit(lambda ctx: list(map(ctx.report, values)), checkpoint=scene.saved)
+
+    def held():
+        return [f.path for f in psutil.Process().open_files() if scene.saved.name in f.path]
+
+    first = reporting(1, 2)
+    assert list(first) == [1, 2] and not held()
+    shutil.rmtree(scene.saved)
+    unread = reporting(3, 4)
+    eventually(lambda: unread.state == "done")
+    shutil.rmtree(scene.saved)
+    assert list(reporting(5)) == [5] and list(unread) == [3, 4] and not held()
+    assert list(reporting(5)) == []
+
+
 def test_a_folder_with_nothing_whole_or_of_a_later_format_is_refused(local, scene):
     suspended(local, scene, 1)
     for content, message in [
@@ -181,6 +202,9 @@ def test_many_checkpoints_stay_small_private_and_leak_nothing(local, scene):
         tracemalloc.stop()
         os.umask(umask)
     assert fixed.stat().st_mtime_ns == written
-    assert len(scene.numbers()) == 2 and len(list((scene.saved / "blobs").iterdir())) < 10
+    kept = [pickle.loads(scene.file(n).read_bytes().partition(b"\n")[2]) for n in scene.numbers()]
+    blobs = {blob.name: blob.stat().st_size for blob in (scene.saved / "blobs").iterdir()}
+    assert len(kept) == 2 and set(blobs) == {name for one in kept for name in one["blobs"]}
+    assert sum(size >= 160_000 for size in blobs.values()) <= 3  # the rest are unread reports
     if os.name == "posix":  # Windows has no modes
         assert not any(f.stat().st_mode & 0o077 for f in [scene.saved, *scene.saved.rglob("*")])
