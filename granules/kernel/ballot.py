@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Final
 
 from granules.kernel.barrier import Barrier
-from granules.kernel.life import HELD, RUN, VERDICT, WAIT, Life
+from granules.kernel.life import Life
+from granules.kernel.votes import HELD, RUN, VERDICT, WAIT
 from granules.kernel.watermark import Standing, standing_bits, standing_of
 
 _BITS: Final = (len(VERDICT) - 1).bit_length()

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from granules.kernel.ballot import Ballot
 from granules.kernel.credit import Inlet, Outlet
-from granules.kernel.life import HELD, STAYS, TIMER, VERDICT, WAIT, Life
+from granules.kernel.life import Life
 from granules.kernel.routing import Port
 from granules.kernel.state import TERMINATE
+from granules.kernel.votes import HELD, STAYS, TIMER, VERDICT, WAIT
 
 
 def cycles(edges: Iterable[tuple[int, int]]) -> list[frozenset[int]]:

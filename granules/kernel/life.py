@@ -1,9 +1,5 @@
 """When an instance runs, and when it ends.
 
-An instance states its position as votes, a set of bits, and `VERDICT` turns votes into what happens
-next. A gang is judged by the union of its members' votes, and that is its whole rule: one member
-that is due makes all run, and one that lacks a message or has input left holds all back.
-
 Data that waits keeps an instance's input open. If it takes none, and a sender is held or nothing
 new can come, it is given more rounds for as long as its `patience` lasts. Then comes its last
 round, and what is left after that is an error. A keyed timer that is still to fire keeps its input
@@ -19,26 +15,27 @@ import attrs
 
 from granules.kernel.credit import Outlet
 from granules.kernel.mailbox import Mailbox
-from granules.kernel.schedule import Schedule, Trigger
+from granules.kernel.schedule import Schedule
 from granules.kernel.state import DORMANT, DUE, END, INITIALIZE, NEXT, RAN, SET_UP
 from granules.kernel.ticks import Calendar, Grid
+from granules.kernel.votes import (
+    ASKED,
+    DATA,
+    DONE,
+    HELD,
+    LACKS,
+    OPEN,
+    READY,
+    RUN,
+    SERVE,
+    SPENT,
+    STAYS,
+    STOP,
+    TIMER,
+    VERDICT,
+    WAIT,
+)
 from granules.kernel.watermark import Watermark
-
-TIMER: Final = 1  # a tick is due
-DATA: Final = 2  # data waits, and the schedule runs on it
-READY: Final = 4  # due without either: at the start, back to back, or woken
-LACKS: Final = 8  # it wants a message from each sender, and one has sent none
-OPEN: Final = 16  # its inputs have not ended
-STAYS: Final = 32  # it does not end with its inputs
-HELD: Final = 64  # an output is full, it is paused, or its delay has not passed
-DONE: Final = 128  # it has finished, or used up its count
-SPENT: Final = 256  # its round loaded its input and gave a result, so it needs no last one
-ASKED: Final = 512  # its round looked for the end of its input
-
-WAIT: Final = 0
-RUN: Final = 1
-STOP: Final = 2
-SERVE: Final = 3  # the host's calls
 
 ONCE: Final = Schedule(count=1)
 ON_DATA: Final = Schedule(on_data=True)
@@ -47,22 +44,6 @@ PATIENCE: Final = 200  # idle rounds: the first half at once, if all inputs have
 RETRY: Final = 0.01  # seconds between the others
 LINGER: Final = 1.0  # seconds for which a timer may still send feedback, or else one tick
 LONGEST_TICK: Final = 60.0  # that a cycle waits for
-
-
-def _judge(votes: int) -> int:
-    if votes & DONE or votes & (SPENT | ASKED | OPEN) == SPENT:
-        return STOP
-    if votes & HELD:
-        return WAIT
-    last = not votes & (OPEN | STAYS)
-    on_data = votes & DATA and not votes & LACKS
-    return RUN if last or on_data or votes & (TIMER | READY) else WAIT
-
-
-VERDICT: Final = tuple(_judge(votes) for votes in range(1024))
-TRIGGER: Final = tuple(
-    Trigger(timer=bool(votes & TIMER), data=votes & (DATA | LACKS) == DATA) for votes in range(1024)
-)
 
 
 class Life:

@@ -13,10 +13,10 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from granules.kernel.ballot import Ballot
-from granules.kernel.life import TIMER, TRIGGER
 from granules.kernel.mailbox import Taken
 from granules.kernel.schedule import Schedule, Trigger
 from granules.kernel.state import ACTIVATED
+from granules.kernel.votes import TIMER, TRIGGER
 from granules.model.context import Message, Upstream
 from granules.model.errors import GraphError, unknown
 from granules.model.graph import whole_number

@@ -12,8 +12,9 @@ from threading import current_thread
 from typing import Any
 
 from granules.kernel.credit import Inlet, Sender
-from granules.kernel.life import RUN, SERVE, STOP, Life
+from granules.kernel.life import Life
 from granules.kernel.state import DORMANT, TERMINATE
+from granules.kernel.votes import RUN, SERVE, STOP
 from granules.kernel.watermark import Mark, Standing
 from granules.model.errors import Cancelled, GranulesError, GraphError
 from granules.node.links import Links

@@ -11,8 +11,8 @@ from time import thread_time, time
 from typing import Any
 
 from granules.kernel.credit import Inlet
-from granules.kernel.life import TIMER
 from granules.kernel.state import INITIALIZE, TERMINATE
+from granules.kernel.votes import TIMER
 from granules.kernel.watermark import Mark, Standing
 from granules.model.errors import Cancelled, GraphError
 from granules.model.task import Task

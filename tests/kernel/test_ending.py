@@ -14,10 +14,11 @@ from granules.kernel.ballot import Ballot
 from granules.kernel.barrier import Barrier
 from granules.kernel.credit import UNBOUNDED, Inlet, Outlet
 from granules.kernel.ending import Census, Cycle, cycles
-from granules.kernel.life import LACKS, RUN, STOP, TIMER, Life
+from granules.kernel.life import Life
 from granules.kernel.routing import Port
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import ACTIVATED, TERMINATE
+from granules.kernel.votes import LACKS, RUN, STOP, TIMER
 
 SIZE = 16  # of every message
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from granules.kernel.credit import UNBOUNDED, Inlet
-from granules.kernel.life import RUN, STOP, TRIGGER, VERDICT, WAIT, Life
+from granules.kernel.life import Life
 from granules.kernel.schedule import Schedule
 from granules.kernel.state import ACTIVATED, DORMANT, INITIALIZE, TERMINATE
+from granules.kernel.votes import RUN, STOP, TRIGGER, VERDICT, WAIT
 
 AXES = {
     "count": [None, 0, 1, 4],

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from granules.kernel.ballot import Ballot
 from granules.kernel.barrier import Barrier, Note
-from granules.kernel.life import LACKS, WAIT
+from granules.kernel.votes import LACKS, WAIT
 from granules.model.errors import GranulesError
 from granules.node.gang.call_sites import called, returned
 from granules.node.instance import Instance
