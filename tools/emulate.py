@@ -65,7 +65,9 @@ class Arm:
         (script,) = self.python
         qemu = shutil.which("qemu-aarch64-static")
         libraries = self.home / "aarch64-conda-linux-gnu/sysroot"
-        words = qemu, "-L", libraries, "-0", script, self.home / f"bin/python{PYTHON}"
+        found = f"LD_LIBRARY_PATH={self.home}/lib"  # pyarrow would miss the C++ library there
+        python = self.home / f"bin/python{PYTHON}"
+        words = qemu, "-L", libraries, "-E", found, "-0", script, python
         script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
         script.chmod(0o755)
 
