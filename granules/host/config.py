@@ -25,12 +25,13 @@ KEYS: Final[dict[str, tuple[type, ...]]] = {
     "datasets": (dict,),
     "streams": (dict,),
 }
+_BACKSLASHES: Final = "; put a path that has backslashes in single quotes"
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of `Runtime`. Relative paths in the file start from its own folder."""
     try:
-        options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        options = tomllib.loads(text := Path(path).read_text(encoding="utf-8-sig"))
         for key, value in options.items():
             if key == "secret":
                 raise GranulesError("keep the secret in a file of its own, named by secret_file")
@@ -56,6 +57,9 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         }
     except OSError as error:
         raise GranulesError(f"{path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        cure = _BACKSLASHES if "\\" in text else ""
+        raise GranulesError(f"{path}: {error}{cure}") from None
     except (GranulesError, ValueError) as error:
         raise GranulesError(f"{path}: {error}") from None
     return options
@@ -95,6 +99,8 @@ def _dataset(
         paths = paths if isinstance(paths, list) else [paths]
         if not all(isinstance(path, str) for path in paths):
             raise GranulesError("path must be a string, or a list of them")
+        if odd := [path for path in paths if set(path) & set("\b\t\n\f\r")]:
+            raise GranulesError(f"the path {odd[0]!r} has a control character{_BACKSLASHES}")
         args = tuple(os.path.normpath(folder / os.path.expanduser(path)) for path in paths)
         cls = plugins.load("dataset", kind)
         letters = options.get("on_malformed")

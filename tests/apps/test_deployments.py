@@ -168,6 +168,8 @@ def test_a_mistake_on_the_command_line_is_one_line():
         ("[datasets.a]\nkind = 'sqlite'\npath = 'a'\ntabel = 't'", "did you mean 'table'"),
         ("[datasets.a]\nkind = 'stream'\ntopik = 't'", "did you mean 'topic'"),
         ("plugins = ['no_such_plugin']", "no_such_plugin"),
+        (r'datasets.d = {kind = "text", path = "C:\Users\a.txt"}', "hex value.*single quotes"),
+        (r'datasets.d = {kind = "text", path = "data\new.txt"}', "control char.*single quotes"),
     ],
 )
 def test_a_mistake_in_the_file_names_the_file_and_the_cure(text, message):
