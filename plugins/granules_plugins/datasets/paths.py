@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -45,11 +45,8 @@ class Paths:
 
     def files(self) -> list[File]:
         """Each file once, in the order given. A folder's or a glob's files are sorted."""
-        found: dict[str, File] = {}
-        for name in self._names:
-            for file in self._expand(name):
-                found.setdefault(file.path, file)
-        return list(found.values())
+        found = {file.path: file for name in self._names for file in self._expand(name)}
+        return [found[path] for path in first_spellings(found)]
 
     def patterns(self) -> tuple[tuple[str, str | None], ...]:
         """Each name as an absolute path and, if it is a glob, as an absolute pattern."""
@@ -149,6 +146,18 @@ class Paths:
         if files := [file for match in paths for file in _walk(str(match))]:
             return files
         raise DatasetError(f"{path}: no file matches this pattern")
+
+
+def first_spellings(paths: Iterable[str]) -> Iterator[str]:
+    """Leaves out a path that names an earlier one's file by way of `..`, or in another case."""
+    alike: dict[str, list[str]] = {}
+    for path in paths:
+        earlier = alike.setdefault(os.path.normpath(path).casefold(), [])
+        with suppress(FileNotFoundError):
+            if any(os.path.samefile(path, other) for other in earlier):
+                continue
+        earlier.append(path)
+        yield path
 
 
 def fixed_folder(path: str, pattern: str | None) -> str:

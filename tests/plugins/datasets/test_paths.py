@@ -5,7 +5,9 @@ import pytest
 
 from granules import DatasetError
 from granules_plugins.datasets.csv.dataset import CsvDataset
+from granules_plugins.datasets.follow.listing import Listing
 from granules_plugins.datasets.npy.dataset import NpyDataset
+from granules_plugins.datasets.paths import Paths
 from granules_plugins.datasets.text.plain import TextDataset
 
 every_kind = pytest.mark.parametrize("kind", [TextDataset, CsvDataset, NpyDataset])
@@ -28,6 +30,16 @@ def test_paths_keep_their_order_and_a_file_is_read_once(saved, tmp_path, load_al
     a, b, c = (saved(name, f"in/{name}.txt") for name in "abc")
     dataset = TextDataset(c, [str(b), a], tmp_path / "**" / "*.txt")
     assert load_all(dataset) == ["c", "b", "a"]
+
+
+def test_a_file_that_is_spelt_in_two_ways_is_read_once(saved, tmp_path, load_all):
+    path, upper = saved("a", "in/a.txt"), tmp_path / "in/A.txt"
+    expected = ["a"] if upper.exists() else ["a", "A"]  # where letter case counts, they are two
+    if len(expected) == 2:
+        saved("A", "in/A.txt")
+    spellings = path, tmp_path / "in/../in/a.txt", upper
+    assert load_all(TextDataset(*spellings)) == expected
+    assert len(Listing(Paths("text", spellings).patterns(), logs=False).files) == len(expected)
 
 
 def test_an_existing_name_with_glob_characters_is_that_file(saved, load_all):

@@ -13,7 +13,7 @@ from granules.plugin import Partition, Position, system
 from granules_plugins.datasets.follow.watcher import Pace, Probe, Watch
 from granules_plugins.datasets.options import warn
 from granules_plugins.datasets.packing import unpacked_name
-from granules_plugins.datasets.paths import Paths, fixed_folder, naming
+from granules_plugins.datasets.paths import Paths, first_spellings, fixed_folder, naming
 
 Patterns: TypeAlias = tuple[tuple[str, str | None], ...]
 Signature: TypeAlias = tuple[int, int, int, int]
@@ -102,6 +102,8 @@ class Listing:
             for match in sorted(glob.glob(pattern, recursive=True)):
                 if not match.endswith(_UNFINISHED) or pattern.endswith(_UNFINISHED):
                     self._walk(os.path.normpath(match), ())
+        if len(patterns) > 1:
+            self.files = {path: self.files[path] for path in first_spellings(self.files)}
         if logs:
             self._find_rotated({path for path, _ in patterns} | self.files.keys())
 
