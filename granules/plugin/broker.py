@@ -81,7 +81,7 @@ class Claim(NamedTuple):
 class Lease:
     """What a broker holds in the host for a `Claim`. One that is itself a log needs nothing.
 
-    All but `sync` are called with the lock of its `Channels` held.
+    All but `sync` and `narrow` are called with the lock of its `Channels` held.
     """
 
     backlog: int = 0
@@ -95,6 +95,13 @@ class Lease:
 
     def sync(self, last: bool) -> None:
         """A checkpoint is being written: makes what has been published as safe as that."""
+
+    def narrow(self) -> None:
+        """An update is about to be stored, and this is the new graph's lease, not yet started.
+
+        It refuses further values for the instances that the update removes, and waits for those on
+        their way. `check_rescale` follows. If the update fails, `release` must undo this.
+        """
 
     def release(self) -> None:
         """The job has ended."""

@@ -131,11 +131,17 @@ class Planner:
             surroundings, self.definitions, self.makers[key], positions, len(ranks)
         )
         moved: list[Position] = self._ask(ranks[0], order)
+        self.check_rescale(plan, key, moved, folder)
+        return moved
+
+    def check_rescale(
+        self, plan: JobPlan, key: tuple[int, str], moved: list[Position], folder: Path
+    ) -> None:
+        """Raises if a stream has values that no instance would take from these positions."""
         if claim := claims(plan, folder).get(key):
             start = self.layouts[key].start
             start = plan.position if start is None else start
             self.runs.broker.broker().check_rescale(claim, [one.cursor for one in moved], start)
-        return moved
 
     def lease(self, plan: JobPlan, folder: Path | None) -> list[tuple[int, Lease]]:
         """For the plan's subscriptions, each with its stage."""

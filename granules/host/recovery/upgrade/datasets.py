@@ -6,6 +6,7 @@ instances had not written are then `owed`: a new instance writes them under the 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import inf
 from typing import Any, Final
 
@@ -46,6 +47,7 @@ class Datasets:
             names = (name for engine in changes.engines(was) for name in engine["cursors"])
             self.used |= {(was.number, name): "read" for name in names}  # its streams too
         self.retimed: set[tuple[str, str]] = set()  # by stage and name: their `time` has changed
+        self.rescaled: dict[Key, list[Position]] = {}
         self.kept: dict[Key, Key] = {}  # by its new key, the old key of each that goes on
         for was in changes.old.stages.values():
             for name in was.datasets:
@@ -158,10 +160,23 @@ class Datasets:
             ]
             parts[holders[begun[-1]] if begun else index % now.size]["pending"][name] += records
 
+    def check_again(self, plan: JobPlan) -> None:
+        """Values may have been published since the positions were moved."""
+        for key, positions in self.rescaled.items():
+            with self._refusing(plan, key):
+                self.planner.check_rescale(plan, key, positions, self.changes.store.folder)
+
     def _ask(self, plan: JobPlan, key: Key, positions: list[Position]) -> list[Position]:
+        with self._refusing(plan, key):
+            moved = self.planner.rescale(plan, key, positions, self.changes.store.folder)
+        self.rescaled[key] = moved
+        return moved
+
+    @contextmanager
+    def _refusing(self, plan: JobPlan, key: Key) -> Iterator[None]:
         stage = plan.stages[key[0]]
         try:
-            return self.planner.rescale(plan, key, positions, self.changes.store.folder)
+            yield
         except DatasetError as error:
             self.changes.refuse(
                 f"the positions in dataset {key[1]!r} of stage {stage.name!r} cannot move to "

@@ -94,6 +94,11 @@ class Trial:
         with recorder.cluster.lock:
             run.start()
         pauser.ask(orders.Prepare(run.id))
+        self.upgrade.datasets.check_again(self.plan)  # so that a sure refusal fails no publisher
+        if update is not None:
+            for _, lease in self.leases:
+                lease.narrow()
+            self.upgrade.datasets.check_again(self.plan)
         return recorder.save(stay_paused=True)
 
     def _commit(self, stored: Stored, update: Update | None) -> None:

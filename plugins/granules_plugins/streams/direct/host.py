@@ -104,7 +104,7 @@ class HostEndpoint(Endpoint):
         for number, (value, key) in enumerate(values, first):
             forms = self.pack(topic, value, key, matches)
             with self.channels.lock:
-                claims = (target.subscriber.claim for target, _ in matches)
+                claims = (t.subscriber.claim for t, at in matches if at is None or t.reaches(at))
                 if matches and not others and self.journals.keys().isdisjoint(claims):
                     raise NoSubscriber(f"the subscribers to {topic!r} have ended")
                 for target, index in matches:

@@ -1,6 +1,7 @@
 """What the host holds for a subscribing stage, from its job's start to its end."""
 
 import time
+from collections.abc import Callable
 
 from granules.plugin import Claim, Lease
 from granules_plugins.streams.direct.endpoint import HOST
@@ -45,6 +46,7 @@ class JournalLease(Lease):
             host.receivers[self.id] = dict(journal.lines)
             self.claims = host.claims.setdefault(self.id, [])
             self.claims.append(claim)
+        self.removed: list[int] = []  # the instances that `narrow` has ended
 
     @property
     def backlog(self) -> int:  # type: ignore[override]
@@ -65,19 +67,36 @@ class JournalLease(Lease):
             self.host.end([(self.id, None)])
 
     def sync(self, last: bool) -> None:
-        host = self.host
-        while last:  # what is on its way from other jobs' tasks belongs in it too
-            with host.channels.lock:
-                self.stop()
-                if host.closed or not any(claim == self.id for claim, _ in host.expected):
-                    break
-            time.sleep(0.002)
+        if last:  # what is on its way from other jobs' tasks belongs in it too
+            self._settle(self.stop)
         self.journal.sync()
+
+    def narrow(self) -> None:
+        host = self.host
+        with host.channels.lock:
+            target = host.table.targets.get(self.id)
+            if target is None or "{index}" not in self.claim.topic:
+                return
+            beyond = range(len(self.claim.ranks), len(target.subscriber.ranks))
+            self.removed = [index for index in beyond if index not in target.ended]
+        self._settle(lambda: host.end((self.id, index) for index in self.removed))
+
+    def _settle(self, end: Callable[[], None]) -> None:
+        """Ends subscriptions, and waits until every publisher's last value for them is here."""
+        host = self.host
+        while True:
+            with host.channels.lock:
+                end()
+                if host.closed or not any(claim == self.id for claim, _ in host.expected):
+                    return
+            time.sleep(0.002)
 
     def release(self) -> None:
         host, before = self.host, self.claims[:]
         self.claims[:] = [claim for claim in before if claim is not self.claim]
         if self.claims and before[-1] is self.claim:  # the update was refused
+            for index in self.removed:
+                self.journal.line(index).sealed = False
             self.start()
         elif before and not self.claims:
             host.end([(self.id, None)], seal=False)

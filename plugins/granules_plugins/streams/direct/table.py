@@ -44,6 +44,10 @@ class Target:
         self.ended = indices
         self.known.clear()
 
+    def reaches(self, index: int) -> bool:
+        """Whether that instance takes values. An update may have removed it since it matched."""
+        return index not in self.ended and index < len(self.subscriber.ranks)
+
     def room(self, index: int | None) -> tuple[int, int]:
         """The bytes that it surely takes, of values with keys and without."""
         if self.ended or self.form[1]:
@@ -78,7 +82,7 @@ class Target:
         return channel
 
     def _channel(self, index: int) -> Channel | None:
-        if index in self.ended:
+        if not self.reaches(index):
             return None
         if index not in self.channels:
             self.channels[index] = self.open(self.subscriber, index)
