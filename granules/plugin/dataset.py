@@ -228,6 +228,9 @@ class Dataset(ABC):
     They bring a round only when records wait, can end by themselves, and drain after a stop.
     """
 
+    has_event_time: bool = False
+    """Whether it was given the runtime's `time=`. That is set just after the constructor."""
+
     reader_name: str | None = None
     """In a job with checkpoints, a name for this input that outlasts recoveries and upgrades.
 

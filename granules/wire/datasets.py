@@ -45,7 +45,7 @@ def build(kind: str, cls: Any, args: Sequence[Any], options: Mapping[str, Any]) 
     check_options(f"dataset({kind!r})", cls, options, args)
     dataset: Dataset = cls(*args, **options)
     if timing is not None:
-        vars(dataset)[_TIMING] = timing
+        vars(dataset).update({_TIMING: timing, "has_event_time": True})
     return dataset
 
 

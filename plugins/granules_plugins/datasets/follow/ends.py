@@ -12,21 +12,27 @@ from granules_plugins.datasets.lines.blocks import BLOCK, Excerpt, whole_lines
 from granules_plugins.datasets.paths import compressed
 
 
-def cursors_at_end(dataset: Format, instances: int) -> list[Any]:
+def cursors_at_end(dataset: Format, share: dict[str, Any], instances: int) -> list[Any]:
     """For each instance, the cursor of a `LogReader` that has read all there is."""
-    everything = {"index": 0, "of": 1}
-    with closing(Tracker(dataset.paths, everything, dataset.telling_lines, None)) as tracker:
+    with closing(_tracker_of_all(dataset, share)) as tracker:
         for log in tracker.scan(hold_back=False):
             if file := tracker.file(log):
                 _pass_over(dataset, log, file)
         return tracker.dealt(instances)
 
 
-def cursors_dealt_anew(dataset: Format, cursors: Sequence[Any], instances: int) -> list[Any]:
+def cursors_dealt_anew(
+    dataset: Format, share: dict[str, Any], cursors: Sequence[Any], instances: int
+) -> list[Any]:
     """For each instance, the marks of the logs that are now its own, whoever had them."""
-    tracker = Tracker(dataset.paths, {"index": 0, "of": 1}, dataset.telling_lines, None)
+    tracker = _tracker_of_all(dataset, share)
     tracker.absorb(list(filter(None, cursors)))
     return tracker.dealt(instances)
+
+
+def _tracker_of_all(dataset: Format, share: dict[str, Any]) -> Tracker:
+    """It deals logs by the rule that is in `share`, which may be any instance's."""
+    return Tracker(dataset.paths, share | {"index": 0, "of": 1}, dataset.telling_lines, None)
 
 
 def _pass_over(dataset: Format, log: Log, file: OpenFile) -> None:

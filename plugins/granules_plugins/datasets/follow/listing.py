@@ -25,9 +25,9 @@ _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", "~")
 _ROTATED = re.compile(r"(.+?)(?:\.\d{1,3}|[._-]\d{4}-?\d\d-?\d\d[\d_T:.-]*)")
 
 
-def shares(paths: Paths, instances: int) -> list[Partition]:
+def shares(paths: Paths, instances: int, **detail: object) -> list[Partition]:
     paths.check_followable()
-    return one_each(instances, folders=paths.folders())
+    return one_each(instances, folders=paths.folders(), **detail)
 
 
 def starting_at(partitions: list[Partition], cursors: Iterable[object]) -> list[Partition]:

@@ -27,3 +27,10 @@ def related(copy: str, original: str) -> bool:
     """Whether one name is what rotation might make of the other."""
     log = rotated_from(original) or original
     return copy != original and (original in original_names(copy) or rotated_from(copy) == log)
+
+
+def awaits_successor(first: str, now: str) -> bool:
+    """Whether a log that has left its first name, to be rotated or removed, may be replaced."""
+    if rotated_from(first) or unpacked_name(first) != first:
+        return False
+    return now == first or (related(now, first) and unpacked_name(now) != first)

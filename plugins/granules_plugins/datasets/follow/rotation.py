@@ -27,7 +27,7 @@ from granules_plugins.datasets.follow.listing import (
     status,
 )
 from granules_plugins.datasets.follow.log_file import WINDOW, Log, OpenFile, open_file
-from granules_plugins.datasets.follow.names import age, original_names, related
+from granules_plugins.datasets.follow.names import age, awaits_successor, original_names, related
 from granules_plugins.datasets.paths import Paths, compressed
 
 MOST_OPEN = 16
@@ -156,6 +156,12 @@ class Tracker:
         )
         missing = (path for path in self._named if path not in files and not os.path.isdir(path))
         origins.update(short_name(path, self._folders) for path in missing if self._owns(path, 0))
+        origins.update(
+            log.name
+            for log in self._logs
+            if log.name not in present
+            and awaits_successor(log.name, short_name(log.path, self._folders))
+        )
         return frozenset(origins)
 
     def rest(self) -> None:
@@ -323,8 +329,12 @@ class Tracker:
         return self._lot(path, key) % self._share["of"] == self._share["index"]
 
     def _lot(self, path: str, key: int) -> int:
-        """A log that is named keeps its instance. Others go by what no rotation changes."""
-        return self._named.get(path, self._named.get(rotated_from(path) or "", key))
+        """A log that is named keeps its instance. Others go by what no rotation changes.
+
+        With event time they stay `together`: another instance's watermark may be past a successor.
+        """
+        lot = 0 if self._share.get("together") else key
+        return self._named.get(path, self._named.get(rotated_from(path) or "", lot))
 
     def _held_back(
         self, file: OpenFile, now: Signature | None, alike: list[Log], rotated: bool

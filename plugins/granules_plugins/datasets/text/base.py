@@ -93,8 +93,10 @@ class LineDataset(Dataset):
             from granules_plugins.datasets.follow.ends import cursors_at_end
             from granules_plugins.datasets.follow.listing import shares, starting_at
 
-            each = shares(self.paths, instances)
-            return starting_at(each, cursors_at_end(self, instances)) if self._at_end else each
+            each = shares(self.paths, instances, together=self.has_event_time)
+            if not self._at_end:
+                return each
+            return starting_at(each, cursors_at_end(self, each[0].detail, instances))
         return self.spans(instances)
 
     def rescale(self, positions: Sequence[Position], instances: int) -> Sequence[Position]:
@@ -103,7 +105,8 @@ class LineDataset(Dataset):
         from granules_plugins.datasets.follow.ends import cursors_dealt_anew
         from granules_plugins.datasets.follow.listing import cursors_of, moved_to
 
-        return moved_to(positions, cursors_dealt_anew(self, cursors_of(positions), instances))
+        share, cursors = positions[0].partition.detail, cursors_of(positions)
+        return moved_to(positions, cursors_dealt_anew(self, share, cursors, instances))
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         detail = partition.detail

@@ -65,9 +65,44 @@ def test_no_record_of_a_backlog_is_late_however_the_files_fall(local, tmp_path, 
     assert {(s, at) for s, at, _ in seen} >= {(s, t) for s in starts for t in range(starts[s], 900)}
 
 
-def test_the_watermark_goes_on_when_a_rotated_log_is_followed_by_another_instance(
-    local, tmp_path, eventually
-):
+@pytest.mark.parametrize("readers", [1, 3])
+def test_the_successors_of_a_log_that_lags_are_not_late(local, tmp_path, readers):
+    for sensor in "bcdefg":
+        add(tmp_path / f"{sensor}.csv", sensor, [800])
+    add(path := tmp_path / "a.csv", "a", [0])
+    job = local.submit(plant(tmp_path, 2), checkpoint=Checkpoint(tmp_path / "saved", 0.01))
+    values = iter(job)
+    assert not any(next(values)[2] for _ in range(7))
+    job.update(plant(tmp_path, readers))
+    for turn in range(1, 6):
+        path.rename(tmp_path / f"a.csv.{turn}")
+        add(tmp_path / "b.csv", "b", [800 + turn])
+        assert next(values) == ("b", 800 + turn, False)
+        add(path, "a", [100 * turn])
+        assert next(values) == ("a", 100 * turn, False)
+
+
+def test_no_log_is_read_again_when_an_upgrade_adds_or_removes_event_time(local, tmp_path):
+    def graph(**timing):
+        rows = dataset("csv", tmp_path / "*.csv", follow=True, types={"at": int}, **timing)
+        made = Graph()
+        made.connect(made.add(read, 3, datasets={"rows": rows}), made.add(judge), "key")
+        return made
+
+    for first, second in ({}, {"time": "at"}), ({"time": "at"}, {}):
+        for sensor in "abcdef":
+            (tmp_path / f"{sensor}.csv").write_text(f"sensor,at\n{sensor},1\n")
+        job = local.submit(graph(**first), checkpoint=Checkpoint(tmp_path / str(len(first)), 0.01))
+        values = iter(job)
+        assert [next(values)[1] for _ in range(6)] == [1] * 6
+        job.update(graph(**second))
+        for sensor in "abcdef":
+            add(tmp_path / f"{sensor}.csv", sensor, [2])
+        assert [next(values)[1] for _ in range(6)] == [2] * 6
+        job.suspend(30)
+
+
+def test_the_watermark_goes_on_through_the_rotations_of_a_log(local, tmp_path, eventually):
     job, path = local.submit(plant(tmp_path, 4)), tmp_path / "a.csv"
     values = iter(job)
     for turn in range(6):

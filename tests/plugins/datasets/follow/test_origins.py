@@ -105,6 +105,27 @@ def test_a_rotated_log_keeps_its_origin_and_holds_back_until_it_is_read(pattern,
     assert second.drain().watermark() == 4
 
 
+@pytest.mark.parametrize("rotated", ["a.log.1", "a.log.old", "a.log-20240131", None])
+def test_a_rotated_log_holds_back_until_its_successor_comes(rotated, tmp_path, timed, monkeypatch):
+    monkeypatch.setattr(rotation, "GRACE", 1e4)  # for which a removed file may still be written
+    add(path := tmp_path / "a.log", [1])
+    add(tmp_path / "b.log", [100])
+    one = timed(TextDataset(tmp_path / "*.log", follow=True)).drain()
+    path.rename(tmp_path / rotated) if rotated else path.unlink()
+    assert one.drain().watermark() <= 1
+    add(path, [2])
+    assert one.drain().watermark() == (2 if rotated else 1)
+
+
+def test_a_log_that_is_only_compressed_has_no_successor_to_wait_for(tmp_path, timed):
+    add(path := tmp_path / "a.log", [1])
+    add(tmp_path / "b.log", [100])
+    one = timed(TextDataset(tmp_path, follow=True)).drain()
+    (tmp_path / "a.log.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+    assert one.drain().watermark() == 100
+
+
 def test_old_copies_in_a_folder_hold_nothing_back_once_they_are_read(tmp_path, timed):
     (tmp_path / "a.log.2.gz").write_bytes(gzip.compress(b"a 1\n"))
     (tmp_path / "a.log.3").touch()
