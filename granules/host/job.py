@@ -287,7 +287,8 @@ class Job:
         Args:
             graph: The new graph, or a lone task.
             drop: The stages whose state may be discarded, as in `Checkpoint`.
-            timeout: How long to wait for the running rounds to end.
+            timeout: How long to wait for the running rounds to end, and for the new tasks' `setup`.
+                The `TimeoutError` names those that still run.
             **options: For a lone task, the options of `Graph.add`. It keeps its rounds' timeout.
         """
         from granules.host.recovery.identity.fingerprint import Fingerprint
@@ -306,7 +307,8 @@ class Job:
         planner.keep_tasks()
         adopt = functools.partial(self._adopt, new)
         fingerprint = Fingerprint(new, self._datasets)
-        run.update(Update(planner, fingerprint, names_to_drop(drop), adopt), limit)
+        late = functools.partial(self._late, "the update was given up", limit)
+        run.update(Update(planner, fingerprint, names_to_drop(drop), adopt), limit, late)
 
     def _adopt(self, graph: Graph) -> None:
         graph.freeze()

@@ -95,9 +95,9 @@ class Schedule:
             clock, so they never drift. The first comes one period after `setup`.
         on_data: With True, runs a round when a message or a record waits. Data that arrives during
             a round brings one more. With `"all"`, runs a round when each sender that has not ended
-            has a message waiting. That round takes one from each, in sender order, and any that it
-            does not receive stay queued. With no edges, `"all"` waits for a record in each followed
-            dataset.
+            has a message waiting. That round takes one from each, in sender order. If it receives
+            only some, the rest stay queued. If it receives none, they are dropped, with one
+            warning. With no edges, `"all"` waits for a record in each followed dataset.
         at_start: Adds one round at the start.
         delay: No round starts before this. With `every`, it is the first tick.
         missed: Ticks that pass during a long round give one round (`"coalesce"`), none (`"skip"`)

@@ -43,8 +43,8 @@ class Watermark:
     """One instance's. It is brought up to date only between rounds, so a round sees one value."""
 
     __slots__ = (
-        "alarm", "box", "feedback", "furthest", "held", "idle", "in_gang", "own", "passed",
-        "promised", "reached", "sent", "time", "timed", "united_alarm", "waiting",
+        "alarm", "box", "feedback", "former", "furthest", "held", "idle", "in_gang", "own",
+        "passed", "promised", "reached", "sent", "time", "timed", "united_alarm", "waiting",
     )  # fmt: skip
 
     def __init__(self, box: Mailbox, feedback: Collection[str], timed: bool, in_gang: bool) -> None:
@@ -57,6 +57,7 @@ class Watermark:
         self.time, self.idle = UNKNOWN
         self.reached = -inf  # the last finite time, from which a stopped job goes on
         self.furthest = -inf  # of any input
+        self.former: list[tuple[float, ...]] = []  # by index, at each earlier size of its stage
         self.promised = -inf  # by the task itself
         self.held = inf  # the furthest that the task lets it go downstream
         self.alarm = self.united_alarm = inf  # its first timer, and its gang's
@@ -74,10 +75,18 @@ class Watermark:
     def hold(self, time: float) -> None:
         self.held = time
 
-    def restore(self, reached: float, promised: float) -> None:
+    def restore(
+        self, reached: float, promised: float, former: Iterable[tuple[float, ...]] = ()
+    ) -> None:
         self.time = self.reached = reached
-        self.promised = promised
+        self.promised, self.former = promised, list(former)
         self.timed |= promised != -inf
+
+    def former_ahead(self) -> list[tuple[float, ...]]:
+        """The watermarks from before each rescaling, until it has caught up with them."""
+        if self.former:
+            self.former = [times for times in self.former if max(times) > self.reached]
+        return self.former
 
     def update(self, datasets: Sequence[tuple[Mark, bool]], alarm: float) -> None:
         """Takes each dataset's mark and whether it has ended, and the first of its timers."""

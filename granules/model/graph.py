@@ -55,7 +55,7 @@ class Stage:
         gang: Whether the instances are a gang.
         on_error: Whether an exception in a round fails the job.
         placement: The nodes or machines that it is confined to, if any.
-        timeout: The most seconds that one round may take, if there is a limit.
+        timeout: The most seconds that one round, setup or teardown may take, if there is a limit.
     """
 
     name: str
@@ -156,8 +156,9 @@ class Graph:
             placement: A node's number, a machine's address, or a list of those to spread the
                 instances over. By default they are placed evenly, neighbours together, and small
                 stages on the idlest nodes.
-            timeout: The longest that one round may take. A round that takes longer fails the job,
-                whatever `on_error` says.
+            timeout: The longest that one round may take, and also the task's `setup`, `restored`,
+                `upgraded` and `teardown`. One that takes longer fails the job, whatever
+                `on_error` says.
         """
         self._check_open()
         _check_task(task)

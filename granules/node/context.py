@@ -151,6 +151,10 @@ class TaskContext(Group):
         time: float = self.keyed().watermark.time
         return time
 
+    @property
+    def watermark_by_key(self) -> Any:
+        return self.keyed().by_key()
+
     def advance_watermark(self, time: Any) -> None:
         self.keyed().watermark.promise(epoch_seconds(time))
 

@@ -141,6 +141,10 @@ class Instance(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
+    def call_task(self, method: Any, *arguments: Any) -> None:
+        """Calls a method of the task outside a round, with its ctx. The lock is not held."""
+
+    @abstractmethod
     def tell(self, kind: str, detail: object) -> None:
         """Tells the job's observers."""
 

@@ -26,6 +26,7 @@ from granules.node.services import calls, process
 from granules.node.services.broker import NodeBroker
 from granules.node.services.console import Console
 from granules.plugin.dataset import Dataset
+from granules.plugin.system import monotonic
 from granules.wire.protocol.failure import describe, summarise
 
 
@@ -34,7 +35,10 @@ def _released(ctx: Any) -> None:
 
 
 class Runner(Instance):
-    __slots__ = ("after_setup", "console", "ctx", "data", "failures", "run", "saving", "was_set_up")
+    __slots__ = (
+        "after_setup", "console", "ctx", "data", "entered", "failures", "has_passed_over", "run",
+        "saving", "was_set_up",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -52,6 +56,8 @@ class Runner(Instance):
         self.ctx = TaskContext(self, self.data, console)
         self.after_setup: Callable[[], None] | None = None
         self.failures, self.was_set_up = 0, False
+        self.has_passed_over = False  # whether an "all" round has received nothing
+        self.entered = inf  # when the method that `call_task` runs began
         self.saving: tuple[Any, float] | None = None  # a checkpoint's thread, and since when
         if any(data.listing.timed for data in self.plan.inputs):
             self.ctx.start_keyed()
@@ -153,6 +159,8 @@ class Runner(Instance):
                 self.data.flush()
             if self.reviews_round:
                 self.ctx.review_round(failed=False)
+            if box.hand and not self.has_passed_over:
+                self._check_hand()
             if not life.round:
                 self._settle_thread()
         except BaseException as error:
@@ -196,6 +204,14 @@ class Runner(Instance):
         self.work = None
         self._terminate()
 
+    def call_task(self, method: Any, *arguments: Any) -> None:
+        """The stage's `timeout` covers this, and not the engine's work around it."""
+        self.entered = monotonic()
+        try:
+            method(self.ctx, *arguments)
+        finally:
+            self.entered = inf
+
     def _set_up(self) -> None:
         meter, clock = self.meter, self.links.clock
         meter.set_up = clock()
@@ -217,14 +233,14 @@ class Runner(Instance):
 
     def _setup(self) -> None:
         if isinstance(self.task, Task):
-            self.task.setup(self.ctx)
+            self.call_task(self.task.setup)
             process.end_if_child(self.console.pid)
             self.was_set_up = True
         restoring = self.restoring
         if self.after_setup is not None:
             self.after_setup()
         if restoring and not self.restoring and isinstance(self.task, Task):
-            self.task.restored(self.ctx)
+            self.call_task(self.task.restored)
         self.data.flush()
         self._settle_thread()
 
@@ -232,6 +248,18 @@ class Runner(Instance):
         """Keeps it on this thread, if what it has just made may work on no other."""
         if isinstance(self.task, Task) and not self.home and is_thread_bound(self.task, self.ctx):
             self.home, self.worker.pinned = self.worker, True
+
+    def _check_hand(self) -> None:
+        """An "all" round that receives nothing uses its messages up, which may be an oversight."""
+        box = self.life.box
+        if len(box.hand) == box.dealt:
+            self.has_passed_over = True
+            logging.getLogger("granules").warning(
+                "round %d of %s received none of the messages that on_data='all' gave it, so they "
+                "are dropped: call ctx.receive() in every round, and keep what is needed later",
+                self.life.round,
+                self,
+            )
 
     def _check_unread(self) -> None:
         """Input that is left is an error, unless the task or its job was asked to end."""
@@ -252,7 +280,7 @@ class Runner(Instance):
             stack.callback(self.ctx.close)
             stack.callback(self.data.close)
             if self.was_set_up:
-                self.task.teardown(self.ctx)
+                self.call_task(self.task.teardown)
             if not self.job.cancelled:
                 self._check_unread()
                 self.data.note_stop()

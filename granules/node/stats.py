@@ -13,7 +13,7 @@ from granules.node.meter import MOST_SPANS
 from granules.node.pool import Pool
 from granules.node.rounds import Runner
 from granules.node.watch.stacks import activities, with_stacks
-from granules.node.watch.watermarks import watermarks
+from granules.node.watch.watermarks import alarms, watermarks
 from granules.plugin import system
 from granules.wire.protocol.plan import EdgePlan
 
@@ -81,6 +81,7 @@ def counters(
         "oldest": max((one.age for one in running), default=0.0),
         "running": with_stacks(first.values()) if first else [],
         "watermarks": list(watermarks(instances, now)),
+        "alarms": alarms(instances),
         "spans": (job.spans or [] if spans else [])
         + [(i.number, i.index, *span, now) for i, span in begun if span],
         "spans_cut": len(job.spans or ()) >= MOST_SPANS,

@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from granules import (
     Cancelled,
     Checkpoint,
+    GranulesError,
     Graph,
     GraphError,
     Runtime,
@@ -21,7 +22,7 @@ from granules import (
     TaskError,
     dataset,
 )
-from granules.host.jobs import looking
+from granules.host.jobs import looking, lookout
 from granules.host.recovery import pause
 from granules.operators import Tumbling, Windows
 from granules.plugin import Observer
@@ -159,6 +160,67 @@ def test_a_timeout_fails_the_round_that_keeps_its_gang_waiting_and_spares_short_
         Graph().add(member, timeout=0)
 
 
+@pytest.mark.parametrize("method", ["setup", "restored", "upgraded", "teardown"])
+def test_a_timeout_ends_a_hang_in_any_method_of_a_task(method, tmp_path):
+    def hang(self, *_):
+        time.sleep(0.6)
+
+    class Main(Task):
+        def __init__(self, version):
+            self.version = version
+
+        def run(self, ctx):
+            pass
+
+    def submit(version, timeout):
+        saved = Checkpoint(tmp_path, upgrade=True)
+        schedule = Schedule(on_data=True)
+        return rt.submit(Main(version), schedule=schedule, timeout=timeout, checkpoint=saved)
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        submit(1, None).suspend(30)
+        setattr(Main, method, hang)
+        with pytest.raises(TaskError, match=r"timeout=0.2 .* of Main\[0\].*time.sleep") as caught:
+            job = submit(2, 0.2)
+            job.stop()
+            job.result(30)
+    assert isinstance(caught.value.__cause__, TimeoutError)
+
+
+def test_a_timeout_does_not_count_the_loading_of_a_checkpoint(tmp_path):
+    class Heavy:
+        def __reduce__(self):
+            return time.sleep, (1.5,)
+
+    class Main(Task):
+        def run(self, ctx):
+            ctx.state("state").setdefault("key", Heavy())
+            ctx.report("ran")
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        for timeout in None, 1:
+            saved, schedule = Checkpoint(tmp_path, 0.01), Schedule(every=0.01)
+            job = rt.submit(Main(), schedule=schedule, timeout=timeout, checkpoint=saved)
+            next(iter(job))
+            job.checkpoint(30)
+            job.suspend(30)
+            assert job.state == "suspended"
+
+
+def test_a_resident_gangs_timeout_limits_its_setup():
+    class Model:
+        def setup(self, ctx):
+            for _ in range(1000):
+                time.sleep(0.01)
+                ctx.sync()
+
+    with (
+        Runtime(nodes=1, transport="inproc") as rt,
+        pytest.raises(GranulesError, match=r"setup\(\) of Model\[\d\]"),
+    ):
+        rt.gang(Model(), size=2, timeout=0.2)
+
+
 def test_a_resident_gangs_timeout_limits_each_call_and_not_the_time_between():
     class Model:
         def nap(self, ctx, seconds):
@@ -223,6 +285,29 @@ def test_explain_names_what_holds_a_watermark_back(silent, tmp_path, eventually)
         held = f"A watermark is held back: the windows or timers of 'w' .*{re.escape(culprit)}"
         eventually(lambda: re.match(held, job.explain()))
         eventually(lambda: job.stats().stages["forward"].watermark in (2, 500))
+
+
+@pytest.mark.parametrize(("idle", "last", "stalls"), [(None, 500, 1), (3600, 500, 0), (None, 2, 0)])
+def test_windows_that_a_silent_partition_keeps_open_are_logged_once(
+    idle, last, stalls, monkeypatch, caplog, eventually
+):
+    def forward(ctx):
+        ctx.emit_many(ctx.read("rows"), key=lambda _: 0)
+
+    monkeypatch.setattr(lookout, "STALL", 0.04)
+    rows, graph = dataset("stream", "t", time=float, idle=idle), Graph()
+    windows = graph.add(Windows(Tumbling(10), float, list, list.append), name="w")
+    graph.connect(graph.add(forward, 2, datasets={"rows": rows}), windows, route="key")
+    with Runtime(nodes=2, transport="inproc") as rt:
+        job = rt.submit(graph)
+        for value in 1, last:
+            rt.stream("t").publish(value, key="only")
+        eventually(lambda: job.stats().stages["w"].holdback and len(caplog.messages) >= stalls)
+        time.sleep(0.15)
+        job.stop()
+        assert not any(window.late for window in job.result(30))
+    named = r"'w' .* partition '\d' of dataset 'rows' in forward\[\d\].* idle="
+    assert [bool(re.search(named, message)) for message in caplog.messages] == [True] * stalls
 
 
 @pytest.mark.posix("a SIGTERM that can be handled")

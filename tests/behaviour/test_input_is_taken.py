@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from granules import Graph, Schedule, Task, TaskError, dataset
+from granules import Graph, Runtime, Schedule, Task, TaskError, dataset
 from granules.node.edges import duplicates
 
 
@@ -269,3 +269,19 @@ def test_a_connection_made_in_setup_works_on_a_busy_node(rt, holder, gang):
             self.pool[0].db.close()
 
     assert rt.submit(Lookup(), instances=8, gang=gang).result(60) == [1] * 80
+
+
+@pytest.mark.parametrize("receives", [False, True])
+def test_all_rounds_that_use_up_messages_without_receiving_say_so_once(pair, caplog, receives):
+    def send(ctx):
+        ctx.emit_many(range(3))
+
+    def wake(ctx):
+        if receives:
+            ctx.receive()
+
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(pair(send, wake, receiving=Schedule(on_data="all")))
+        job.result()
+        assert job.stats().edges[0].dropped == (0 if receives else 3)
+    assert sum("received none of the messages" in line for line in caplog.messages) == 1 - receives

@@ -80,9 +80,9 @@ def silent_rounds(peer: Peer, plan: JobPlan, code: Mapping[str, set[Place]]) -> 
 def overdue_round(peer: Peer, plan: JobPlan, code: Mapping[str, set[Place]]) -> Failure | None:
     """A silent node cannot end a round that outlasts its timeout, so the host does."""
     for row in silent_rounds(peer, plan, code):
-        number, _, _, _, age, _, (places, _) = row
+        number, _, _, _, age, _, _ = row
         timeout = None if number is None else plan.stages[number].timeout
-        if timeout is not None and age > timeout and places[0][2] not in ("setup", "teardown"):
+        if timeout is not None and age > timeout:
             return overdue(row, [stage.name for stage in plan.stages], None, timeout)
     return None
 

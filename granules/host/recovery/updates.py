@@ -45,13 +45,15 @@ class UpdatableRun(CheckpointedRun):
         self.unanswered: dict[Future[Any], Callable[[], None]] = {}  # calls, and how to repeat them
         self.postponed: list[Callable[[], None]] | None = None  # while an update changes the graph
 
-    def update(self, update: Update, limit: float) -> None:
+    def update(self, update: Update, limit: float, overdue: Callable[[], TimeoutError]) -> None:
         """Waits for it, without the lock. An interrupt gives it up, as the time limit does."""
-        late = TimeoutError(f"the update had not taken place after {limit:g} s, and is given up")
+        late = TimeoutError("the update was given up")
         try:
             self.cluster.do(partial(self._request, update))
             with self.news:
-                self.news.wait_for(lambda: update.over, limit)
+                over = self.news.wait_for(lambda: update.over, limit)
+            if not over:
+                late = overdue()  # first, as giving up ends what it would name
         finally:
             withdrawn = self.cluster.do(partial(self._withdraw, update, late))
         with self.news:

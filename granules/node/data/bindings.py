@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from math import inf
 from typing import Any, Final, NoReturn
 
 from granules.model.errors import DatasetError, GraphError, unknown
@@ -34,7 +35,8 @@ def survey(
     if mode not in (None, "read"):
         return Listing("append" if mode == "write" else mode, topic=topic)
     mode = "read" if mode or dataset.follow or dataset.exists(instances) else "new"
-    timed = event_time(dataset) is not None
+    timed = (timing := event_time(dataset)) is not None
+    may_stall = bool(timing and dataset.follow and timing.idle == inf)
     try:
         with located(settings):
             partitions = list(dataset.partitions(instances))
@@ -46,7 +48,7 @@ def survey(
         if mode == "new" and dataset.creation("", instances) is not None:
             mode = "replace"
         return Listing(mode, (), failure, bool(dataset.follow), topic)
-    return Listing(mode, partitions, None, bool(dataset.follow), topic, digest, timed)
+    return Listing(mode, partitions, None, bool(dataset.follow), topic, digest, timed, may_stall)
 
 
 def _finer(dataset: Dataset, partitions: list[Partition], instances: int) -> list[Partition]:

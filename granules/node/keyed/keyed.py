@@ -1,6 +1,7 @@
 """One instance's keyed state, timers and watermark. It is made when the first of them is needed."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any, Final
 
@@ -61,6 +62,10 @@ class Keyed:
                 "have no state or timer for it: send records here along an edge with "
                 "route='key', and use the key that they were sent with"
             )
+
+    def by_key(self) -> Callable[[Any], float] | None:
+        time, former = self.watermark.time, self.watermark.former_ahead()
+        return partial(_furthest, time, former) if former else None
 
     def state(self, name: Any, default: Callable[[], Any] | None, ttl: Any) -> KeyedState:
         if (state := self.states.get(name)) is None:
@@ -194,3 +199,9 @@ class Keyed:
             for name, port in self.ports.items():
                 for outlet in () if name in self.loops else port.outlets:
                     self.links.mark(outlet, mark)
+
+
+def _furthest(time: float, former: list[tuple[float, ...]], key: Any) -> float:
+    for times in former:
+        time = max(time, times[index_of(key, len(times))])
+    return time

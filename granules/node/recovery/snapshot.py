@@ -85,6 +85,8 @@ class Snapshot:
         ctx, midround = instance.ctx, self.midround
         if watermark := instance.life.watermark:
             engine["watermark"] = watermark.reached, watermark.promised
+            if former := watermark.former_ahead():
+                engine["former watermarks"] = former
         keyed = None if gone else self.keyed.save(whole)
         if midround.rests:
             # The arguments of `rt.bsp` are its function's variables, which the round makes again.
@@ -195,7 +197,9 @@ class Snapshot:
             box.restore(inlet, saved["sequence"], saved["finals"], waiting, saved["ended"])
         instance.life.restore_early(engine)
         if "watermark" in engine:
-            instance.ctx.start_keyed().watermark.restore(*engine["watermark"])
+            reached, promised = engine["watermark"]
+            former = engine.get("former watermarks", ())
+            instance.ctx.start_keyed().watermark.restore(reached, promised, former)
         for name, times in engine.get("times", {}).items():
             if name in instance.data.sources and (timeline := instance.data.sources[name].timeline):
                 timeline.restore(times)
@@ -218,7 +222,7 @@ class Snapshot:
             self._restore_sources(engine, False)
             instance.restoring = False
             if self.upgrader:
-                self.upgrader.call(instance.ctx)
+                self.upgrader.call()
                 self.upgrader = None
         else:
             self._prepare_round(engine, record)

@@ -54,13 +54,13 @@ class Upgrader:
         attributes.baseline |= {n: data for n, data in baseline.items() if n not in new}
         return attributes.put_back({n: v for n, v in now.items() if n not in gone} | kept, bare)
 
-    def call(self, ctx: Any) -> None:
+    def call(self) -> None:
         task = self.instance.task
         if self.upgrade.calls:
-            task.upgraded(ctx, self.old)
+            self.instance.call_task(task.upgraded, self.old)
         for saved, altered in self.upgrade.earlier:
             old = _Watched(self._old(self._load(saved)[0]))
-            task.upgraded(ctx, old)
+            self.instance.call_task(task.upgraded, old)
             if unread := sorted(altered - old.read):
                 stage = self.instance.plan.name
                 raise CheckpointError(

@@ -1,4 +1,4 @@
-"""The limit on a round's time. A timer looks at the rounds, which do nothing for it themselves.
+"""The limit on the time of a round, a setup or a teardown. A timer looks at those that run.
 
 It fails the job whatever `on_error` says: a thread that is stopped at any line may leave its
 instance's state half changed.
@@ -25,12 +25,14 @@ def watch_rounds(instances: Collection[Runner], timeout: float, debugger: Debugg
     job = next(iter(instances)).job
 
     def left(one: Activity) -> float:
-        limited = one.what.startswith("round ") or (
-            one.what.endswith("()") and one.instance.life.state == "activated"  # a resident gang's
-        )
-        if not limited or one.what in ("setup()", "teardown()"):
+        instance, age = one.instance, one.age
+        if one.what in ("setup", "teardown"):  # less the engine's part, such as restoring state
+            age = monotonic() - instance.entered
+        elif not one.what.startswith("round ") and not (
+            one.what.endswith("()") and instance.life.state == "activated"  # a resident gang's
+        ):
             return inf
-        return timeout - min(one.age, debugger.quiet_for()) + (SLACK if one.waits else 0)
+        return timeout - min(age, debugger.quiet_for()) + (SLACK if one.waits else 0)
 
     def look() -> None:
         if job.cancelled:
@@ -42,6 +44,9 @@ def watch_rounds(instances: Collection[Runner], timeout: float, debugger: Debugg
         else:
             [row] = with_stacks([nearest])
             names = [stage.name for stage in job.plan.stages]
-            job.fail(overdue(row, names, nearest.instance.life.round, timeout))
+            life = nearest.instance.life
+            job.fail(
+                overdue(row, names, life.round if life.state == "activated" else None, timeout)
+            )
 
     look()

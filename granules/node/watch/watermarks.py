@@ -20,6 +20,11 @@ def watermarks(instances: Iterable[Runner], now: float) -> Iterator[tuple[Any, .
         yield instance.number, instance.index, watermark.time, furthest, waits, slowest
 
 
+def alarms(instances: Iterable[Runner]) -> list[tuple[int, float]]:
+    """The stage of each that keeps time, and its first watermark timer."""
+    return [(one.number, mark.alarm) for one in instances if (mark := one.life.watermark)]
+
+
 def _inputs(instance: Runner, now: float) -> Iterator[tuple[float, tuple[Any, ...]]]:
     """The marks of those that are neither idle nor ended."""
     watermark = instance.keyed.watermark

@@ -72,6 +72,7 @@ class Listing(NamedTuple):
     topic: tuple[str, bool] | None = None  # that it claims, and whether records name theirs
     digest: str | None = None  # of an input's records, for a job with checkpoints
     timed: bool = False  # whether it has event time
+    may_stall: bool = False  # whether a silent partition of it holds the watermark back for good
 
     @property
     def is_new(self) -> bool:

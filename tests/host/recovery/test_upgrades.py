@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -289,6 +290,36 @@ def test_an_update_that_takes_too_long_is_given_up(local, scene):
     scene.note("go on")
     assert get(job, "limit") == 80
     assert job.graph is old
+
+
+@pytest.mark.parametrize("stuck", ["round 0", "setup"])
+def test_an_update_that_times_out_names_what_it_waited_for(local, scene, stuck):
+    class Stuck(Alarm):
+        def setup(self, ctx):
+            self.hang("setup", self.limit == 90)
+
+        def run(self, ctx):
+            ctx.read("in")
+            self.hang("round 0", True)
+
+        def hang(self, where, now):
+            if now and where == stuck:
+                scene.note("stuck")
+                scene.wait("go on")
+
+    job = local.submit(lone(Stuck()), checkpoint=scene.checkpoint())
+    local.stream("t").publish(1)
+    if stuck != "setup":
+        scene.wait("stuck")
+    message = ""
+    for limit in 0.2, 2, 20:  # a busy machine may need longer to get as far as the setup
+        with pytest.raises(TimeoutError, match="given up") as caught:
+            job.update(lone(Stuck(90)), timeout=limit)
+        if "in wait" in (message := str(caught.value)):
+            break
+    scene.note("go on")
+    assert re.search(rf"{stuck} of main\[0\] on node \d has run for .* at .*\.py:\d+", message)
+    assert get(job, "limit") == 80
 
 
 def test_an_update_outlasts_the_loss_of_a_node(rt, scene):
