@@ -39,6 +39,7 @@ class Folding(Keyed[E]):
     def __init__(self, ctx: Context, layout: str, functions: Functions) -> None:
         super().__init__(ctx, layout)
         time, key, self.start, self.fold, self.merge = functions
+        self.watermark_of: Callable[[Any], float] | None = None  # just after a rescaling
         self._intake = Intake(ctx, self.errors, time, key)
         if type(self.start()) not in ATOMS | {tuple, frozenset}:
             self.fold = _returning(self.fold)
@@ -49,6 +50,7 @@ class Folding(Keyed[E]):
         """Puts each record in its windows."""
 
     def take(self) -> None:
+        self.watermark_of = self.ctx.watermark_by_key
         if (batch := self._intake.from_edge(None)).records:
             self.add(batch)
         for name in self.ctx.input_names:

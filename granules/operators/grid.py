@@ -62,6 +62,8 @@ class Grid(Folding[Slots]):
             try:
                 if (entry := touched.get(key)) is None:
                     entry = touched[key] = self.entries.get(key) or self.new_entry(record)
+                    if self.watermark_of:
+                        self.catch_up(entry, self.watermark_of(key))
                 values = entry.values
                 for window in range((pane - size) // step + 1, pane // step + 1):
                     if window in values:
@@ -112,6 +114,13 @@ class Grid(Folding[Slots]):
         watermark = self.watermark
         return self.first_window(self.panes.at(watermark)) if isfinite(watermark) else watermark
 
+    def catch_up(self, entry: Slots, watermark: float) -> None:
+        """Closes the windows that the key's former instance had closed, and perhaps forgotten."""
+        if self.watermark < watermark:
+            first = self.first_window(self.panes.at(watermark))
+            waiting = inf if entry.next_window is None else entry.next_window  # is yet to be given
+            entry.first_open = max(entry.first_open, min(first, waiting))
+
     def by_pane(self, batch: Batch) -> "zip[tuple[Any, int, Any]]":
         return zip(batch.keys, self.panes.at_each(batch.times), batch.records, strict=True)
 
@@ -146,6 +155,8 @@ class PaneGrid(Grid):
             try:
                 if (entry := touched.get(key)) is None:
                     entry = touched[key] = self.entries.get(key) or self.new_entry(record)
+                    if self.watermark_of:
+                        self.catch_up(entry, self.watermark_of(key))
                 values = entry.values
                 if pane in values and pane >= on_time and entry.first_open <= first_open:
                     values[pane] = fold(values[pane], record)

@@ -103,7 +103,8 @@ class Sessions(Folding[Fragments]):
         if entry is None:
             entry = self.entries[key] = Fragments(self.layout, self.kind_of(record))
         end = shifted(time, self.gap)
-        late = time < self.watermark and (end < self.watermark or time <= entry.given_until)
+        watermark = self.watermark_of(key) if self.watermark_of else self.watermark
+        late = time < watermark and (end < watermark or time <= entry.given_until)
         entry.count += 1
         heappush(entry.heap, fragment := [time, entry.count, time, content, (), late])
         self.wake_by(key, entry, nextafter(end, inf))

@@ -2,7 +2,8 @@ from operator import add
 
 import pytest
 
-from granules import Checkpoint, CheckpointError, Graph, GraphError, Schedule
+from granules import Checkpoint, CheckpointError, Graph, GraphError, Schedule, dataset
+from granules.model.keys import index_of
 from granules.operators import IntervalJoin, Session, Sliding, Tumbling, Windows
 from granules.testing import VirtualRuntime
 
@@ -112,3 +113,49 @@ def test_no_window_is_given_twice_when_a_rescaling_takes_the_watermark_back(serv
     assert found == [("k", -5, 5, 1, False), ("k", 0, 10, 2, False)]
     found = serve(graph(1, [7], 0), 1, "stop", upgrade=True)
     assert found == [("k", 0, 10, 1, True), ("k", 5, 15, 2, False)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "merge", "sizes"),
+    [
+        (Tumbling(10), None, [3, 1]),
+        (Sliding(10, 5), None, [1]),
+        (Sliding(10, 5), add, [5]),
+        (Session(5), None, [1]),
+    ],
+)
+def test_a_rescaling_changes_for_no_key_which_records_are_late(tmp_path, shape, merge, sizes):
+    ahead, behind = (next(key for key in KEYS if index_of(key, 2) == index) for index in (0, 1))
+
+    def graph(instances):
+        made, operator = Graph(), Windows(shape, 1, int, one, merge, key=0)
+        made.add(operator, instances, datasets={"in": dataset("stream", "t", time=1)})
+        return made
+
+    def windows(folder, sizes):
+        with VirtualRuntime() as rt:
+            job = rt.submit(graph(2), checkpoint=Checkpoint(tmp_path / folder, 1000))
+
+            def publish(*records):
+                for record in records:
+                    rt.stream("t").publish(record, key=record[0])
+                job.checkpoint()
+                while job.stats().stages["Windows"].datasets["in"].backlog:
+                    rt.advance(1)
+                rt.advance(1)
+
+            publish((ahead, 21), (behind, 1))
+            publish((next(k for k in KEYS if k != ahead and index_of(k, 2) == 0), 100))
+            for size in sizes:
+                job.update(graph(size))
+            publish((ahead, 21), (behind, 21))
+            job.stop()
+            return sorted(job.result())
+
+    found = windows("rescaled", sizes)
+    assert {(w.key, w.late) for w in found if w.start <= 21 < w.end} == {
+        (ahead, False),
+        (ahead, True),
+        (behind, False),
+    }
+    assert found == windows("unchanged", [])

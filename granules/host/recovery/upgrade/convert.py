@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from math import inf
 from typing import Any
 
 from granules.host.recovery import keyed
@@ -87,6 +88,8 @@ class Upgrade:
         rewinds = self._rewinds(plan)
         logs = keyed.divide([record.get("keyed", []) for record in records], now.size)
         marks = [engine["watermark"] for engine in engines if "watermark" in engine]
+        former = [one for engine in engines for one in engine.get("former watermarks", ())]
+        former.append(tuple(engine.get("watermark", (-inf,))[0] for engine in engines))
         outgoing = {e.name for e in changes.planner.edges if e.source.name == now.name}
         found: list[dict[str, Any]] = []
         for index in range(now.size):
@@ -103,8 +106,10 @@ class Upgrade:
                 engine |= {} if model == index else {"rng": None, "failures": 0, "tally": {}}
                 if marks:  # the least, so that no record that was on time becomes late
                     engine["watermark"] = tuple(map(min, zip(*marks, strict=True)))
+                    engine["former watermarks"] = list(dict.fromkeys(former))
             if rewinds:
                 engine.pop("watermark", None)
+                engine.pop("former watermarks", None)
             if restarts:
                 record |= {"attributes": None, "baseline": {}, "keyed": [], "stopped": None}
                 record |= {"over": False, "revived": False, "round": 0, "calls": 0}
