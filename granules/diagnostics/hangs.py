@@ -6,6 +6,7 @@ from granules.diagnostics.stacks import culprits_first, summary
 from granules.diagnostics.tables import duration
 from granules.model.stats import Bottleneck, JobRecord, RoundStack
 from granules.plugin import system
+from granules.wire.protocol.stacks import CALL
 
 LONG: Final = 0.5  # seconds, of a round or of a partition's silence
 UNUSUAL: Final = 5  # how many times its stage's mean makes a round long
@@ -30,13 +31,16 @@ def long_round(stats: JobRecord) -> RoundStack | None:
         if (oldest := stage.oldest) and oldest.age >= LONG:
             # Other instances may be stuck as well, so their running rounds must not count.
             running = oldest.age * sum(one.state == "activated" for one in stage.instances)
-            if oldest.age * stage.rounds >= UNUSUAL * (stage.busy - running) or not stage.rounds:
+            unusual = oldest.age * stage.rounds >= UNUSUAL * (stage.busy - running)
+            if unusual or not stage.rounds or oldest.what == CALL:
                 found.append(oldest)
     return next(iter(culprits_first(found)), None)
 
 
 def is_standing(stats: JobRecord, stack: RoundStack) -> bool:
     """Whether nothing suggests a source or a gang that does all its work in one round."""
+    if stack.what == CALL:
+        return True
     stage = stats.stages[stack.stage or ""]
     one = next(one for one in stage.instances if one.index == stack.index)
     if (gang := stage.gang) and gang.count and stack.waits is None:
@@ -48,6 +52,9 @@ def is_standing(stats: JobRecord, stack: RoundStack) -> bool:
 
 
 def hang(stats: JobRecord, stack: RoundStack) -> Bottleneck:
+    if stack.what == CALL:
+        advice = "If it is stuck, Map(timeout=) limits a call. If all are slow, raise concurrency="
+        return Bottleneck(f"A long call: {stack.summary}. {advice}.", stack.stage)
     text = f"A long round: {stack.summary}"
     if stats.checkpoint_age is not None:
         text += (

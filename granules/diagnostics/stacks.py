@@ -22,7 +22,10 @@ def culprits_first(stacks: Iterable[RoundStack]) -> list[RoundStack]:
 
 
 def summary(stacks: Iterable[RoundStack], most: int = 3) -> str:
-    """The likeliest causes of a wait, in one line."""
-    found = culprits_first(stacks)
-    more = [f"and {len(found) - most:,} more"] if len(found) > most else []
-    return "; ".join([stack.summary for stack in found[:most]] + more)
+    """The likeliest causes of a wait, in one line. An instance's calls at one line come once."""
+    found, places = culprits_first(stacks), dict[object, str]()
+    for stack in found:
+        if len(places) < most:
+            places.setdefault((stack.stage, stack.index, stack.node, stack.line), stack.summary)
+    more = [f"and {len(found) - len(places):,} more"] if len(found) > len(places) else []
+    return "; ".join([*places.values(), *more])

@@ -360,7 +360,11 @@ class Context(Group, Protocol):
         """Takes the keys whose timers are due, earliest first."""
 
     def hold(
-        self, watermark: float | datetime = inf, until: float = inf, busy: bool = False
+        self,
+        watermark: float | datetime = inf,
+        until: float = inf,
+        busy: bool = False,
+        calls: dict[Any, tuple[float, Any]] | None = None,
     ) -> None:
         """Keeps the instance from ending, even after a stop, while work goes on between rounds.
 
@@ -371,6 +375,9 @@ class Context(Group, Protocol):
             watermark: No later watermark than this goes downstream.
             until: A round comes when `ctx.now` reaches this.
             busy: Whether other threads are at work. A virtual clock then waits for `wake`.
+            calls: The work under way, for `job.stacks()`. Any thread may keep this dict up to date.
+                Each value is a pair: the `time.monotonic()` at which a call began, and its thread
+                or coroutine.
         """
 
     def release(self) -> None:

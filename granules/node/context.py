@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 class TaskContext(Group):
     __slots__ = (
         "_box", "_console", "_data", "_emitter", "_loaded", "_opener", "_rng", "_shift",
-        "_tracked", "_unsplit", "aside", "emit", "lock", "midround", "node", "ports", "reports",
+        "_tracked", "_unsplit", "aside", "calls", "emit", "lock", "midround", "node", "ports",
+        "reports",
     )  # fmt: skip
 
     def __init__(self, instance: Instance, data: Bindings, console: Console) -> None:
@@ -61,6 +62,7 @@ class TaskContext(Group):
         self._tracked: list[Tracked] | None = [] if instance.plan.on_error == "continue" else None
         self._unsplit = 0  # records of this round that cannot be given back singly
         self.aside = False  # whether its reports must be told from what a program returns
+        self.calls: Any = None  # as `hold` was last given them
         self._shift = 0.0
         self.midround: Any = None  # in a gang with checkpoints
 
@@ -170,10 +172,16 @@ class TaskContext(Group):
     def fired(self) -> list[Any]:
         return [] if self.instance.restoring else list(self.keyed().fired())
 
-    def hold(self, watermark: Any = inf, until: Any = inf, busy: Any = False) -> None:
+    def hold(
+        self, watermark: Any = inf, until: Any = inf, busy: Any = False, calls: Any = None
+    ) -> None:
+        if calls is not None and type(calls) is not dict:
+            raise GraphError(f"calls= is a dict, not a {type(calls).__name__}")
+        self.calls = calls
         self.keyed().hold(True, epoch_seconds(watermark), float(until) - self._shift, bool(busy))
 
     def release(self) -> None:
+        self.calls = None
         self.keyed().hold(False, inf, inf, False)
 
     def wake(self) -> None:

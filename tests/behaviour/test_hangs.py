@@ -1,3 +1,4 @@
+import asyncio
 import ctypes
 import os
 import re
@@ -24,7 +25,7 @@ from granules import (
 )
 from granules.host.jobs import looking, lookout
 from granules.host.recovery import pause
-from granules.operators import Tumbling, Windows
+from granules.operators import Map, Retry, Tumbling, Windows
 from granules.plugin import Observer
 from granules_plugins.observers.prometheus import PrometheusObserver
 
@@ -310,17 +311,82 @@ def test_windows_that_a_silent_partition_keeps_open_are_logged_once(
     assert [bool(re.search(named, message)) for message in caplog.messages] == [True] * stalls
 
 
+@pytest.mark.parametrize("kind", ["plain", "async", "lambda", "blocking"])
+def test_a_call_of_map_that_hangs_is_named_with_its_age_and_its_line(kind, marks, eventually):
+    def plain(record):
+        marks.wait("free") if record else None
+
+    async def inner():
+        await asyncio.Event().wait()
+
+    async def waiting(record):
+        await inner() if record else None
+
+    async def blocking(record):
+        plain(record)
+
+    fn = {"plain": plain, "async": waiting, "lambda": lambda r: waiting(r), "blocking": blocking}
+    function = "inner" if kind in ("async", "lambda") else "plain"
+    named = r"a call of stuck\[0\] on node \d has run for [\d.]+ s, at .*\.py:\d+ in \w+"
+    graph = Graph()
+    source = graph.add(lambda ctx: ctx.emit_many([0, 0, 1]))
+    graph.connect(source, graph.add(Map(fn[kind], concurrency=3), name="stuck", timeout=30))
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(graph)
+        eventually(lambda: job.explain().startswith("A long call: a call of stuck[0]"))
+        eventually(lambda: len(job.stacks()) == 1 and f"in {function}" in str(job.stacks()))
+        [stack] = job.stacks()
+        assert stack.line.file.endswith(("test_hangs.py", "conftest.py"))
+        assert 0 < stack.age <= job.stats().oldest_round
+        job.stop()
+        with pytest.raises(TimeoutError, match=named):
+            job.result(0.01)
+        job.cancel()
+        with pytest.raises(Cancelled, match=named):
+            job.result()
+        marks.set("free")
+        assert job.stacks() == []
+
+
+def test_a_map_shows_no_call_that_has_ended_or_timed_out(marks, eventually):
+    def call(record):
+        marks.set(f"called {record}")
+        marks.wait("free") if record else 1 / 0
+
+    graph = Graph()
+    retrying = Map(call, Retry(1, backoff=1000), timeout=0.05, concurrency=2)
+    graph.connect(graph.add(lambda ctx: ctx.emit_many([0, 1])), graph.add(retrying))
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(graph)
+        eventually(lambda: "called 0" in marks and "called 1" in marks and not job.stacks())
+        marks.set("free")
+        job.cancel()
+
+
 @pytest.mark.posix("a SIGTERM that can be handled")
-def test_sigterm_ends_granules_run_although_a_round_is_stuck(host, tmp_path):
+@pytest.mark.parametrize(
+    ("stage", "flags", "what"),
+    [
+        ("graph.add(stuck)", ["--checkpoint", "saved"], "round 0"),
+        (
+            "graph.add(Map(stuck), name='stuck', datasets={'in': dataset('text', 'app.py')})",
+            [],
+            "a call",
+        ),
+    ],
+    ids=["round", "call"],
+)
+def test_sigterm_ends_granules_run_although_work_is_stuck(host, tmp_path, stage, flags, what):
     Path(tmp_path, "app.py").write_text(
-        "import threading\nfrom granules import Graph\ngraph = Graph()\n"
-        "def stuck(ctx):\n    print('stuck')\n    threading.Event().wait()\ngraph.add(stuck)\n"
+        "import threading\nfrom granules import Graph, dataset\n"
+        "from granules.operators import Map\ngraph = Graph()\n"
+        f"def stuck(ctx):\n    print('stuck')\n    threading.Event().wait()\n{stage}\n"
     )
-    process = host("""
+    process = host(f"""
         import runpy, sys
         from granules_apps.commands import run
         run.STUCK = 0.3
-        sys.argv[1:] = ["run", "app.py", "--nodes", "1", "--checkpoint", "saved"]
+        sys.argv[1:] = ["run", "app.py", "--nodes", "1", *{flags}]
         runpy.run_module("granules_apps", run_name="__main__")
     """)
     assert process.stdout.readline() == "stuck\n"
@@ -328,4 +394,4 @@ def test_sigterm_ends_granules_run_although_a_round_is_stuck(host, tmp_path):
     process.send_signal(signal.SIGTERM)
     errors = process.communicate(timeout=30)[1]
     assert process.returncode != 0
-    assert "cancelled; round 0 of stuck[0]" in errors and "app.py:6 in stuck" in errors
+    assert f"cancelled; {what} of stuck[0]" in errors and "app.py:7 in stuck" in errors

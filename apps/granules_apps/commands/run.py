@@ -67,7 +67,7 @@ def command(
 
     NAME, by default `graph`, is a Graph, a Task, or a function of no arguments that returns one.
     Ctrl-C or SIGTERM stops the job and lets it drain, or with --checkpoint suspends it. A second
-    one cancels it, and so does SIGTERM if a round goes on for 5 s more.
+    one cancels it, and so does SIGTERM if a round or a call of Map goes on for 5 s more.
     """
     if upgrade and checkpoint is None:
         raise click.UsageError("--upgrade needs --checkpoint DIR")
@@ -140,7 +140,7 @@ def _suspend(job: Job) -> None:
 
 
 def _outwait(job: Job, cancel: bool) -> None:
-    """A job may drain for as long as its rounds end. One that does not end is named."""
+    """A job may drain for as long as its rounds and calls end. One that does not end is named."""
     began, told = time.monotonic(), False
     while not job.done():
         time.sleep(0.25)

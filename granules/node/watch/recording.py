@@ -59,6 +59,6 @@ class Recording:
         self.job.timed, self.until = self.job.spans is not None, self.job.links.clock()
         self.unfinished = [
             (one.number, one.index, what, self.until - age, self.until)
-            for one, what, age, *_ in activities(self.instances)[: self.room]
+            for one, what, age, *_ in activities(self.instances, calls=False)[: self.room]
             if (one.number, one.index) != ending
         ]

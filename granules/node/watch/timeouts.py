@@ -37,7 +37,7 @@ def watch_rounds(instances: Collection[Runner], timeout: float, debugger: Debugg
     def look() -> None:
         if job.cancelled:
             return
-        nearest = min(activities(instances), key=left, default=None)
+        nearest = min(activities(instances, calls=False), key=left, default=None)
         wait = timeout if nearest is None else min(left(nearest), timeout)
         if nearest is None or wait > 0:
             job.links.pool.at(monotonic() + max(wait, SOONEST), look, job.id)

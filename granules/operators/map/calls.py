@@ -31,6 +31,7 @@ class Calls(ABC):
         self.todo: deque[tuple[int, Any]] = deque()
         self.results: dict[int, Any] = {}
         self.failures: deque[tuple[int, BaseException]] = deque()
+        self.begun: dict[Any, tuple[float, Any]] = {}  # as `ctx.hold` takes its `calls`
         self.listening = self.closed = False
         self.fault: Exception | None = None  # that is no record's, and ends the job
 

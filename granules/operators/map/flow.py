@@ -164,4 +164,4 @@ class Flow:
         held.save()
         resting = len(calls.results) + len(self.failed) + len(self.pausing)
         until = self.pausing[0][0] if self.pausing else inf
-        self.ctx.hold(held.watermark, until, busy=len(held) > resting)
+        self.ctx.hold(held.watermark, until, busy=len(held) > resting, calls=calls.begun)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from contextvars import Context
+from time import monotonic
 from typing import Any, Final
 
 from granules.operators.map.calls import Calls, end_threads, start_thread
@@ -94,11 +95,13 @@ class Coroutines(Calls):
     async def _call(self, number: int, record: Any) -> None:
         limit = None if self.timeout is None else asyncio.timeout(self.timeout)
         try:
+            call = self.fn(record)
+            self.begun[number] = monotonic(), call
             if limit is None:
-                self.results[number] = await self.fn(record)
+                self.results[number] = await call
             else:
                 async with limit:
-                    self.results[number] = await self.fn(record)
+                    self.results[number] = await call
         except BaseException as error:
             failure = error
             if limit is not None and limit.expired():
@@ -108,6 +111,7 @@ class Coroutines(Calls):
             if failure is not error:
                 failure.__cause__ = error
             self.failures.append((number, failure))
+        self.begun.pop(number, None)
         self._flying -= 1
         self._fill()
         if not self._telling:  # after the next calls have begun, and once for all that end now

@@ -67,8 +67,11 @@ class Threads(Calls):
     def _serve(self) -> None:
         me = current_thread()
         with suppress(Cancelled):  # the teardown's interrupt
-            while self._await_work() and self._drain(me):
-                pass
+            while self._await_work():
+                in_time = self._drain(me)
+                self.begun.pop(me, None)
+                if not in_time:
+                    return
 
     def _await_work(self) -> bool:
         with self._lock:
@@ -87,11 +90,13 @@ class Threads(Calls):
                 number, record = take()
             except IndexError:
                 return True
+            self.begun[me] = (since := monotonic()), me
             if timeout is not None:
                 self._begin(me, number, timeout)
             try:
                 result = fn(record)
                 if type(result) is CoroutineType:  # as from a lambda around an async function
+                    self.begun[me] = since, result
                     result = self._event_loop(result).run(result, timeout and 2 * timeout)
             except BaseException as error:
                 if timeout is not None and not self._is_in_time(me):
@@ -147,6 +152,7 @@ class Threads(Calls):
 
     def _abandon(self, thread: Thread, number: int) -> None:
         del self._running[thread]
+        self.begun.pop(thread, None)
         self._workers.remove(thread)
         self._abandoned = [*filter(Thread.is_alive, self._abandoned), thread]
         try:

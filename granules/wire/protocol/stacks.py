@@ -24,6 +24,9 @@ Stack: TypeAlias = tuple[list[Place], int | None]
 Running: TypeAlias = tuple[int | None, int | None, int, str, float, str | None, Stack]
 """A stage, index and node, what runs, its age, what it waits for in the engine, and its stack."""
 
+CALL: Final = "a call"
+"""What runs, if it is work between rounds that the task has named in `ctx.hold`."""
+
 _ROOT: Final = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _ENGINE: Final = tuple(os.path.join(_ROOT, part, "") for part in ("kernel", "node", "wire"))
 
