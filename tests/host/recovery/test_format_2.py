@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 from granules import Checkpoint, Graph, Runtime, Schedule, Task, dataset
+from granules.host.recovery.identity.fingerprint import Fingerprint
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-2"
 
@@ -63,6 +64,15 @@ def test_a_checkpoint_of_format_2_resumes_with_all_that_was_acknowledged(
     assert [r for r in reports if isinstance(r, int)] == [1, 2, 4, 8]
     assert [r[0]["column1"] for r in reports if isinstance(r, list)] == ["a", "b"]
     assert Path("out.csv").read_text().split() == ["value", "1", "2", "4", "8"]
+
+
+def test_a_user_name_that_it_stored_is_no_difference_even_in_a_finished_job(tmp_path):
+    graph = Graph()
+    graph.add(print, datasets={"in": dataset("sensor", username="plant")})
+    fingerprint = Fingerprint(graph, {}, 2)
+    stored = fingerprint.stored(tmp_path)
+    stored["datasets"][0, "in"][2].update(username="'plant'", rate="5")
+    assert [one.option for one in fingerprint.differences(stored, tmp_path, ())] == ["rate"]
 
 
 def test_it_can_be_upgraded_with_its_journal_and_its_logged_calls(local, tmp_path, monkeypatch):

@@ -106,7 +106,8 @@ class Fingerprint:
             return set() if same else {None}
         then, now = old["datasets"][was], _dataset(self.specs[key], folder, self.format)
         other = then[0] != now[0] and then[1] != now[1]
-        return {*_differing(then[2], now[2]), *[None] * other}
+        options = {name for name in _differing(then[2], now[2]) if not is_secret_name(name)}
+        return {*options, *[None] * other}  # format 2 took fewer options for credentials
 
     def added_attributes(self, old: Mapping[str, str]) -> list[list[str]]:
         """By stage, those that its task did not start with when a checkpoint was made."""
