@@ -1,10 +1,10 @@
 import ctypes
+import importlib.metadata
 import json
 import re
 from contextlib import closing
 from itertools import count
 
-import psutil
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
@@ -19,8 +19,9 @@ class Mock:
     """librdkafka's mock cluster on loopback. Only its C interface can stop a broker."""
 
     def __init__(self):
-        files = (one.path for one in psutil.Process().memory_maps())
-        self.library = c = ctypes.CDLL(next(f for f in files if re.search("/librdkafka[-.]", f)))
+        files = importlib.metadata.files("confluent-kafka")
+        found = next(file for file in files if re.match("librdkafka[-.]", file.name))
+        self.library = c = ctypes.CDLL(str(found.locate()))
         c.rd_kafka_conf_new.restype = c.rd_kafka_new.restype = ctypes.c_void_p
         c.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
         c.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
