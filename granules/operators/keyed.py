@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import attrs
 
 from granules import CheckpointError, Context, Task
+from granules.operators.outputs import check_outputs
 from granules.operators.records import Errors, Outlet
 
 
@@ -99,6 +100,7 @@ class Operator(Task, ABC):
         """Makes what does an instance's work."""
 
     def setup(self, ctx: Context) -> None:
+        check_outputs(self, Operator, ctx)
         self._work = self.begin(ctx, self.layout(vars(self)))
 
     def restored(self, ctx: Context) -> None:

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granules import Graph, GraphError, TaskError, dataset
+from granules import Graph, GraphError, Runtime, TaskError, dataset
 from granules.operators import Session, Sliding, Tumbling, Window, Windows
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -344,3 +344,10 @@ def test_a_bad_argument_is_refused_at_once(make, message):
 def test_a_bad_time_fails_the_job_and_says_why(play, record, message):
     with pytest.raises(TaskError, match=message):
         play(counting(Tumbling(1), time="at"), [at(record)])
+
+
+def test_an_output_dataset_that_nothing_would_write_is_refused(tmp_path):
+    windows = Windows(Tumbling(10), time="at", start=list, fold=list.append)
+    refusal = pytest.raises(TaskError, match=r"Windows does not write .* the dataset 'out'")
+    with Runtime(nodes=1, transport="inproc") as rt, refusal:
+        rt.submit(windows, datasets={"out": dataset("csv", tmp_path / "o", mode="append")}).result()

@@ -12,6 +12,7 @@ from granules.operators.map.flow import Flow
 from granules.operators.map.letters import DeadLetters
 from granules.operators.map.retry import Retry, span, whole
 from granules.operators.map.threads import Threads
+from granules.operators.outputs import check_outputs
 from granules.operators.records import Field, check_field
 
 BUFFER: Final = 4096  # records, or if that is more,
@@ -75,7 +76,7 @@ class Map(Task):
 
     def setup(self, ctx: Context) -> None:
         letters = None if self.dead_letter is None else DeadLetters(ctx, self.dead_letter)
-        self._check_outputs(ctx)
+        check_outputs(self, Map, ctx, self.dead_letter)
         kind: Callable[..., Calls] = Threads
         if iscoroutinefunction(self.fn) or iscoroutinefunction(type(self.fn).__call__):
             from granules.operators.map.loop import Coroutines  # asyncio is slow to import
@@ -95,13 +96,3 @@ class Map(Task):
         if (left := len(self._flow.held)) and not ctx.cancelled:
             log = logging.getLogger("granules")
             log.warning("a Map was told to end, and left %d records without a result", left)
-
-    def _check_outputs(self, ctx: Context) -> None:
-        if type(self).run is not Map.run or type(self).teardown is not Map.teardown:
-            return  # a subclass may write them itself
-        for name in ctx.output_names:
-            if name != self.dead_letter and name not in ctx.malformed_names:
-                raise GraphError(
-                    f"Map does not write its results to the dataset {name!r}: bind that to a later "
-                    "stage, which calls ctx.write. If it is meant as an input, check that it exists"
-                )
