@@ -231,8 +231,7 @@ def test_it_reads_a_dataset_itself(play, tmp_path, batch, key, expected):
     (tmp_path / "in.csv").write_text("who,at\na,1\nb,2\na,11\n")
     rows = dataset("csv", tmp_path / "in.csv", types={"at": int}, time="at", batch=batch)
     graph = Graph()
-    datasets = {"rows": rows, "unused": dataset("text", tmp_path / "out.txt")}
-    graph.add(collecting(Tumbling(10), time="at", key=key), datasets=datasets)
+    graph.add(collecting(Tumbling(10), time="at", key=key), datasets={"rows": rows})
     found = sorted(play(graph), key=lambda window: (window.start, window.key))
     assert [(window.key, len(window.value)) for window in found] == expected
 

@@ -85,7 +85,7 @@ def test_each_value_arrives_once_whoever_is_killed(victim, seed):
         Path(f"kills/{stage} {rng.randrange(COUNT)}").touch()
     if victim == "host":
         while status := in_a_host("chain(rt)"):
-            assert status == -9
+            assert abs(status) == 9
     else:
         with Runtime(nodes=2) as rt:
             chain(rt)
@@ -111,7 +111,7 @@ os.kill(os.getpid(), 9)"""
 
 
 def test_what_the_host_published_outlasts_it_and_a_torn_record(local):
-    assert in_a_host(PUBLISH_AND_DIE) == -9
+    assert abs(in_a_host(PUBLISH_AND_DIE)) == 9
     with open(next(Path("down").glob("stream-*")), "ab") as journal:
         journal.write(b"\x40" + bytes(7) + b"half a record")
     job = submit_store(local)
@@ -122,7 +122,7 @@ def test_what_the_host_published_outlasts_it_and_a_torn_record(local):
 
 
 def test_damage_inside_a_journal_is_refused(local):
-    assert in_a_host(PUBLISH_AND_DIE) == -9
+    assert abs(in_a_host(PUBLISH_AND_DIE)) == 9
     journal = next(Path("down").glob("stream-*"))
     journal.write_bytes(journal.read_bytes().replace(b"value", b"valve", 1))
     with pytest.raises(CheckpointError, match="a value of the stream is lost"):

@@ -433,9 +433,8 @@ def test_hosts_that_are_killed_before_and_during_upgrades_write_each_row_once(
     monkeypatch.chdir(scene.folder)
     data = numbers(1000)
     for life in "2 4 commit 4", "1 2 write 1", "3 3 conclude 1", "1 2 commit 3":
-        assert (
-            subprocess.run([sys.executable, __file__, *life.split()], timeout=60).returncode == -9
-        )
+        killed = subprocess.run([sys.executable, __file__, *life.split()], timeout=60)
+        assert abs(killed.returncode) == 9
     graph = counting(data, 2, 4, "out-{index}.txt")
     local.submit(graph, checkpoint=scene.checkpoint(upgrade=True)).result(30)
     check_counts(1000)

@@ -34,6 +34,9 @@ def taken(readers, limit=None):
     return sorted(int(str(getattr(r, "name", r)).strip("partx")) for r in found if r != "same")
 
 
+in_use = pytest.mark.posix("to replace or remove files while their folder is watched")
+
+
 def restore(old, new):
     shutil.copytree(old, new, copy_function=shutil.copy)
     shutil.rmtree(old)
@@ -48,7 +51,14 @@ def restore_each(old, new):
 
 
 @pytest.mark.parametrize("instances", [1, 3])
-@pytest.mark.parametrize("move", [shutil.move, shutil.copytree, restore, restore_each])
+@pytest.mark.parametrize(
+    "move",
+    [
+        shutil.move,
+        shutil.copytree,
+        *(pytest.param(f, marks=in_use) for f in (restore, restore_each)),
+    ],
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_folder_that_is_moved_or_copied_is_not_read_again(
     kind, move, instances, tmp_path, tails, monkeypatch
@@ -86,6 +96,7 @@ def test_files_given_under_format_1_do_not_come_again(tmp_path, tails, saved):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@in_use
 def test_the_work_of_reading_moving_and_emptying_a_folder_is_linear(kind, tmp_path):
     def drain(reader):
         count, more = 0, True
