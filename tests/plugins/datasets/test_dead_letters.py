@@ -26,7 +26,7 @@ def report(ctx):
 
 
 def letters(path="bad.jsonl"):
-    with open(path) as file:
+    with open(path, encoding="utf-8") as file:
         return [json.loads(line) for line in file]
 
 
@@ -102,7 +102,7 @@ def test_a_config_names_the_dead_letters(saved, tmp_path, option):
     config = saved(f'[datasets.in]\nkind = "jsonl"\npath = "in.jsonl"\non_malformed = {option}')
     with Runtime.from_config(config, nodes=1, transport="inproc") as rt:
         assert rt.submit(report, datasets=["in"]).result(30) == [1, 2]
-    with open(tmp_path / "bad.csv") as file:
+    with open(tmp_path / "bad.csv", encoding="utf-8") as file:
         assert [row["record"] for row in csv.DictReader(file)] == ["{"]
 
 
