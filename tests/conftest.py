@@ -107,6 +107,12 @@ def data():
 
 
 @pytest.fixture
+def as_installed(monkeypatch):
+    """Keeps `python -m` and `-c` from taking the checkout's source for an installed build."""
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")
+
+
+@pytest.fixture
 def eventually():
     """Polls until a condition holds, and fails if it never does."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from datetime import datetime, timedelta
-from math import inf
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -361,8 +360,8 @@ class Context(Group, Protocol):
 
     def hold(
         self,
-        watermark: float | datetime = inf,
-        until: float = inf,
+        watermark: float | datetime | None = None,
+        until: float | None = None,
         busy: bool = False,
         calls: dict[Any, tuple[float, Any]] | None = None,
     ) -> None:

@@ -173,12 +173,14 @@ class TaskContext(Group):
         return [] if self.instance.restoring else list(self.keyed().fired())
 
     def hold(
-        self, watermark: Any = inf, until: Any = inf, busy: Any = False, calls: Any = None
+        self, watermark: Any = None, until: Any = None, busy: Any = False, calls: Any = None
     ) -> None:
         if calls is not None and type(calls) is not dict:
             raise GraphError(f"calls= is a dict, not a {type(calls).__name__}")
         self.calls = calls
-        self.keyed().hold(True, epoch_seconds(watermark), float(until) - self._shift, bool(busy))
+        time = inf if watermark is None else epoch_seconds(watermark)
+        latest = inf if until is None else float(until) - self._shift
+        self.keyed().hold(True, time, latest, bool(busy))
 
     def release(self) -> None:
         self.calls = None

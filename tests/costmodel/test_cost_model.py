@@ -187,8 +187,8 @@ def test_bad_arguments_and_files_are_named():
             call()
 
 
-def test_the_command_measures_each_level_and_its_json_gives_the_table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # in the checkout, its source would hide a compiled build
+@pytest.mark.usefixtures("as_installed")
+def test_the_command_measures_each_level_and_its_json_gives_the_table():
     command = [sys.executable, "-m", "granules_apps", "calibrate", "--json", "--nodes", "2"]
     text = subprocess.check_output([*command, "--transport", "tcp", "--passes", "1"], text=True)
     found = Calibration.from_json(text)

@@ -1,3 +1,4 @@
+import inspect
 from datetime import timedelta
 from functools import reduce
 from itertools import product
@@ -250,12 +251,16 @@ LEGAL = {
 }
 
 
+FIELDS = [n for n, field in vars(Life).items() if inspect.isdatadescriptor(field) and n[0] != "_"]
+
+
 @given(st.lists(st.sampled_from(["set_up", "next", "end", "terminate"])))
 def test_an_illegal_event_changes_nothing(events):
     life = Life(Schedule(), False)
     life.start(0)
+    assert "state" in FIELDS
     for event in ["end", *events]:
-        before = [getattr(life, name) for name in Life.__slots__]
+        before = [getattr(life, name) for name in FIELDS]
         call, args = getattr(life, event), [1.0] if event in ("next", "end") else []
         if after := LEGAL.get((life.state, event)):
             call(*args)
@@ -263,7 +268,7 @@ def test_an_illegal_event_changes_nothing(events):
         else:
             with pytest.raises(KeyError):
                 call(*args)
-            assert [getattr(life, name) for name in Life.__slots__] == before
+            assert [getattr(life, name) for name in FIELDS] == before
 
 
 def test_times_may_be_timedeltas():

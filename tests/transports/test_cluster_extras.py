@@ -7,6 +7,7 @@ from granules import GranulesError, Runtime
 from granules_transports.ray import RayLauncher
 
 
+@pytest.mark.usefixtures("as_installed")
 def test_without_the_extras_nothing_is_broken_and_each_names_its_command():
     source = """
 import sys

@@ -58,7 +58,7 @@ class Plugin:
 def submit(scene):
     def start(task, cap=None, **options):
         out = dataset("text", scene.folder / "out")
-        bound = {"in": dataset("numbers", scene, cap), "out": out}
+        bound = {"in": dataset("numbers", scene, cap)} | ({} if type(task) is Map else {"out": out})
         return runtime.submit(task, datasets=bound, **options)
 
     with Runtime(nodes=1, transport="inproc", plugins=[Plugin()]) as runtime:
@@ -197,6 +197,6 @@ def test_without_a_checkpoint_records_that_a_task_holds_are_not_committed(submit
     def failing(number):
         raise ConnectionError(number)
 
-    with pytest.raises(TaskError):
+    with pytest.raises(TaskError, match="ConnectionError"):
         submit(Map(failing, retry=Retry(2, backoff=0.01))).result(30)
     assert scene.notes("heard") == "closed"

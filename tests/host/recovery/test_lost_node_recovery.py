@@ -240,6 +240,7 @@ def test_a_job_can_be_ended_while_it_recovers(rt, scene, act, eventually):
 
 
 @pytest.mark.posix("granules node")
+@pytest.mark.usefixtures("as_installed")
 def test_tasks_move_to_the_survivors_when_a_server_is_gone(scene, monkeypatch):
     def tick(ctx):
         ctx.report((ctx.index, ctx.round))

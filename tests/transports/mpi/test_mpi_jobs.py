@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture
-def mpi(isolated):
+def mpi(isolated, as_installed):
     def run(ranks, *arguments, **options):
         granules = [sys.executable, "-m", "granules_apps"]
         return isolated(MPIEXEC, *LOCAL, "-n", ranks, *granules, "mpi", *arguments, **options)

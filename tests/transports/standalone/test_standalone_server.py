@@ -110,8 +110,8 @@ def test_a_host_needs_a_strong_secret(server, given):
 
 
 @pytest.mark.parametrize("given", ["", WEAK[0]])
-def test_a_server_needs_a_strong_secret(given, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # in the checkout, its source would hide a compiled build
+@pytest.mark.usefixtures("as_installed")
+def test_a_server_needs_a_strong_secret(given):
     command = [sys.executable, "-m", "granules_apps", "node", "--listen", "127.0.0.1:0"]
     env = {**os.environ, "GRANULES_SECRET": given}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)

@@ -116,6 +116,7 @@ def test_bad_options_are_refused_without_showing_a_secret(options, message):
     assert message in refusal({"broker": "nats", "servers": "127.0.0.1:1", **options})
 
 
+@pytest.mark.usefixtures("as_installed")
 def test_without_the_extra_the_plugin_loads_and_names_the_install_command(monkeypatch):
     script = (
         "import sys; sys.modules['nats'] = None; from granules_apps.cli import main\n"
