@@ -115,12 +115,12 @@ class FolderSummary:
 
 def describe_checkpoint(path: str | os.PathLike[str]) -> FolderSummary:
     """Lists what a checkpoint folder holds. It changes nothing, and runs none of the job's code."""
+    if os.path.isfile(path):
+        raise CheckpointError(f"{path} is not a folder: name the job's checkpoint folder")
     try:
         return _Reader(Path(path)).summary()
     except FileNotFoundError:
         raise CheckpointError(f"{path}: no such folder") from None
-    except NotADirectoryError:
-        raise CheckpointError(f"{path} is not a folder: name the job's checkpoint folder") from None
     except OSError as error:
         raise CheckpointError(
             f"{error.filename or path} cannot be read: {error.strerror}"

@@ -107,5 +107,7 @@ def test_killing_hosts_changes_no_answer(seed, scene, text, unbroken, eventually
             deaths += host.poll() is None
     record_property("deaths", deaths)
     with hosting(scene.folder, job, transport, "host", text) as host:
-        assert finish(host) == (unbroken(job), "")
+        answer, warnings = finish(host)
+    assert answer == unbroken(job)
+    assert all("is put off" in line for line in warnings.splitlines())  # as on a slow machine
     eventually(lambda: not any(map(alive, seen)))

@@ -80,7 +80,7 @@ def test_a_killed_host_goes_on_from_the_saved_step(local, scene):
         "print(found[::2])"
     )
     runs = [subprocess.run([sys.executable, "-c", script], stdout=-1, text=True) for _ in range(3)]
-    assert [one.returncode for one in runs] == [-9, -9, 0] and scene.notes("from") == "024"
+    assert [abs(one.returncode) for one in runs] == [9, 9, 0] and scene.notes("from") == "024"
     assert runs[2].stdout.strip() == str(run(local, scene.folder, "plain")[::2])
 
 

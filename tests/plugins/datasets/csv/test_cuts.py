@@ -1,5 +1,4 @@
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
@@ -28,7 +27,7 @@ def test_every_line_leads_to_the_row_that_a_parse_finds(tmp_path_factory, cells,
             assert cuts.row_start(file, dialect, 0, line) == min(s for s in starts if s >= line)
 
 
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="bytes read are not counted here")
+@pytest.mark.linux("a count of the bytes read")
 @pytest.mark.parametrize("row", ["1,plain\n", '1,"two\nlines"\n'])
 def test_splitting_reads_a_small_part_of_a_file(saved, row):
     path = saved("n,s\n" + row * 3_000_000)
