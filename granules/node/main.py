@@ -3,6 +3,7 @@
 import gc
 import importlib
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -43,6 +44,10 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
     if not settings.in_host:
         system.raise_file_limit()  # a link takes a few descriptors
         system.sharpen_timers()
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            from granules.node.services.pyarrow_start import guard_pyarrow
+
+            guard_pyarrow()
     transport = settings.transport(settings.rank, **options)
     node = Node(links := Links(settings, transport))
     with nullcontext() if settings.in_host else imports_may_set_signals(), links.lock:
