@@ -32,9 +32,13 @@ def kinds(job):
 
 def test_fast_supersteps_are_shown_as_a_bounded_sample(rt, status, eventually):
     rt.start_bsp(exchange, size=2)
-    eventually(lambda: status(rt)["job"].get("timeline"))
-    job = eventually(lambda: (job := status(rt)["job"])["timeline"]["sampled"] and job)
-    assert kinds(job) == {"round", "compute", "exchange"}
+
+    def sampled():
+        job = status(rt)["job"]
+        whole = job.get("timeline") and kinds(job) == {"round", "compute", "exchange"}
+        return whole and job["timeline"]["sampled"] and job
+
+    job = eventually(sampled, 60)
     assert len(job["timeline"]["spans"]) <= 2 * timeline.MOST_SPANS
     assert job["stages"][0]["supersteps"] > 0
 

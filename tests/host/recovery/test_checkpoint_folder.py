@@ -134,7 +134,7 @@ def test_a_job_that_has_ended_keeps_no_file_open_and_spares_the_next_in_its_fold
         return local.submit(lambda ctx: list(map(ctx.report, values)), checkpoint=scene.saved)
 
     def held():
-        return [f.path for f in psutil.Process().open_files() if scene.saved.name in f.path]
+        return [f.path for f in psutil.Process().open_files() if scene.folder.name in f.path]
 
     first = reporting(1, 2)
     assert list(first) == [1, 2] and not held()
