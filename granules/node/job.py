@@ -6,6 +6,7 @@ from functools import partial
 from threading import Thread
 from typing import Any, Final
 
+from granules.kernel.deadlock import MOST_ENDS, Blocked, held_sender, idle_receiver
 from granules.kernel.ending import expects_more, traffic
 from granules.kernel.routing import Port
 from granules.kernel.state import ACTIVATED, INITIALIZE
@@ -230,6 +231,25 @@ class NodeJob(Scope):
             o.returned + o.closed for o in outlets
         )
         return (sent, received), waits[:5]
+
+    def blocked(self) -> list[Blocked]:
+        """The instances that may be in a deadlock. A gang is left out, as any member can end it."""
+        found: list[Blocked] = []
+        now, rank, ends = self.links.clock(), self.links.rank, 0
+        for instance in self.instances if self.started and not self.cancelled else ():
+            life = instance.life
+            if instance.is_over() or life.in_gang or not (life.full or life.box.active):
+                continue
+            cause, ports = _cause(instance), instance.ctx.ports.values()
+            if isinstance(cause, Port):
+                found.append(held_sender(str(instance), life, cause, ports))
+            elif idle := idle_receiver(str(instance), life, rank, now):
+                found.append(idle)
+            else:
+                continue
+            if (ends := ends + len(found[-1][2]) + len(found[-1][3])) > MOST_ENDS:
+                break
+        return found
 
     def counters(self, spans: bool) -> dict[str, Any]:
         return counters(self, self.stages, self.gangs, self.wiring.fans, self.baseline, spans)

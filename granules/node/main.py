@@ -129,7 +129,8 @@ class Node:
 
     def _on_ping(self, frame: Frame, _: Sequence[Any]) -> None:
         jobs = self.jobs.values()
-        self.links.post(HOST, (PONG, {job.id: job.standstill() for job in jobs if job.instances}))
+        answers = {job.id: (job.standstill(), job.blocked()) for job in jobs if job.instances}
+        self.links.post(HOST, (PONG, answers))
 
     def _on_share(self, frame: Frame, buffers: Sequence[Any]) -> None:
         self._chore(frame[1], lambda: self.shared.keep(buffers[0], *frame[2:]))

@@ -94,6 +94,41 @@ def test_the_backlog_of_an_all_task_has_a_cap_too(monkeypatch):
             job.result()
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_two_tasks_that_hold_each_other_fail_a_job_whose_timers_go_on(marks, late, monkeypatch):
+    def send(ctx):
+        for _ in range(3):
+            ctx.emit(b"x" * 1000, key=0)
+
+    def reads_after_word(ctx):
+        if "word" in marks:
+            ctx.receive()
+
+    def tick(ctx):
+        if late and ctx.round == 100:  # long after a deadlock would have been found
+            marks.set("word")
+            ctx.emit("word")
+            ctx.finish()
+
+    monkeypatch.setattr("granules.host.cluster.members.BEAT", 0.03)
+    graph = Graph()
+    sender, receiver = graph.add(send), graph.add(reads_after_word, name="deaf")
+    ticker = graph.add(tick, schedule=Schedule(every=0.02))
+    graph.connect(sender, receiver, "key", capacity=100)
+    if late:
+        graph.connect(ticker, receiver)
+    with Runtime(nodes=2, transport="inproc") as rt:
+        job = rt.submit(graph)
+        if late:
+            assert job.result(60) == []
+        else:
+            with pytest.raises(
+                GranulesError, match=r"is stuck.*send\[0\] waits for room"
+            ) as caught:
+                job.result(60)
+            assert "deaf[0] takes nothing" in str(caught.value)
+
+
 def test_a_job_that_can_never_move_again_fails_and_says_why(rt, pair):
     graph = pair(lambda ctx: ctx.emit(1), lambda ctx: None, sending=Schedule(), capacity=100)
     with pytest.raises(GranulesError, match=r"the job is stuck.*source\[0\] waits for room"):

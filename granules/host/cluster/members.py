@@ -27,7 +27,7 @@ from granules.wire.protocol.failure import Failure
 from granules.wire.protocol.frames import HOST, Frame, pack, unpack
 from granules.wire.protocol.plan import Settings
 
-BEAT: Final = 1.0
+BEAT = 1.0  # not `Final`: tests lower it
 START_TIMEOUT: Final = 120.0
 DYING: Final = 0.2
 """Seconds for which a node's links may be closed before it can be asked how it ended."""

@@ -27,6 +27,7 @@ from granules.host.jobs.observers import Audience
 from granules.host.jobs.replacing import may_replace
 from granules.host.jobs.reports import Reports
 from granules.host.jobs.stalls import Sites, Stall
+from granules.kernel.deadlock import Blocked, Deadlock
 from granules.kernel.ending import Census
 from granules.model.errors import GranulesError, NodeLost, TaskError
 from granules.plugin.broker import Lease
@@ -107,6 +108,7 @@ class Run:
         self.subscribers = Subscribers(plan)
         self.pauses = [FIRST_PAUSE] * len(plan.cycles)
         self.standstill = Census(self.working, waves=3)
+        self.deadlock = Deadlock(self.working)
         self.drain = Drain(plan, self.working)
         self.waits: dict[int, list[str]] = {}
         self.stalls: dict[int, tuple[str, Stall]] = {}
@@ -267,11 +269,16 @@ class Run:
             self.pauses[cycle] = min(2 * pause, LONGEST_PAUSE)
             self.cluster.at(monotonic() + pause, partial(self._probe, cycle), self.id)
 
-    def on_pong(self, rank: int, answer: tuple[tuple[int, int], list[str]] | None) -> None:
+    def on_pong(
+        self, rank: int, answer: tuple[tuple[int, int], list[str]] | None, blocked: list[Blocked]
+    ) -> None:
         counts, self.waits[rank] = answer or (None, [])
         ended = self.standstill.answer(rank, counts)
-        if ended and self.standstill.quiet and any(self.waits.values()):
-            waits = "; ".join([wait for waits in self.waits.values() for wait in waits][:5])
+        stuck = self.deadlock.answer(rank, blocked)
+        if ended and self.standstill.quiet:
+            stuck = [wait for waits in self.waits.values() for wait in waits]
+        if stuck:
+            waits = "; ".join(stuck[:5])
             self.fail(
                 GranulesError(
                     f"the job is stuck, and nothing is left that could move it: {waits}. A task "

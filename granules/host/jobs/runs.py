@@ -92,7 +92,7 @@ class Runs:
     def _on_pong(self, rank: int, frame: Frame, _: Sequence[Any]) -> None:
         for id, answer in frame[1].items():
             if run := self.by_id.get(id):
-                run.on_pong(rank, answer)
+                run.on_pong(rank, *answer)
 
     def _on_lost(self, rank: int, error: NodeLost) -> None:
         if not any(rank in run.working for run in self.by_id.values()):
