@@ -1,6 +1,5 @@
 """One job on one node: its instances, from their building to their end."""
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from threading import Thread
@@ -25,7 +24,7 @@ from granules.node.watch.stacks import activities, with_stacks
 from granules.node.watch.timeouts import watch_rounds
 from granules.plugin.broker import TopicDataset
 from granules.plugin.dataset import Dataset
-from granules.plugin.system import monotonic
+from granules.plugin.system import current_frames, monotonic
 from granules.wire.bundle import load_task
 from granules.wire.code import adopt, has_classes
 from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST
@@ -333,7 +332,7 @@ def _interrupt(instance: Instance) -> None:
     thread = instance.worker.thread
     if instance.life.state is not ACTIVATED or thread is None or thread.ident is None:
         return
-    frame = sys._current_frames().get(thread.ident)
+    frame = current_frames().get(thread.ident)
     # Inside the engine an exception could leave the lock in the wrong hands. Compiled, the engine
     # has no frames, and shows as the thread's own.
     if (

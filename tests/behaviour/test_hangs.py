@@ -395,3 +395,24 @@ def test_sigterm_ends_granules_run_although_work_is_stuck(host, tmp_path, stage,
     errors = process.communicate(timeout=30)[1]
     assert process.returncode != 0
     assert f"cancelled; {what} of stuck[0]" in errors and "app.py:7 in stuck" in errors
+
+
+def test_reading_stacks_beside_garbage_that_holds_a_thread_local_does_not_deadlock(output):
+    source = """
+        import faulthandler, gc, threading
+        from granules.plugin.system import current_frames
+
+        def look():  # a new frame has no object yet, so reading it allocates one
+            return len(current_frames())
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        for threshold in range(1, 30):
+            gc.set_threshold(threshold)
+            for _ in range(50):
+                garbage = [threading.local()]
+                garbage.append(garbage)
+                del garbage
+                look()
+        print(gc.isenabled())
+    """
+    assert output(source) == ["True"]

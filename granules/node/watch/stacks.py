@@ -3,7 +3,6 @@
 Nothing is recorded for this while rounds run. It is called with the node's lock held.
 """
 
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from heapq import nsmallest
@@ -16,7 +15,7 @@ from typing import Any, Final, NamedTuple
 from granules.kernel.routing import Port
 from granules.kernel.state import ACTIVATED, INITIALIZE
 from granules.node.rounds import Runner
-from granules.plugin.system import monotonic
+from granules.plugin.system import current_frames, monotonic
 from granules.wire.protocol.stacks import CALL, Running, Stack, trimmed
 
 MOST_CALLS: Final = 100  # that are shown for one instance
@@ -47,7 +46,7 @@ def activities(instances: Iterable[Runner], calls: bool = True) -> list[Activity
 
 
 def with_stacks(found: Iterable[Activity]) -> list[Running]:
-    frames, rows = sys._current_frames(), list[Running]()
+    frames, rows = current_frames(), list[Running]()
     for instance, what, age, waits, runner in found:
         if isinstance(runner, Thread):
             stack = stack_of(frames.get(runner.ident or 0))

@@ -1,6 +1,5 @@
 """What threads and the event loop share: a queue of calls, their outcomes, and their own end."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,6 +9,7 @@ from time import monotonic
 from typing import Any, Final
 
 from granules import Cancelled
+from granules.plugin.system import current_frames
 
 GRACE: Final = 0.1  # seconds that a teardown waits for calls, before and after it interrupts them
 
@@ -83,7 +83,7 @@ def _interrupt(thread: Thread) -> None:
     import ctypes
     from traceback import walk_stack
 
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = current_frames().get(thread.ident or 0)
     modules = [str(one.f_globals.get("__name__")) for one, _ in walk_stack(frame)] if frame else []
     calling = not all(name.startswith(("threading", str(__package__))) for name in modules)
     if calling and not any(name.startswith(("granules.node", "logging")) for name in modules):

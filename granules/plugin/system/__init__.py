@@ -5,6 +5,7 @@ No other file tests the platform. `posix` documents what Linux and macOS share.
 
 import sys
 
+from granules.plugin.system.frames import current_frames as current_frames
 from granules.plugin.system.keepalive import keep_alive as keep_alive
 
 if sys.platform == "win32":
