@@ -153,7 +153,9 @@ class Group:
                 total = fold_floats(numbers, type(value), op)
         elif code := form_of(value):
             operation = OPS[op]
-            if operation.keeps(code) and op != "mean":
+            if op != "mean":
+                if not operation.keeps(code):
+                    code = form_of(value := operation.widen(value))
                 fits = out is value or (out is not None and form_of(out) == code)
                 direct = out if fits and out.flags.carray else None
                 total = island.allreduce(call.code, value, code, operation.ufunc(), direct)

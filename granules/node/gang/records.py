@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
+from struct import calcsize
 from typing import Any, Final
 
 from granules.model.errors import GraphError
@@ -20,6 +21,7 @@ FLOAT: Final = 0
 INTEGER: Final = -1
 
 _LETTERS: Final = "?bBhHiIlLqQefdFD"
+_LAST_NARROW: Final = _LETTERS.index("L" if calcsize("l") < 8 else "I")
 _BITS: Final = 52  # for all of a shape
 _MOST_CACHED: Final = 4096
 RECYCLED: Final = 2 << 20
@@ -68,6 +70,11 @@ def form_of(value: Any, ordered: bool = True) -> int:
     if ordered and code & 7 > 1 and value.flags.fnc:
         return 0
     return code << 4 | letter
+
+
+def is_narrow(code: int) -> bool:
+    """Whether an array of that form has integers of fewer than 64 bits."""
+    return 0 < code & 15 <= _LAST_NARROW
 
 
 def float_form(value: Any) -> int:
@@ -158,11 +165,13 @@ def fill(out: Any, value: Any) -> Any:
         raise GraphError(f"out= takes an array, not a {type(out).__name__}")
     if numpy.shape(value) != out.shape:
         raise GraphError(f"out= has room for the shape {out.shape}, not {numpy.shape(value)}")
+    given = getattr(value, "dtype", None)
+    integers = out.dtype.kind in "iu" and getattr(given, "kind", None) in ("i", "u")
     try:
-        numpy.copyto(out, value)
+        numpy.copyto(out, value, "unsafe" if integers else "same_kind")
     except (TypeError, ValueError, OverflowError) as error:
         raise GraphError(f"out= cannot take the result: {error}") from None
-    narrower = out.dtype.kind in "iu" and out.dtype != getattr(value, "dtype", None)
+    narrower = out.dtype.kind in "iu" and out.dtype != given
     if narrower and not numpy.array_equal(out, value):
         raise GraphError(f"out= cannot take the result: it does not fit in {out.dtype}")
     return out

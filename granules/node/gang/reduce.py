@@ -11,6 +11,7 @@ from functools import reduce
 from typing import Any, Final, TypeAlias
 
 from granules.model.errors import GraphError
+from granules.node.gang.records import is_narrow
 
 Fold: TypeAlias = Callable[[Any, Any], Any]
 Block: TypeAlias = tuple[tuple[int, int], Any]
@@ -37,12 +38,20 @@ def _is_numpy(a: Any, b: Any) -> bool:
     return hasattr(a, "dtype") or hasattr(b, "dtype")
 
 
+def _wide(value: Any, booleans: bool) -> Any:
+    """As `numpy.sum` takes it: narrow integers would wrap around, and `+` on booleans is `or`."""
+    if type(value) is float or (kind := getattr(getattr(value, "dtype", None), "kind", "f")) == "f":
+        return value
+    narrow = kind in "iu" and hasattr(value.dtype, "char") and value.dtype.itemsize < 8
+    return value.astype("int64") if narrow or (booleans and kind == "b") else value
+
+
 def _sum(a: Any, b: Any) -> Any:
-    if (
-        type(a) is not float and hasattr(a, "dtype") and a.dtype.kind == "b"
-    ):  # numpy adds booleans with `or`
-        a = a.astype(int)
-    return a + b
+    return _wide(a, True) + _wide(b, True)
+
+
+def _prod(a: Any, b: Any) -> Any:
+    return _wide(a, False) * _wide(b, False)
 
 
 def _min(a: Any, b: Any) -> Any:
@@ -69,6 +78,7 @@ class Operation:
     def __init__(self, name: str, plain: Fold, ufunc: str) -> None:
         self.name, self.plain, self.ufunc_name = name, plain, ufunc
         self.logical, self.adds = ufunc.startswith("logical"), ufunc == "add"
+        self.grows = self.adds or ufunc == "multiply"
         self.found: Any = None
 
     def ufunc(self) -> Any:
@@ -77,14 +87,16 @@ class Operation:
         return self.found
 
     def keeps(self, code: int) -> bool:
-        """Whether its ufunc gives the dtype of an array of that form, whose first is bool."""
-        return not self.logical if code & 15 else not self.adds
+        """Whether its result has the dtype of an array of that form."""
+        if not code & 15:  # booleans
+            return not self.adds
+        return not (self.logical or (self.grows and is_narrow(code)))
 
     def widen(self, value: Any) -> Any:
         """One member's array or number, in the type that several would give."""
         if self.logical:
             return self.plain(value, value)
-        return value.astype(int) if self.adds and getattr(value, "dtype", None) == "?" else value
+        return _wide(value, self.adds) if self.grows else value
 
     def combine(self, a: Any, b: Any) -> Any:
         """Of two values, or of each element of two tuples or lists, or each key of two dicts."""
@@ -116,7 +128,7 @@ class Operation:
 OPS: Final = {
     "sum": Operation("sum", _sum, "add"),
     "mean": Operation("mean", _sum, "add"),
-    "prod": Operation("prod", operator.mul, "multiply"),
+    "prod": Operation("prod", _prod, "multiply"),
     "min": Operation("min", _min, "minimum"),
     "max": Operation("max", _max, "maximum"),
     "any": Operation("any", _any, "logical_or"),

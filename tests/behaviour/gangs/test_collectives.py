@@ -68,6 +68,24 @@ def test_the_mean_of_narrow_numbers_does_not_overflow(rt, size):
     rt.bsp(member, size=size)
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_sums_and_products_of_narrow_integers_do_not_wrap_around(rt, size):
+    def member(ctx):
+        for length in 2, 70_000:
+            for dtype, value in ("u1", 200), ("i1", -100), ("i4", 2**30), ("u4", 2**31):
+                given = np.full(length, value, dtype)
+                assert (ctx.allreduce(given) == size * value).all()
+                assert (ctx.reduce_scatter(given) == size * value).all()
+                assert (ctx.scan(given) == (ctx.index + 1) * value).all()
+                assert ctx.allreduce({"a": given[0]}) == {"a": size * value}
+            assert (ctx.allreduce(np.full(length, 100, "i1"), "prod") == 100**size).all()
+            small = np.ones(length, "u1")
+            assert ctx.allreduce(small, out=small) is small and (small == size).all()
+            assert (ctx.allreduce(np.full(length, 200, "u1"), np.add) == size * 200 % 256).all()
+
+    rt.bsp(member, size=size)
+
+
 def test_dicts_are_reduced_key_by_key_though_members_have_other_keys(rt):
     def member(ctx):
         large = np.full(20_000, ctx.index + 1)

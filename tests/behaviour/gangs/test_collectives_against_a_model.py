@@ -1,6 +1,6 @@
 """Drawn programs of collectives, at drawn placements, beside plain numpy."""
 
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -48,26 +48,23 @@ def folded(op, values):
     if size == 1:
         return values[0]
     if size == len(values):
-        return combine(op, folded(op, values[: size // 2]), folded(op, values[size // 2 :]))
+        return UFUNCS[op](folded(op, values[: size // 2]), folded(op, values[size // 2 :]))
     blocks = []
     while values:
         size = 1 << len(values).bit_length() - 1
         blocks.append(folded(op, values[:size]))
         values = values[size:]
-    return reduce(partial(combine, op), blocks)
-
-
-def combine(op, a, b):
-    return UFUNCS[op](a.astype(int) if op == "sum" and a.dtype == bool else a, b)
+    return reduce(UFUNCS[op], blocks)
 
 
 def reduction(op, values, from_left=False):
     if op == "mean":
         values = [x if x.dtype.kind in "fc" else x.astype(float) for x in values]
-    if len(values) == 1 and op in ("sum", "any", "all"):
-        (x,) = values
-        return x.astype(bool) if op != "sum" else x.astype(int) if x.dtype == bool else x
-    total = reduce(partial(combine, op), values) if from_left else folded(op, values)
+    widened = {"sum": "biu", "prod": "iu"}.get(op, "")
+    values = [x.astype("i8") if x.dtype.kind in widened else x for x in values]
+    if len(values) == 1 and op in ("any", "all"):
+        return values[0].astype(bool)
+    total = reduce(UFUNCS[op], values) if from_left else folded(op, values)
     return total / len(values) if op == "mean" else total
 
 
