@@ -224,6 +224,10 @@ class Inlet:
         self.sequence += len(taken) // self.width
         return taken
 
+    def is_full(self) -> bool:
+        """Whether its sender has no room until what waits is taken."""
+        return self.arrived - self.returned >= self.capacity
+
     def waiting(self) -> int:
         """The number of messages that are queued."""
         return sum([len(values) for values, _ in self.batches]) // self.width

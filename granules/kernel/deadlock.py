@@ -37,15 +37,19 @@ def idle_receiver(name: str, life: Life, rank: int, now: float) -> Blocked | Non
         return None
     if VERDICT[life.votes(now) & ~HELD] != WAIT or life.may_act_later():
         return None
-    full = [(rank, i.id, FULL) for i in box.active if i.arrived - i.returned >= i.capacity]
+    full = [(rank, i.id, FULL) for i in box.active if i.is_full()]
     silent = [(rank, i.id, traffic([], [i])[1]) for i in box.inlets if not i.ended]
     return (f"{name} takes nothing", life.round, full, silent) if silent else None
 
 
 def deadlocked(blocked: list[Blocked]) -> list[Blocked]:
     while True:
-        frozen = {end for one in blocked for end in one[2]}
-        still = [one for one in blocked if one[3] and frozen.issuperset(one[3])]
+        frozen = {end for _, _, freezes, _ in blocked for end in freezes}
+        still = [
+            (words, round, freezes, needs)
+            for words, round, freezes, needs in blocked
+            if needs and frozen.issuperset(needs)
+        ]
         if len(still) == len(blocked):
             return still
         blocked = still
@@ -68,4 +72,4 @@ class Deadlock:
         wave, self.answers = self.answers, {}
         found = deadlocked([one for rank in sorted(wave) for one in wave[rank]])
         self.equal, self.found = self.equal + 1 if found == self.found else 1, found
-        return [one[0] for one in found] if self.equal >= WAVES else []
+        return [words for words, *_ in found] if self.equal >= WAVES else []

@@ -55,8 +55,7 @@ class Mailbox:
         self.took |= took
 
     def holds_sender(self) -> bool:
-        """Whether a sender has no room until what waits is taken."""
-        return any(inlet.arrived - inlet.returned >= inlet.capacity for inlet in self.active)
+        return any(inlet.is_full() for inlet in self.active)
 
     def put_back(self, inlet: Inlet, values: list[Any]) -> None:
         """Queues again the last that were taken. Their credit has gone."""

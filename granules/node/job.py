@@ -246,7 +246,8 @@ class NodeJob(Scope):
                 found.append(idle)
             else:
                 continue
-            if (ends := ends + len(found[-1][2]) + len(found[-1][3])) > MOST_ENDS:
+            _, _, freezes, needs = found[-1]
+            if (ends := ends + len(freezes) + len(needs)) > MOST_ENDS:
                 break
         return found
 
