@@ -57,7 +57,7 @@ class Watermark:
         self.time, self.idle = UNKNOWN
         self.reached = -inf  # the last finite time, from which a stopped job goes on
         self.furthest = -inf  # of any input
-        self.former: list[tuple[float, ...]] = []  # by index, at each earlier size of its stage
+        self.former: list[tuple[float, ...]] = []  # by index, before each upgrade that went back
         self.promised = -inf  # by the task itself
         self.held = inf  # the furthest that the task lets it go downstream
         self.alarm = self.united_alarm = inf  # its first timer, and its gang's
@@ -83,7 +83,7 @@ class Watermark:
         self.timed |= promised != -inf
 
     def former_ahead(self) -> list[tuple[float, ...]]:
-        """The watermarks from before each rescaling, until it has caught up with them."""
+        """The watermarks from before each upgrade, until it has caught up with them."""
         if self.former:
             self.former = [times for times in self.former if max(times) > self.reached]
         return self.former

@@ -301,10 +301,10 @@ class Context(Group, Protocol):
 
     @property
     def watermark_by_key(self) -> Callable[[Any], float] | None:
-        """After a rescaling, a function that gives how far the watermark has come for a key.
+        """After an upgrade, a function that gives how far the watermark has come for a key.
 
-        The new instances start at the least of the old ones' watermarks, so a key may have seen a
-        later one than `watermark`. It is None at other times, and once `watermark` has caught up.
+        A rescaling or a drop can take `watermark` back, so a key may have seen a later one. It is
+        None at other times, and once `watermark` has caught up.
         """
 
     def advance_watermark(self, time: float | datetime) -> None:

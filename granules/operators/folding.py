@@ -39,7 +39,7 @@ class Folding(Keyed[E]):
     def __init__(self, ctx: Context, layout: str, functions: Functions) -> None:
         super().__init__(ctx, layout)
         time, key, self.start, self.fold, self.merge = functions
-        self.watermark_of: Callable[[Any], float] | None = None  # just after a rescaling
+        self.watermark_of: Callable[[Any], float] | None = None  # just after an upgrade
         self._intake = Intake(ctx, self.errors, time, key)
         if type(self.start()) not in ATOMS | {tuple, frozenset}:
             self.fold = _returning(self.fold)

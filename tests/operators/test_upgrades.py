@@ -159,3 +159,26 @@ def test_a_rescaling_changes_for_no_key_which_records_are_late(tmp_path, shape, 
         (behind, False),
     }
     assert found == windows("unchanged", [])
+
+
+@pytest.mark.parametrize("drop", [["read"], ["read", "Windows"]])
+@pytest.mark.parametrize("shape", [Tumbling(10), Sliding(10, 5), Session(5)], ids=repr)
+def test_a_window_comes_again_as_late_after_a_drop_unless_its_own_stage_goes(tmp_path, shape, drop):
+    graph = Graph()
+    rows = {"in": dataset("stream", "t", time=1)}
+    read = graph.add(lambda ctx: ctx.emit_many(ctx.read("in")), name="read", datasets=rows)
+    graph.connect(read, graph.add(Windows(shape, 1, int, one, key=0)))
+    with VirtualRuntime() as rt:
+        job = rt.submit(graph, checkpoint=Checkpoint(tmp_path / "saved", 1000))
+        for record in ("a", 21), ("b", 100), None, ("a", 21), ("a", 121):
+            if record is None:
+                job.update(graph, drop=drop)
+            else:
+                rt.stream("t").publish(record)
+            rt.advance(1)
+            job.checkpoint()
+        job.stop()
+        found = [w for w in job.result() if w.key == "a"]
+    twice = [w.late for w in found if w.start == found[0].start]
+    assert twice == [False, "Windows" not in drop]
+    assert {w.late for w in found if w.start > 100} == {False}

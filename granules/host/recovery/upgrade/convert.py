@@ -107,9 +107,9 @@ class Upgrade:
                 if marks:  # the least, so that no record that was on time becomes late
                     engine["watermark"] = tuple(map(min, zip(*marks, strict=True)))
                     engine["former watermarks"] = list(dict.fromkeys(former))
-            if rewinds:
-                engine.pop("watermark", None)
-                engine.pop("former watermarks", None)
+            if rewinds and marks:
+                engine["watermark"] = -inf, -inf
+                engine["former watermarks"] = [] if restarts else list(dict.fromkeys(former))
             if restarts:
                 record |= {"attributes": None, "baseline": {}, "keyed": [], "stopped": None}
                 record |= {"over": False, "revived": False, "round": 0, "calls": 0}
