@@ -183,6 +183,7 @@ class Runner(Instance):
         if job.timed:
             self._span(life.round, now)
         if self.keyed is not None:
+            box.clear_hand()  # what goes back into the queue must hold the watermark back
             self.keyed.end(now)
         life.end(end)
         self.work = None

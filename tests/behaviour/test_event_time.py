@@ -212,3 +212,17 @@ def test_a_timer_that_sets_itself_for_ever_fails_the_job(pair):
 
     with VirtualRuntime() as rt, pytest.raises(TaskError, match="keeps setting watermark timers"):
         rt.submit(pair(lambda ctx: ctx.emit(1), hourly)).result(60)
+
+
+def test_the_watermark_waits_for_what_an_all_round_leaves_queued(pair):
+    def send(ctx):
+        ctx.emit(ctx.index)
+        ctx.advance_watermark(10)
+
+    def take_one(ctx):
+        for time in ctx.receive(limit=1):
+            ctx.report((time, time < ctx.watermark))
+
+    with VirtualRuntime() as rt:
+        job = rt.submit(pair(send, take_one, 3, receiving=Schedule(on_data="all")))
+        assert job.result() == [(0, False), (1, False), (2, False)]
