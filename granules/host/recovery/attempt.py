@@ -15,7 +15,7 @@ from granules.model.errors import GranulesError, NodeLost
 from granules.plugin.topics import matcher
 from granules.wire.codec import ENVELOPE, Encoded, encode, is_tagged
 from granules.wire.protocol import frames
-from granules.wire.protocol.failure import Failure
+from granules.wire.protocol.failure import Failure, text_of
 from granules.wire.protocol.plan import BACKLOG, GRACE, JobPlan
 from granules.wire.saved import freeze
 
@@ -40,6 +40,7 @@ class CheckpointedRun(Run):
         self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
         self.given = self.taken = 0  # reports, to and by the application
         self.unheld: deque[int] = deque()  # the places among those of the ones sent with `now`
+        self.note: Callable[[str], None] | None = None  # stores what its error says
         self.slow = False  # whether long rounds put checkpoints off
         self.to_repeat: dict[int, tuple[int, int | None, str | None, Encoded]] = {}  # at the start
 
@@ -185,9 +186,20 @@ class CheckpointedRun(Run):
 
     def fail(self, error: GranulesError | Failure) -> None:
         super().fail(error)
+        self._note_error()
         self.changed.notify_all()
         if not self.pending or not self.attached:
             self.finish()
+
+    def note_error_with(self, note: Callable[[str], None]) -> None:
+        """It is called once, and before the end, since whoever sees that may remove the folder."""
+        self.note = note
+        self._note_error()
+
+    def _note_error(self) -> None:
+        if (error := self.error) is not None and self.note is not None and not self.wound_up:
+            note, self.note = self.note, None
+            note(str(error) if isinstance(error, Exception) else text_of(error))
 
     def wind_up(self, over: bool) -> None:
         """The last checkpoint has been taken: ends the tasks that are left."""

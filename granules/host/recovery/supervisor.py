@@ -19,7 +19,6 @@ from granules.host.recovery.upgrade.changes import Changes
 from granules.host.recovery.upgrade.trial import Trial, stages_to_drain
 from granules.model.checkpoint import Checkpoint
 from granules.model.errors import Cancelled, CheckpointError, GranulesError, NodeLost, TaskError
-from granules.wire.protocol.failure import revive
 from granules.wire.threads import start_afresh
 
 TRIES: Final = 20  # of an update, to find a moment at which no stream value has been put back
@@ -53,7 +52,12 @@ class Supervisor(Recorder):
     def start(self) -> None:
         """It is called with the cluster's lock held, once the job has started."""
         self.tell_notes()
+        self.run.note_error_with(self._note_advice)
         start_afresh(self.thread)
+
+    def _note_advice(self, error: str) -> None:
+        with suppress(OSError):
+            self.contents.note_advice(error)
 
     def _resume(self, fingerprint: Fingerprint) -> dict[str, Any] | None:
         contents, options = self.contents, self.options
@@ -123,11 +127,6 @@ class Supervisor(Recorder):
                     # However short the period, the job gets as much time as its checkpoints take.
                     rested = 2 * monotonic() - started
                     due = max(started + self.options.every, rested)
-            if run.error is not None:
-                with suppress(OSError):
-                    self.contents.note_advice(
-                        str(run.error if isinstance(run.error, Exception) else revive(run.error))
-                    )
         finally:
             self.store.close()
             run.end_updates()

@@ -34,6 +34,11 @@ def summarise(error: BaseException, place: str) -> str:
         return f"{place} raised {type(error).__name__}"
 
 
+def text_of(failure: Failure) -> str:
+    """What its `TaskError` says. Unlike `revive`, it runs none of the user's code."""
+    return str(TaskError(*failure[:5]))
+
+
 def revive(failure: Failure) -> TaskError:
     summary, stage, index, round, text, pickled = failure
     error = TaskError(summary, stage, index, round, text)

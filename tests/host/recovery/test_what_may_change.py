@@ -6,6 +6,7 @@ import random
 import shutil
 import sqlite3
 import sys
+import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 from granules import Checkpoint, CheckpointError, GranulesError, Runtime, Schedule, Task, dataset
 from granules.host.recovery.identity.describe import describe, describe_as_format_1, state_of
 from granules.host.recovery.migration import is_cut_elsewhere
+from granules.host.recovery.store import Store
 from granules.plugin import Dataset, Partition, hookimpl
 
 
@@ -242,6 +244,26 @@ def test_an_option_that_an_error_advises_is_accepted(local, line, advice):
     job = local.submit(one_by_one, datasets=bound, checkpoint=Checkpoint("saved", 0.01))
     assert {"a": "last", "b": "row"} in iter(job)
     job.suspend(30)
+
+
+def test_a_failed_job_writes_nothing_to_its_folder_once_it_has_ended(local, monkeypatch):
+    remember, late = Store.remember, []
+
+    def slowly(self, *arguments, **options):
+        time.sleep(0.2)
+        remember(self, *arguments, **options)
+        late.append(ended.is_set())
+
+    def fail(ctx):
+        raise ValueError("pass capacity=")
+
+    ended = threading.Event()
+    monkeypatch.setattr(Store, "remember", slowly)
+    with pytest.raises(GranulesError, match="capacity="):
+        local.submit(fail, checkpoint=Checkpoint("saved")).result()
+    ended.set()
+    time.sleep(0.4)
+    assert late and not any(late)
 
 
 def test_a_dataset_that_has_not_been_used_can_be_mended(local):
