@@ -44,10 +44,16 @@ def serve(order: bytes, options: Mapping[str, Any]) -> None:
     if not settings.in_host:
         system.raise_file_limit()  # a link takes a few descriptors
         system.sharpen_timers()
-        if not getattr(sys, "_is_gil_enabled", lambda: True)():
-            from granules.node.services.pyarrow_start import guard_pyarrow
+    if getattr(sys, "_is_gil_enabled", lambda: True)():
+        _serve(settings, options)
+    else:
+        from granules.node.services.pyarrow_start import pyarrow_guarded
 
-            guard_pyarrow()
+        with pyarrow_guarded():
+            _serve(settings, options)
+
+
+def _serve(settings: Settings, options: Mapping[str, Any]) -> None:
     transport = settings.transport(settings.rank, **options)
     node = Node(links := Links(settings, transport))
     with nullcontext() if settings.in_host else imports_may_set_signals(), links.lock:

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
@@ -416,3 +417,25 @@ def test_reading_stacks_beside_garbage_that_holds_a_thread_local_does_not_deadlo
         print(gc.isenabled())
     """
     assert output(source) == ["True"]
+
+
+@pytest.mark.skipif(getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs no GIL")
+@pytest.mark.parametrize("first", ["", "import numpy, pyarrow"])
+def test_instances_may_all_make_pyarrows_first_conversion_at_once(output, transport, first):
+    source = f"""
+        import sys
+        from granules import Runtime
+        {first}
+
+        def member(ctx):
+            import pyarrow
+            column = pyarrow.Array.from_buffers(pyarrow.int8(), 2, [None, pyarrow.py_buffer(b"ab")])
+            ctx.sync()
+            return len(pyarrow.chunked_array([column]).to_numpy())
+
+        finders = list(sys.meta_path)
+        with Runtime(1, transport={transport!r}, threads=4) as rt:
+            print(rt.bsp(member, size=4))
+        print([one for one in sys.meta_path if "granules" in repr(one) and one not in finders])
+    """
+    assert output(source) == ["[2, 2, 2, 2]", "[]"]

@@ -2,21 +2,30 @@
 
 On its first conversion pyarrow imports pandas, under a lock that Python does not know. Without the
 GIL that import stops all threads, and one that waits for the lock never stops. So the conversion is
-made as the last step of importing pyarrow, for which other threads wait in the usual way.
+made as the last step of importing pyarrow, for which other threads wait in the usual way. If the
+host has imported it already, a node in the host makes the conversion as it starts.
 """
 
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
+
+_converting = threading.Lock()
+
+
+def _convert(pyarrow: Any) -> None:
+    with _converting, suppress(Exception):  # a broken pandas shows when it is used
+        pyarrow.array([0])
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        with suppress(Exception):  # a broken pandas shows when it is used
-            module.array([0])
+        _convert(module)
 
 
 class _Finder:
@@ -28,5 +37,13 @@ class _Finder:
         return spec
 
 
-def guard_pyarrow() -> None:
-    sys.meta_path.insert(0, _Finder())
+@contextmanager
+def pyarrow_guarded() -> Iterator[None]:
+    sys.meta_path.insert(0, finder := _Finder())
+    try:
+        if "pyarrow" in sys.modules:
+            _convert(sys.modules["pyarrow"])
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
