@@ -75,7 +75,9 @@ def test_calls_and_wakes_outlast_the_host(local, scene, eventually, busy):
         f"test['deposit'](test['submit'](rt, {str(scene.saved)!r}, {busy}))\n"
         "os.kill(os.getpid(), 9)"
     )
-    assert abs(subprocess.run([sys.executable, "-c", script]).returncode) == 9
+    assert subprocess.run([sys.executable, "-c", script]).returncode == (
+        9 if os.name == "nt" else -9
+    )
     assert look(submit(local, scene.saved, busy), eventually)[:2] == (100, 1)
 
 

@@ -196,7 +196,9 @@ def test_outputs_are_replaced_once_and_whole_through_kills_of_the_host_and_a_nod
     Path("kills/10").touch()
     script = f"import runpy, granules; test = runpy.run_path({__file__!r})\n"
     script += "test['replace'](granules.Runtime(1, transport='inproc'))"
-    assert abs(subprocess.run([sys.executable, "-c", script]).returncode) == 9
+    assert subprocess.run([sys.executable, "-c", script]).returncode == (
+        9 if os.name == "nt" else -9
+    )
     assert sql("SELECT n FROM t") == [-1]
     Path("kills/20").touch()
     for _ in range(2):

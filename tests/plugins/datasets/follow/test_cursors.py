@@ -52,12 +52,7 @@ def restore_each(old, new):
 
 @pytest.mark.parametrize("instances", [1, 3])
 @pytest.mark.parametrize(
-    "move",
-    [
-        shutil.move,
-        shutil.copytree,
-        *(pytest.param(f, marks=in_use) for f in (restore, restore_each)),
-    ],
+    "move", [shutil.move, shutil.copytree, restore, pytest.param(restore_each, marks=in_use)]
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_folder_that_is_moved_or_copied_is_not_read_again(
