@@ -26,8 +26,12 @@ class Windows:
     programs = MICROMAMBA | {"wine": "on Debian, apt install wine wine64"}
     conda = "--platform", "win-64"
     wheels = "x86_64-pc-windows-msvc"
-    libraries = ("cryptography<43",)  # later ones need a DLL that Wine 8 lacks
-    suites = "tests/behaviour tests/plugins/datasets tests/host/recovery"
+    # Later versions of the first two need a DLL that Wine 8 lacks.
+    libraries = "cryptography<43", "pydantic<2.7", "fastapi", "httpx"
+    suites = (
+        "tests/behaviour tests/plugins/datasets tests/host/recovery "
+        "tests/host/dashboard/test_sampling.py tests/host/dashboard/test_serving.py"
+    )
 
     def __init__(self, folder):
         self.home = folder / "python"

@@ -1,5 +1,4 @@
 import os
-import signal
 import sqlite3
 from contextlib import closing, suppress
 from itertools import islice
@@ -390,7 +389,7 @@ def test_kills_of_a_node_and_the_host_lose_and_double_nothing(kafka, host, tmp_p
         send()
         eventually(lambda: len(rows()) >= len(sent), 60)
         send()
-        os.kill(rows()[-1][1] if victim == "node" else process.pid, signal.SIGKILL)
+        os.kill(rows()[-1][1] if victim == "node" else process.pid, 9)
     process.wait()
     process = host(script)
     eventually(lambda: len(rows()) >= len(sent), 60)

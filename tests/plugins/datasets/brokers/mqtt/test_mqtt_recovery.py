@@ -1,5 +1,4 @@
 import os
-import signal
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -41,7 +40,7 @@ def test_nothing_is_lost_or_doubled_when_a_node_and_the_broker_are_killed(broker
     with Runtime(nodes=1) as rt:
         job = rt.submit(graph(broker.dataset()), checkpoint=Checkpoint("saved", every=3600))
         broker.send(range(100))
-        os.kill(int(Path("pid").read_text()), signal.SIGKILL)  # before any checkpoint
+        os.kill(int(Path("pid").read_text()), 9)  # before any checkpoint
         broker.send(range(100, 200))
         eventually(seen(199))
         broker.saved()  # with these unacknowledged, so it will send them again
