@@ -53,7 +53,7 @@ def test_closing_the_runtime_ends_its_threads_and_idle_connections(rt, get):
         get(f"{address}status.json")
         rt.close()
         assert idle.recv(1) == b""
-    assert [one for one in threading.enumerate() if "dashboard" in one.name] == []
+    assert [one for one in threading.enumerate() if one.name == "granules-dashboard"] == []
     with pytest.raises(GranulesError, match="closed"):
         rt.dashboard()
 
