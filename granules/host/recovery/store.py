@@ -27,6 +27,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, Final
 
@@ -242,8 +243,8 @@ class Bookmark:
 
     def _write(self, durable: bool = False) -> None:
         with self._lock, suppress(OSError):  # it is in each checkpoint too
-            if self._file.closed:
-                self._file = open(self._path, "r+b", 0, opener=system.open_file)  # noqa: SIM115
+            if self._file.closed:  # perhaps as Python exits, when the built-in `open` has gone
+                self._file = FileIO(self._path, "r+", opener=system.open_file)
                 if self._file.read(len(self._prefix)) != self._prefix:  # another job's by now
                     self._file.close()
                     return

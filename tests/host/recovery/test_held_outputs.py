@@ -240,3 +240,15 @@ def test_a_fall_back_that_would_repeat_an_effect_is_refused(local, scene, effect
     harm(scene.file(scene.numbers()[-1]))
     with pytest.raises(CheckpointError, match="would repeat its effects"):
         submit()
+
+
+def test_an_iterator_that_is_left_until_python_exits_repeats_no_report(output):
+    source = """
+        from granules import Runtime
+
+        with Runtime(1, transport="inproc") as rt:
+            job = rt.submit(lambda ctx: [ctx.report(n) for n in range(9)], checkpoint="saved")
+            values = iter(job)
+            print(next(values), next(values))
+    """
+    assert output(source) + output(source) == ["0 1", "2 3"]
