@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from itertools import compress, groupby
 from math import inf
 from threading import Condition, Thread
-from time import sleep
+from time import monotonic, sleep
 from typing import Any, Final, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message
@@ -20,6 +20,7 @@ TAKE: Final = 2000  # messages in one call of the client
 ROOM: Final = 4 << 20  # bytes in the queues, past which it takes no more
 OVERHEAD: Final = 300  # bytes that a message takes beside its value
 POLL: Final = 0.25  # seconds that an idle thread waits in the client, where a close is not seen
+HANDOVER: Final = 5.0  # seconds that another reader gets to find its new partition
 
 _PASSING: Final = (
     KafkaError._TRANSPORT,
@@ -66,6 +67,7 @@ class Fetcher:
         self.wanted: int | None = None  # a partition that the reader waits for
         self.timed = False  # whether its messages move a watermark
         self.vouched: Offsets = {}  # ends that partitions had reached before they were last counted
+        self.handover: float | None = None  # until then it holds the watermark for that reader
         self.failure: Exception | None = None
         self.changed, self.closed = Condition(), False
         self.started = ends is not None  # whether it knows all of its partitions
@@ -118,6 +120,9 @@ class Fetcher:
 
     def _step(self, consumer: Consumer) -> None:
         self._check()
+        if self.handover is not None and monotonic() >= self.handover:
+            self.handover = None
+            self._notify()
         if self.ends is None and (not self.started or self.monitor.count > self.count):
             self._discover(consumer, self.monitor.count)
         if self.started and (new := self.fetched.keys() - self.assigned):
@@ -165,6 +170,8 @@ class Fetcher:
         with suppress(KafkaException):  # a partition with no leader must not stop the others
             ends = self.cluster.offsets(consumer, starts, LATEST, ASK)
         with self.changed:
+            if self.started and not all(map(self.owns, range(self.count, count))):
+                self.handover = monotonic() + HANDOVER  # as nothing waits for one that is idle
             self.queues = {number: self.queues.get(number, deque()) for number in starts}
             self.behind = {number for number, at in starts.items() if at < ends.get(number, inf)}
             self.fetched, self.count, self.started = starts, count, True

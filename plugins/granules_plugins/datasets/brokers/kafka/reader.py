@@ -102,7 +102,8 @@ class KafkaReader(Reader):
         if self.fetcher.ends is not None:
             return None
         with self.fetcher.changed:
-            return [*map(str, self.fetcher.queues), *[str(UNLISTED)] * (not self.fetcher.started)]
+            unlisted = not self.fetcher.started or self.fetcher.handover is not None
+            return [*map(str, self.fetcher.queues), *[str(UNLISTED)] * unlisted]
 
     def order_by(self, latest: Callable[[str], float]) -> None:
         self.latest, self.fetcher.timed = latest, True

@@ -6,7 +6,7 @@ from math import inf
 
 import pytest
 
-from granules import Cancelled, Checkpoint, GranulesError, dataset
+from granules import Cancelled, Checkpoint, GranulesError, Graph, dataset
 from granules_plugins.datasets.brokers.kafka import fetcher, monitor
 
 UNKNOWN_TOPIC, PRODUCE, TOO_LARGE = 3, 0, 10  # the protocol's numbers
@@ -166,6 +166,34 @@ def test_the_first_records_of_a_new_partition_are_not_late(kafka, local, monkeyp
     eventually(lambda: job.stats().stages["check"].watermark not in (None, -inf))
     assert job.stats().stages["check"].watermark == 95
     assert sorted(finish(job)) == [(100, -inf), (200, -inf)]
+
+
+def test_a_new_partition_is_not_late_if_its_instance_had_none(
+    kafka, local, monkeypatch, eventually
+):
+    monkeypatch.setattr(monitor, "PERIOD", 1)  # so that the other instance hears of it first
+
+    def forward(ctx):
+        if not ctx.round:
+            ctx.report("round")
+        ctx.emit_many(ctx.read("in"))
+
+    def check(ctx):
+        for record in ctx.receive():
+            ctx.report((record["at"], record["at"] < ctx.watermark))
+
+    topic, graph = kafka.topic(1), Graph()
+    source = graph.add(forward, 2, datasets={"in": kafka.spec(topic, time="at")})
+    graph.connect(source, graph.add(check))
+    job = local.submit(graph)
+    assert take(job, 2) == ["round"] * 2
+    eventually(lambda: {i.state for i in job.stats().stages["forward"].instances} == {"dormant"})
+    kafka.widen(topic, 2)
+    kafka.send(topic, 1, [{"at": 100}])
+    kafka.send(topic, 0, [{"at": 200}])
+    assert sorted(take(job, 2)) == [(100, False), (200, False)]
+    eventually(lambda: job.stats().stages["check"].watermark == 100, 30)
+    assert finish(job) == []
 
 
 def test_a_partition_that_is_ahead_is_paused_and_loses_nothing(kafka, monkeypatch):
