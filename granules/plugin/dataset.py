@@ -260,7 +260,8 @@ class Dataset(ABC):
         Readers that are opened at them give each record that was still to come, once. They are
         shared out as `partitions` are: if there are exactly `instances`, each goes to the instance
         of its number. It is called on one node, and changes nothing, since the upgrade may yet be
-        refused. A followed dataset whose partitions depend on the size must override it.
+        refused. A followed dataset whose partitions depend on the size must override it. Such a
+        dataset is also asked, with the same size, when its `time` changes.
         """
         if self.follow:
             names = [partition.name for partition in self.partitions(instances)]

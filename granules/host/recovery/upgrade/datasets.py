@@ -102,7 +102,10 @@ class Datasets:
                 part["written"].setdefault(name, (0, []))
                 part["owed"] += [(name, writer, before, batches)] * bool(batches)
         for name in names:
-            if self.used.get((was.number, name)) == "read" and resized:
+            listing = plan.stages[now.number].datasets[name].listing
+            # A followed input may be shared out by another rule once it has event time.
+            redealt = (was.name, name) in self.retimed and listing.followed and not listing.topic
+            if self.used.get((was.number, name)) == "read" and (resized or redealt):
                 self._rescale(plan, content, was, now, name, parts)
                 continue
             for part, engine in zip(parts, engines, strict=True) if not resized else ():

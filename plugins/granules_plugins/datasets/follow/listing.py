@@ -49,11 +49,13 @@ def cursors_of(positions: Sequence[Position]) -> list[Any]:
     return [cursor or partition.detail.get("start") for partition, cursor, _ in positions]
 
 
-def moved_to(positions: Sequence[Position], cursors: Sequence[Any]) -> list[Position]:
+def moved_to(
+    positions: Sequence[Position], cursors: Sequence[Any], **changes: object
+) -> list[Position]:
     """What takes the place of partitions from `one_each`, given each new instance's cursor."""
     detail = positions[0].partition.detail
     common = {name: detail[name] for name in detail.keys() - {"index", "of", "start"}}
-    partitions = one_each(len(cursors), **common)
+    partitions = one_each(len(cursors), **common | changes)
     return [Position(*pair, False) for pair in zip(partitions, cursors, strict=True)]
 
 

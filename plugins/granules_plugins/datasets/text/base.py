@@ -105,8 +105,9 @@ class LineDataset(Dataset):
         from granules_plugins.datasets.follow.ends import cursors_dealt_anew
         from granules_plugins.datasets.follow.listing import cursors_of, moved_to
 
-        share, cursors = positions[0].partition.detail, cursors_of(positions)
-        return moved_to(positions, cursors_dealt_anew(self, share, cursors, instances))
+        rule = {"together": self.has_event_time}
+        share, cursors = positions[0].partition.detail | rule, cursors_of(positions)
+        return moved_to(positions, cursors_dealt_anew(self, share, cursors, instances), **rule)
 
     def open(self, partition: Partition, cursor: Any, notify: Callable[[], None]) -> Reader:
         detail = partition.detail

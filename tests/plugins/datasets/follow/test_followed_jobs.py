@@ -36,8 +36,9 @@ def judge(ctx):
         ctx.report(key)
 
 
-def plant(folder, readers):
-    rows = dataset("csv", folder / "*.csv", follow=True, types={"at": int}, time="at", lateness=20)
+def plant(folder, readers, timed=True):
+    timing = {"time": "at", "lateness": 20} if timed else {}
+    rows = dataset("csv", folder / "*.csv", follow=True, types={"at": int}, **timing)
     graph = Graph()
     graph.connect(graph.add(read, readers, datasets={"rows": rows}), graph.add(judge), "key")
     return graph
@@ -65,15 +66,18 @@ def test_no_record_of_a_backlog_is_late_however_the_files_fall(local, tmp_path, 
     assert {(s, at) for s, at, _ in seen} >= {(s, t) for s in starts for t in range(starts[s], 900)}
 
 
-@pytest.mark.parametrize("readers", [1, 3])
-def test_the_successors_of_a_log_that_lags_are_not_late(local, tmp_path, readers):
+@pytest.mark.parametrize(("readers", "timed"), [(1, True), (3, True), (2, False), (3, False)])
+def test_the_successors_of_a_log_that_lags_are_not_late(local, tmp_path, readers, timed):
     for sensor in "bcdefg":
         add(tmp_path / f"{sensor}.csv", sensor, [800])
     add(path := tmp_path / "a.csv", "a", [0])
-    job = local.submit(plant(tmp_path, 2), checkpoint=Checkpoint(tmp_path / "saved", 0.01))
+    job = local.submit(plant(tmp_path, 2, timed), checkpoint=Checkpoint(tmp_path / "saved", 0.01))
     values = iter(job)
     assert not any(next(values)[2] for _ in range(7))
     job.update(plant(tmp_path, readers))
+    for sensor in "bcdefg":
+        add(tmp_path / f"{sensor}.csv", sensor, [800])
+    assert not any(next(values)[2] for _ in range(6))
     for turn in range(1, 6):
         path.rename(tmp_path / f"a.csv.{turn}")
         add(tmp_path / "b.csv", "b", [800 + turn])
