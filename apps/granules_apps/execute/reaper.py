@@ -9,6 +9,7 @@ It is run as a script, with only built-in modules, to start quickly. It reads `(
 timeout)` and writes `(failure, stdout, stderr)` with `marshal`, where `failure` is "" for success.
 """
 
+import ctypes
 import marshal
 import os
 import select
@@ -21,10 +22,8 @@ ENVIRONMENT = dict(os.environb)  # which is far quicker to pass on than os.envir
 
 
 def serve() -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -118,7 +117,7 @@ def _kill(pid: int) -> None:
 
 def _children() -> list[int]:
     found = []
-    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else []):
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else []):
         try:
             with open(f"/proc/{name}/stat", "rb") as file:
                 if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
