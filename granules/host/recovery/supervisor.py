@@ -56,7 +56,7 @@ class Supervisor(Recorder):
         start_afresh(self.thread)
 
     def _note_advice(self, error: str) -> None:
-        with suppress(OSError):
+        with suppress(OSError, CheckpointError):  # which must not hide the job's own error
             self.contents.note_advice(error)
 
     def _resume(self, fingerprint: Fingerprint) -> dict[str, Any] | None:
