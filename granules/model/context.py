@@ -208,7 +208,7 @@ class Group(Protocol):
         """
 
     def shared(
-        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = "float64"
     ) -> NDArray[Any]:
         """Returns one zeroed, writable array for the members on this machine.
 

@@ -302,7 +302,7 @@ class Group:
         finalizer.atexit = False
         return group
 
-    def shared(self, shape: Any, dtype: Any = float) -> Any:
+    def shared(self, shape: Any, dtype: Any = "float64") -> Any:
         player, numpy = self._join("shared"), NUMPY.load()
         like = numpy.broadcast_to(numpy.zeros((), dtype), shape)
         if like.dtype.hasobject:
