@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
 UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
 UNSHARE += ["--map-root-user"] * bool(os.name == "posix" and os.geteuid())
 
@@ -43,7 +42,7 @@ def isolated():
             "RAY_worker_niceness": "0",  # or a busy machine starves them
         }
 
-        def run(*command, cwd=ROOT, **variables):
+        def run(*command, cwd=home, **variables):  # in the checkout, that would hide a build
             return subprocess.run(
                 [*UNSHARE, sys.executable, "-c", FIRST, *map(str, command)],
                 cwd=cwd,

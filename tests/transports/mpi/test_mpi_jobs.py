@@ -33,13 +33,13 @@ def script(mpi, tmp_path):
 
 
 def test_the_transport_conforms_and_ranks_are_shared_out_and_sleep(mpi):
-    done = mpi(4, "-m", "pytest", "-q", "tests/transports/mpi/under_mpi.py")
+    done = mpi(4, "-m", "pytest", "-q", Path(__file__).with_name("under_mpi.py"))
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.timeout(600)
 def test_the_behavioural_suite_passes(mpi):
-    suite = ["-m", "pytest", "-q", "tests/behaviour", "-k", "mpi"]
+    suite = ["-m", "pytest", "-q", Path(__file__).parents[2] / "behaviour", "-k", "mpi"]
     done = mpi(13, *suite, GRANULES_TEST_TRANSPORTS="mpi")  # ten for a test, and two shared
     assert done.returncode == 0, done.stdout + done.stderr
 
