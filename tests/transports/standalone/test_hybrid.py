@@ -170,7 +170,7 @@ def test_a_broadcast_crosses_once_for_each_machine(rt, crossed):
 
 
 def test_each_machine_receives_a_share_of_an_allreduce_twice(rt, crossed):
-    assert rt.bsp(lambda ctx: ctx.allreduce(np.ones(3 * MB, "u1")).min(), size=10) == [10] * 10
+    assert rt.bsp(lambda ctx: ctx.allreduce(np.ones(3 * MB // 8)).min(), size=10) == [10] * 10
     assert crossed() == [4, 4, 4]  # a third from each of the two others, to fold and then folded
 
 
