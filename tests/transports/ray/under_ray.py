@@ -126,7 +126,8 @@ def test_nodes_fill_the_cluster_meet_by_memory_within_a_machine_and_are_released
         ctx.alltoall([bytes(10)] * ctx.size)
         total = ctx.allreduce(ctx.index)
         maps = psutil.Process().memory_maps(grouped=False)
-        return total, os.getpid(), any("memfd:granules" in one.path for one in maps)
+        memory = "memfd:granules" if hasattr(os, "memfd_create") else "/dev/shm/granules"
+        return total, os.getpid(), any(memory in one.path for one in maps)
 
     before = host_state()
     with Runtime(launcher="ray") as rt:
