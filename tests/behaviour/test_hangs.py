@@ -420,18 +420,20 @@ def test_reading_stacks_beside_garbage_that_holds_a_thread_local_does_not_deadlo
 
 
 @pytest.mark.skipif(getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs no GIL")
-@pytest.mark.parametrize("first", ["", "import numpy, pyarrow"])
-def test_instances_may_all_make_pyarrows_first_conversion_at_once(output, transport, first):
+@pytest.mark.parametrize("transport", ["inproc", "shm"])
+@pytest.mark.parametrize(("first", "then"), [("sys", "sys"), ("pyarrow", "sys"), ("sys", "pandas")])
+def test_instances_may_all_make_pyarrows_first_conversion_at_once(output, transport, first, then):
     source = f"""
-        import sys
+        import numpy, sys, {first}
         from granules import Runtime
-        {first}
 
         def member(ctx):
-            import pyarrow
+            import {then}, pyarrow
             column = pyarrow.Array.from_buffers(pyarrow.int8(), 2, [None, pyarrow.py_buffer(b"ab")])
             ctx.sync()
-            return len(pyarrow.chunked_array([column]).to_numpy())
+            pyarrow.chunked_array([column]).to_numpy()
+            import pandas
+            return pyarrow.array(pandas.Series([2, 3], index=[1, 0]))[0].as_py()
 
         finders = list(sys.meta_path)
         with Runtime(1, transport={transport!r}, threads=4) as rt:

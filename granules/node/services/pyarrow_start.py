@@ -25,7 +25,8 @@ def _convert(pyarrow: Any) -> None:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _convert(module)
+        if "pandas" not in sys.modules:  # half imported, it would count as missing for good
+            _convert(module)
 
 
 class _Finder:
