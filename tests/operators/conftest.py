@@ -87,7 +87,7 @@ def from_file(tmp_path):
         def reader(ctx):
             route(ctx, ctx.read("readings", 100))
             if kill and not killed.exists():
-                time.sleep(0.01)
+                time.sleep(0.01 * 1.5 ** min(max(ctx.round - 5, 0), 10))  # until it has one
                 if ctx.round > 5 and any(
                     int(f.name[11:19]) > 1 for f in saved.glob("checkpoint-*")
                 ):
