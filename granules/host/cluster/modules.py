@@ -62,7 +62,13 @@ class Modules:
 
     def surroundings(self) -> Snapshot:
         """The host's, as they are now. While nothing changes, it is the same object."""
-        mark = self._mark(), levels()
+        mark, latest = (self._mark(), levels()), self._latest
+        if latest is not None and latest[0] == mark and not self._remote:
+            return latest[1]
+        # On Python 3.14 an interrupt can come between taking a lock and entering its block.
+        return self._cluster.shield.run(lambda: self._renew(mark))
+
+    def _renew(self, mark: tuple[Any, Any]) -> Snapshot:
         with self._lock:
             # For other machines, the script's folder is listed each time.
             if self._latest is None or self._latest[0] != mark or self._remote:
