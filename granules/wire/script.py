@@ -17,6 +17,8 @@ from types import FunctionType
 from typing import Any, Final, NamedTuple
 from weakref import WeakValueDictionary
 
+from granules.plugin.system import MainLock
+
 KEPT: Final = 256 << 10
 """Definitions up to this size outlast their job for a while, as what it published may wait."""
 
@@ -75,7 +77,7 @@ class Script:
         self.classes: dict[bytes, type] = {}
         self.globals: dict[str, dict[str, Any]] = {}  # by module
         self.functions: list[FunctionType] = []
-        self.lock = threading.RLock()
+        self.lock = MainLock()
         self.spare: Script | None = None
         self.watches: dict[int, Any] = {}  # by stage, for checkpoints
 

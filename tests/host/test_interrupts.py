@@ -227,6 +227,30 @@ def test_real_signals_at_random_times_leave_the_runtime_working(host):
     assert process.communicate(timeout=100)[0] == "True 1\n"
 
 
+def test_real_signals_at_random_times_leave_no_lock_held(host):
+    process = host("""
+        import random, signal
+        from concurrent.futures import ThreadPoolExecutor
+        from granules.plugin.system import MainLock
+
+        def use():
+            with lock:
+                pass
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        lock, rng = MainLock(), random.Random(0)
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.0003), 0.5)
+                while True:
+                    use()
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        print(ThreadPoolExecutor().submit(lock.acquire, False).result())
+    """)
+    assert process.communicate(timeout=100)[0] == "True\n"
+
+
 def test_a_close_can_be_repeated_and_leaves_nothing():
     for point in count(0, 2):
         rt = Runtime(nodes=1, transport="inproc")

@@ -1,7 +1,6 @@
 """The deployment's broker in the host, and the channels that it is lent."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from granules.model.errors import GraphError
 from granules.plugin.broker import Broker
 from granules.plugin.channels import Packed
 from granules.plugin.registry import Plugins
+from granules.plugin.system import MainLock
 from granules.wire.codec import by_value, encode
 from granules.wire.protocol.channels import Ends, build_broker
 from granules.wire.protocol.frames import CREDIT, HOST, NOTE, Frame
@@ -55,7 +55,7 @@ class HostBroker(Ends):
 
     def __init__(self, cluster: Cluster, make: Callable[[], Broker], opened: Broker | None) -> None:
         super().__init__(HOST, cluster.lock, deque())
-        self.cluster, self.make, self.building = cluster, make, threading.Lock()
+        self.cluster, self.make, self.building = cluster, make, MainLock()
         self.built = opened
         self._offers = _Offers(self)
         if opened is not None:

@@ -9,7 +9,6 @@ waits on a `Monitor`, as `threading.Condition` can be left locked.
 from __future__ import annotations
 
 import _thread
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Final, TypeVar
 
+from granules.plugin.system import MainLock
 from granules.wire.threads import start_afresh
 
 T = TypeVar("T")
@@ -37,28 +37,13 @@ def await_gate(gate: threading.Lock, timeout: float = inf) -> None:
         timeout = deadline - monotonic()
 
 
-class Monitor(_thread.RLock):  # type: ignore[misc]
-    """A lock and its condition, which no interrupt leaves held.
-
-    A `with` block of the main thread must have no loop of its own: Python 3.13 and 3.14 may compile
-    its jump back as if it were outside the block.
-    """
+class Monitor(MainLock):  # type: ignore[misc]
+    """A lock and its condition, which no interrupt leaves held."""
 
     _acquire_restore: Callable[[tuple[int, int]], None]
-    _is_owned: Callable[[], bool]
 
     def __init__(self) -> None:
         self._gates: list[threading.Lock] = []
-
-    if sys.version_info >= (3, 14):  # which lets an interrupt in after an `__enter__` in C
-
-        def __enter__(self) -> bool:
-            try:
-                return self.acquire()
-            except BaseException:
-                if self._is_owned():
-                    self.release()
-                raise
 
     def is_mine(self) -> bool:
         return self._is_owned()

@@ -62,23 +62,24 @@ class Modules:
 
     def surroundings(self) -> Snapshot:
         """The host's, as they are now. While nothing changes, it is the same object."""
-        mark, latest = (self._mark(), levels()), self._latest
-        if latest is not None and latest[0] == mark and not self._remote:
-            return latest[1]
-        # On Python 3.14 an interrupt can come between taking a lock and entering its block.
-        return self._cluster.shield.run(lambda: self._renew(mark))
+        mark = self._mark(), levels()
+        return self._unchanged(mark) or self._cluster.shield.run(lambda: self._renew(mark))
+
+    def _unchanged(self, mark: object) -> Snapshot | None:
+        """For other machines, the script's folder is listed each time."""
+        latest = self._latest
+        return latest[1] if latest and latest[0] == mark and not self._remote else None
 
     def _renew(self, mark: tuple[Any, Any]) -> Snapshot:
         with self._lock:
-            # For other machines, the script's folder is listed each time.
-            if self._latest is None or self._latest[0] != mark or self._remote:
+            if (snapshot := self._unchanged(mark)) is None:
                 path = [os.path.abspath(entry) for entry in sys.path]
                 now = Surroundings(
                     path, _directory(), mark[1], self._environment.changes(), self._offer()
                 )
                 pickles = pickle.dumps(now), pickle.dumps(now._replace(environment={}))
-                self._latest = mark, Snapshot(*pickles, list(now.modules))
-            return self._latest[1]
+                self._latest = mark, (snapshot := Snapshot(*pickles, list(now.modules)))
+            return snapshot
 
     def part_for(self, surroundings: Snapshot, rank: int) -> bytes:
         """What to send a node, which from then on counts as having these surroundings."""

@@ -1,6 +1,5 @@
 """A runtime's dashboard, from its start to its end."""
 
-import threading
 from collections.abc import Iterable
 
 from granules.host.dashboard.asgi import DashboardApp
@@ -10,8 +9,9 @@ from granules.host.dashboard.site import Site
 from granules.host.startup import Engine
 from granules.model.errors import GraphError
 from granules.model.graph import whole_number
+from granules.plugin.system import MainLock
 
-_lock = threading.Lock()
+_lock = MainLock()
 _dashboards = dict[Engine, "_Dashboard"]()  # of the runtimes that are open
 
 

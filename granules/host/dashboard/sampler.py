@@ -8,6 +8,7 @@ from math import inf
 from time import monotonic, thread_time, time
 from typing import Any, Final
 
+from granules.host.cluster.interrupts import Monitor
 from granules.host.dashboard.budget import Budget
 from granules.host.dashboard.jobs import Followed, clip
 from granules.host.job import Job
@@ -32,7 +33,7 @@ HISTORY: Final = 60  # samples of a node's processor time
 class Sampler:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._cluster = engine, engine.cluster
-        self._news = threading.Condition()  # guards the fields; no node is asked while it is held
+        self._news = Monitor()  # guards the fields; no node is asked while it is held
         self._jobs: dict[str, Followed] = {}  # in the order of their submission
         self._sweep_at = 4 * MOST_ENDED
         self._wanted: set[str] = set()  # jobs that were asked for since the last sample

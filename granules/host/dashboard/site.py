@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import threading
 from collections.abc import Collection
 from importlib.resources import files
 from time import monotonic
@@ -10,6 +9,7 @@ from typing import Final, NamedTuple
 from urllib.parse import parse_qs
 
 from granules.host.dashboard.sampler import INTERVAL, Sampler
+from granules.plugin.system import MainLock
 
 LOOPBACK: Final = frozenset({"127.0.0.1", "localhost", "[::1]"})
 SLOT: Final = 0.2
@@ -70,7 +70,7 @@ class Site:
             for file in (files(__package__) / "page").iterdir()
             if (suffix := file.name.rpartition(".")[2]) in TYPES
         }
-        self._lock, self._slot = threading.Lock(), 0.0
+        self._lock, self._slot = MainLock(), 0.0
 
     def admits(self, token: str) -> bool:
         return secrets.compare_digest(token.encode(errors="replace"), self.token.encode())

@@ -23,7 +23,6 @@ import json
 import os
 import pickle
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -39,7 +38,7 @@ KEPT: Final = 2
 _LOCK_PATIENCE: Final = 2.0  # a host that has just ended may not have let go yet
 
 _in_use: set[tuple[int, Path]] = set()  # the system's lock does not keep a process from itself
-_claiming = threading.Lock()
+_claiming = system.MainLock()
 
 
 class Damaged(Exception):
@@ -223,7 +222,7 @@ class Bookmark:
     """A count in a file. A write for each survives the host, if not the machine."""
 
     def __init__(self, path: Path, identity: str, least: int) -> None:
-        self._path, self._prefix, self._lock = path, f"{identity} ".encode(), threading.RLock()
+        self._path, self._prefix, self._lock = path, f"{identity} ".encode(), system.MainLock()
         self._file = open(path, "r+b", 0, opener=_private)  # noqa: SIM115
         self.count = max(least, count_in(self._file.read(100), identity))
         self._write()

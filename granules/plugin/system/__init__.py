@@ -7,6 +7,7 @@ import sys
 
 from granules.plugin.system.frames import current_frames as current_frames
 from granules.plugin.system.keepalive import keep_alive as keep_alive
+from granules.plugin.system.locks import MainLock as MainLock
 
 if sys.platform == "win32":
     from granules.plugin.system.windows import *  # noqa: F403

@@ -2,10 +2,11 @@
 
 import gc
 import sys
-from threading import Lock
 from types import FrameType
 
-_reading = Lock()
+from granules.plugin.system.locks import MainLock
+
+_reading = MainLock()
 
 
 def current_frames() -> dict[int, FrameType]:

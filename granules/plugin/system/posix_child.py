@@ -13,10 +13,11 @@ import os
 import select
 import signal
 import subprocess
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Final
+
+from granules.plugin.system.locks import MainLock
 
 _PRELUDE: Final = """\
 import faulthandler, fcntl, os, signal, sys
@@ -32,7 +33,7 @@ if hasattr(fcntl, "F_SETSIG"):
 _GUARD: Final = 'read line; kill -s KILL -- "-$1"'
 
 _lifelines: set[int] = set()
-_launching = threading.RLock()
+_launching = MainLock()
 
 
 def _let_go_in_fork() -> None:
@@ -57,7 +58,7 @@ class Child:
     def __init__(self, command: Sequence[str], title: str, variables: Mapping[str, str]) -> None:
         self._guard: subprocess.Popen[bytes] | None = None
         self._dump = writer = -1
-        self._dumping = threading.Lock()
+        self._dumping = MainLock()
         with _launching:
             reader, self._lifeline = os.pipe()
             _lifelines.add(self._lifeline)

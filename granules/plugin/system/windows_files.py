@@ -15,12 +15,13 @@ import msvcrt  # noqa: E402
 import os  # noqa: E402
 import stat  # noqa: E402
 import struct  # noqa: E402
-import threading  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable, Iterator  # noqa: E402
 from contextlib import contextmanager, suppress  # noqa: E402
 from functools import cache  # noqa: E402
 from typing import Any, Final, TypeVar  # noqa: E402
+
+from granules.plugin.system.locks import MainLock  # noqa: E402
 
 _T = TypeVar("_T")
 
@@ -35,7 +36,7 @@ _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
 _FILE_RENAME_INFO_EX, _REPLACE_AS_POSIX = 22, 3
 _LOCKED_BYTE: Final = 1 << 43  # nobody else can read what is locked, so that lies past the end
 
-_seeking = threading.Lock()
+_seeking = MainLock()
 
 
 def is_held(error: BaseException) -> bool:
