@@ -27,7 +27,7 @@ from granules.plugin.dataset import Dataset
 from granules.plugin.system import current_frames, monotonic
 from granules.wire.bundle import load_task
 from granules.wire.code import adopt, has_classes
-from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST
+from granules.wire.protocol.frames import COUNTS, DONE, DRAINING, HOST, SETTLING
 from granules.wire.protocol.plan import GRACE, JobPlan
 from granules.wire.script import Script
 
@@ -57,6 +57,8 @@ class NodeJob(Scope):
         self.instances = [instance for stage in self.stages for instance in stage.values()]
         self.alive, self.living = len(self.instances), list(map(len, self.stages))
         self.stopped = False
+        self.joined = 0  # nodes, to the wave that is beginning
+        self.rounds: dict[int, int] = {}  # by stage, at the end of its last wave
         self.wiring = wiring = Wiring(self)
         for edge in plan.edges:
             for port in wiring.wire(edge):
@@ -150,13 +152,34 @@ class NodeJob(Scope):
             for source in instance.data.sources.values():
                 source.stop()
 
-    def _tell_progress(self) -> None:
+    def begin_wave(self, stages: set[int]) -> None:
+        self.links.flush()
+        for rank in self._ranks():
+            self.links.send(rank, (SETTLING, self.id, stages))
+
+    def join_wave(self, stages: set[int]) -> None:
+        from granules.node.settling import settle
+
+        self.joined = (self.joined + 1) % len(self._ranks())
+        if not self.joined:
+            members = [one for number in stages for one in self.stages[number].values()]
+            settle(members, partial(self._end_wave, stages))
+
+    def _ranks(self) -> set[int]:
+        return {rank for stage in self.plan.stages for rank in stage.ranks}
+
+    def _end_wave(self, stages: set[int]) -> None:
+        rounds = {n: sum(one.life.round for one in self.stages[n].values()) for n in stages}
+        self._tell_progress({n for n in stages if rounds[n] != self.rounds.get(n, 0)})
+        self.rounds |= rounds
+
+    def _tell_progress(self, moved: set[int] | None = None) -> None:
         if self.stopped and self.claims and len(self.stages) > 1 and not self.cancelled:
             living = [number for number, count in enumerate(self.living) if count]
             sources = ((i.number, one) for i in self.instances for one in i.data.sources.values())
             supplied = {number for number, one in sources if one.stocked or one.records}
             self.links.flush()
-            self.links.post(HOST, (DRAINING, self.id, living, supplied))
+            self.links.post(HOST, (DRAINING, self.id, living, supplied, moved))
 
     def hear_pace(self, reader: tuple[int, int], time: float) -> None:
         self.pace.hear(reader, time)

@@ -89,6 +89,8 @@ class Node:
             (frames.START, NodeJob.start),
             (frames.STOP, NodeJob.stop),
             (frames.DRAIN, NodeJob.drain),
+            (frames.SETTLE, NodeJob.begin_wave),
+            (frames.SETTLING, NodeJob.join_wave),
             (frames.RESUME, NodeJob.resume),
             (frames.PACE, NodeJob.hear_pace),
             (frames.CANCEL, NodeJob.cancel),

@@ -132,6 +132,14 @@ class Subscription(ABC):
     def committed(self, position: Any) -> None:  # noqa: B027 (a log keeps its messages anyway)
         """No recovery will go back before this position."""
 
+    def catch_up(self) -> Callable[[], bool]:
+        """Gives a test: is all that has been published by now taken, or counted by `traffic`?
+
+        A stop asks, to learn in which order to end a job's stages. What was sent through
+        `Channels` has arrived by then. The test must also pass once nothing more will come.
+        """
+        return lambda: True
+
     @abstractmethod
     def stop(self) -> None:
         """Makes it end after all that has been published by now."""

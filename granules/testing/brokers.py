@@ -1,11 +1,12 @@
 """The conformance suite of brokers, which uses one through a runtime's streams."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from time import sleep
 from typing import Any, ClassVar
 
-from granules import Checkpoint, CheckpointError, Job, Runtime, dataset
+from granules import Checkpoint, CheckpointError, Graph, Job, Runtime, TaskError, dataset
 from granules.testing.checks import held, require, require_freed, skip
 
 
@@ -22,6 +23,12 @@ def _count(ctx: Any) -> None:
             counts[key] += 1
         ctx.report((number, None if key is None else counts[key]))
     sleep(0.002)
+
+
+def _pass_on(topic: str | None, ctx: Any) -> None:
+    for value in ctx.read("in", limit=5):
+        sleep(0.001)
+        ctx.publish(topic, value) if topic else ctx.report((ctx.index, value))
 
 
 class BrokerSuite:
@@ -83,6 +90,28 @@ class BrokerSuite:
             rt.stream("a >%..").publish(2)
             rt.stream("a*").close()
             self._expect(every, [("a.b", 1), ("a >%..", 2)])
+
+    def test_values_that_are_never_taken_fail_the_job(self, streams: Any) -> None:
+        with self._runtime(streams) as rt:
+            job = rt.submit(lambda ctx: None, datasets={"in": dataset("stream", "t")})
+            with rt.stream("t") as stream:
+                stream.publish(1)
+            try:
+                job.result(self.patience)
+            except TaskError as error:
+                require("never took" in str(error), f"it failed otherwise: {error}")
+            require(job.state == "failed", "`state` did not show the value that waited")
+
+    def test_a_stop_lets_what_stages_publish_to_each_other_arrive(self, streams: Any) -> None:
+        graph = Graph()
+        for topic, to in ("c", None), ("b", "c"), ("a", "b"):
+            graph.add(partial(_pass_on, to), name=topic, datasets={"in": dataset("stream", topic)})
+        with self._runtime(streams) as rt:
+            job = rt.submit(graph)
+            rt.stream("c").publish(0)
+            rt.stream("a").publish_many(range(1, 50))
+            job.stop()
+            self._expect(job, list(range(50)))
 
     def test_a_suspended_job_resumes_where_it_was(self, streams: Any, tmp_path: Path) -> None:
         for values, last in (range(50), False), (range(50, 100), True):

@@ -195,27 +195,6 @@ def test_feedback_after_its_cycle_has_closed_fails_the_job(rt):
         rt.submit(looped(late)).result(60)
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_stop_drains_what_stages_publish_to_each_other(rt, order):
-    def passing(to):
-        def run(ctx):
-            for value in ctx.read("in"):
-                ctx.publish(to, value) if to else ctx.report(value)
-            if ctx.inputs_ended and to:
-                ctx.publish(to, f"end before {to}")
-
-        return run
-
-    graph = Graph()
-    for topic, to in [("a", "b"), ("b", "c"), ("c", None)][::order]:
-        graph.add(passing(to), name=topic, datasets={"in": dataset("stream", topic)})
-    job, stream = rt.submit(graph), rt.stream("a")
-    for n in range(200):
-        stream.publish(n)
-    job.stop()
-    assert job.result(60) == [*range(200), "end before b", "end before c"]
-
-
 def test_an_exception_does_not_end_a_stream(rt, caplog):
     job = rt.submit(Late(bool), datasets={"in": dataset("stream", "t")})
     with pytest.raises(ConnectionError), rt.stream("t") as stream:

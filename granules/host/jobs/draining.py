@@ -2,9 +2,12 @@
 
 Which stage publishes to which is known only once it has happened. So a stage goes first if no
 other is known to feed it, and then if it has had values, which must have come from outside.
+
+Where that leaves a choice, the values that wait must first show where they lead. In a wave, stages
+deal with what they have been sent. The next wave is for the stages that those send to.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from granules.plugin.topics import is_pattern, matcher
 from granules.wire.protocol.plan import JobPlan
@@ -27,33 +30,79 @@ class Subscribers:
         for own in self.stages if topic == "*" else [topic, *fitting]:
             yield from self.stages.get(own, ())
 
+    def declared(self, plan: JobPlan) -> Iterator[tuple[int, int]]:
+        """Each stage that has a stream as an output, with each that gets its topic."""
+        for number, stage in enumerate(plan.stages):
+            for listing in (data.listing for data in stage.datasets.values()):
+                if listing.topic and listing.mode != "read":
+                    for index in range(len(stage.ranks)):
+                        topic = listing.topic[0].replace("{index}", str(index))
+                        yield from ((number, target) for target in self.of(topic))
+
 
 class Drain:
-    def __init__(self, plan: JobPlan, ranks: Collection[int]) -> None:
+    def __init__(
+        self,
+        plan: JobPlan,
+        ranks: Collection[int],
+        subscribers: Subscribers,
+        ask: Callable[[set[int]], None],
+        end: Callable[[int], None],
+    ) -> None:
+        """`ask` starts a wave over some stages, and `end` ends one's subscriptions."""
+        self.size, self.ask, self.end = len(plan.stages), ask, end
         self.edges = {(edge.source, edge.target) for edge in plan.edges}
+        self.declared = set(subscribers.declared(plan))
         self.open = [number for number, stage in enumerate(plan.stages) if stage.subscribes]
         self.living: dict[int, Collection[int] | None] = dict.fromkeys(ranks)  # stages, by rank
         self.supplied: set[int] = set()
+        self.moved: set[int] | None = None  # since the last wave, if there has been one
+        self.unanswered: set[int] = set()  # ranks
+        self.waves = 0  # since a stage was last ended
 
-    def hear(self, rank: int, living: Collection[int], supplied: Collection[int]) -> None:
+    def hear(
+        self, rank: int, living: Collection[int], supplied: set[int], moved: set[int] | None
+    ) -> None:
+        """`moved` answers a wave: those of its stages that have had rounds since their last."""
         self.living[rank] = living
-        self.supplied.update(supplied)
+        self.supplied |= supplied
+        if moved is not None:
+            self.unanswered.discard(rank)
+            self.moved = moved | (self.moved or set())
 
-    def next(self, feeds: set[tuple[int, int]]) -> int | None:
-        """The stage whose turn has come: all that can end without the open ones has."""
-        if not self.open or None in self.living.values():
-            return None
-        living = {stage for stages in self.living.values() for stage in stages or ()}
-        if living - feeders(self.open, self.edges, 1).keys():
-            return None
-        links = self.edges | feeds
+    def advance(self, feeds: set[tuple[int, int]]) -> None:
+        """Ends each stage whose turn has come: all that can end without the open ones has."""
+        while self.open and not self.unanswered and None not in self.living.values():
+            living = {stage for stages in self.living.values() for stage in stages or ()}
+            if living - feeders(self.open, self.edges, 1).keys():
+                return
+            links = self.edges | feeds | self.declared
+            foremost = self._foremost(links)
+            if len(foremost) > 1 and (stages := self._stirred(links)):
+                self.moved, self.unanswered, self.waves = set(), set(self.living), self.waves + 1
+                self.ask(stages)
+            else:
+                supplied = self.supplied | {target for _, target in feeds}
+                first = min(foremost, key=lambda stage: stage not in supplied)
+                self.open.remove(first)
+                self.moved, self.waves = None if self.moved is None else self.moved | {first}, 0
+                self.end(first)
+
+    def _foremost(self, links: set[tuple[int, int]]) -> list[int]:
+        """The open stages that the fewest of them are known to feed."""
         fed = feeders(self.open, links, 2)  # itself, and another if there is any
         if all(len(fed[stage]) > 1 for stage in self.open):  # they publish in a circle
             fed = feeders(self.open, links, len(self.open))
-        supplied = self.supplied | {target for _, target in feeds}
-        first = min(self.open, key=lambda stage: (len(fed[stage]), stage not in supplied))
-        self.open.remove(first)
-        return first
+        fewest = min(len(fed[stage]) for stage in self.open)
+        return [stage for stage in self.open if len(fed[stage]) == fewest]
+
+    def _stirred(self, links: set[tuple[int, int]]) -> set[int]:
+        """The stages for the next wave. With more waves than stages, values go in a circle."""
+        if self.moved is None:
+            return set(range(self.size))
+        if self.waves > self.size:
+            return set()
+        return {target for source, target in links if source in self.moved}
 
 
 def feeders(

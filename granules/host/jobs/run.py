@@ -109,7 +109,8 @@ class Run:
         self.pauses = [FIRST_PAUSE] * len(plan.cycles)
         self.standstill = Census(self.working, waves=3)
         self.deadlock = Deadlock(self.working)
-        self.drain = Drain(plan, self.working)
+        ask = partial(self.tell, frames.SETTLE)
+        self.drain = Drain(plan, self.working, self.subscribers, ask, self._end_subscriptions)
         self.waits: dict[int, list[str]] = {}
         self.stalls: dict[int, tuple[str, Stall]] = {}
         self.runs.add(self)
@@ -408,20 +409,26 @@ class Run:
         if len(self.plan.stages) == 1:
             self._end_subscriptions(0)
 
+    def hurry_publishes(self) -> None:
+        """Has the broker get all that its tasks have published by now."""
+
     def has_published(self) -> bool:
-        """Whether the broker has all that its tasks have published."""
+        """Whether that has happened."""
         return True
 
-    def on_draining(self, rank: int, living: list[int], supplied: set[int]) -> None:
-        self.drain.hear(rank, living, supplied)
+    def on_draining(
+        self, rank: int, living: list[int], supplied: set[int], moved: set[int] | None
+    ) -> None:
+        self.drain.hear(rank, living, supplied, moved)
+        if self.feeds and self.drain.open:
+            self.hurry_publishes()
         self._drain()
 
     def _drain(self) -> None:
-        if self.feeds and self.drain.open and not self.has_published():
+        if self.has_published():
+            self.drain.advance(self.feeds)
+        else:
             self.cluster.at(monotonic() + 0.005, self._drain, self.id)
-            return
-        while (stage := self.drain.next(self.feeds)) is not None:
-            self._end_subscriptions(stage)
 
     def _end_subscriptions(self, stage: int) -> None:
         for number, lease in self.leases:

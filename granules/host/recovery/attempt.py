@@ -37,6 +37,7 @@ class CheckpointedRun(Run):
         self.deferred: list[Callable[[], None]] | None = None  # while a checkpoint is taken
         self.suspending = self.loops = self.replay = self.wound_up = False
         self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
+        self.publishing = 0  # the one that a stop waits for, as it releases what was published
         self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
         self.given = self.taken = 0  # reports, to and by the application
         self.unheld: deque[int] = deque()  # the places among those of the ones sent with `now`
@@ -175,8 +176,12 @@ class CheckpointedRun(Run):
         backlog = sum(lease.backlog for _, lease in self.leases)
         return self.wanted > self.applied or backlog > CROWDED
 
+    def hurry_publishes(self) -> None:
+        if self.held_publishes.is_behind():
+            self.publishing = self.hurry()
+
     def has_published(self) -> bool:
-        return not self.held_publishes.is_behind()
+        return self.applied >= self.publishing
 
     def release_publishes(self) -> None:
         if self.held_publishes.is_behind():

@@ -78,6 +78,7 @@ class StageAccess:
     def __init__(self, job: Scope, broker: NodeBroker, claim: int) -> None:
         self.job, self.broker, self.claim = job, broker.broker(), claim
         self.publishers: dict[int, Publisher] = {}
+        self.subscriptions: dict[int, Subscription] = {}
 
     def subscribe(
         self, index: int, selection: Selection, position: Any, notify: Callable[[], None]
@@ -86,7 +87,8 @@ class StageAccess:
         plans = (data for stage in self.job.plan.stages for data in stage.datasets.values())
         added = next(data.layout.start for data in plans if data.claim == self.claim)
         start = next((p for p in (position, added) if p is not None), self.job.plan.position)
-        return self.broker.subscribe_as(claimant, selection, start, notify)
+        self.subscriptions[index] = self.broker.subscribe_as(claimant, selection, start, notify)
+        return self.subscriptions[index]
 
     def publish(self, index: int, topic: str, values: Sequence[tuple[Any, Any]]) -> None:
         self.publishers[index].publish(topic, values)

@@ -130,7 +130,7 @@ class Source:
     def has_unread(self) -> bool:
         """Of an instance that is ending. Only a read shows whether a partition has any left."""
         if self.dataset.pushed or self.pending or self.cut:
-            return self.counts()[3] > 0
+            return self.stocked or self.counts()[3] > 0  # a feed need not count its backlog
         return self.stocked and self._peek()
 
     def is_cut(self) -> bool:

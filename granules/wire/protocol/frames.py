@@ -118,7 +118,9 @@ HURRY: Final = 58  # to the host: job, one of whose sources waits for a checkpoi
 
 # For a stopped job that has subscriptions.
 DRAIN: Final = 40  # job, stage: end its subscriptions
-DRAINING: Final = 41  # to the host: job, the stages that still run, those that have had records
+DRAINING: Final = 41  # to the host: job, then what `Drain.hear` takes
+SETTLE: Final = 63  # job, the stages of a wave
+SETTLING: Final = 64  # the same, from each node to each, after all that it has sent
 
 # For `breakpoint()` in a task.
 PROMPT: Final = 60  # to the host: ticket, thread, who asks, text or None; a ticket alone withdraws

@@ -53,9 +53,10 @@ class NatsSubscription(Subscription):
         self.consumer: Consumer | None = None
         self.woken, self.lock = asyncio.Event(), threading.Lock()
         self.waiting: deque[tuple[list[int], list[Any], int]] = deque()  # sequences, records, bytes
-        self.count = self.bytes = 0
+        self.count = self.bytes = self.bytes_taken = 0
         self.stopped = self.ended = self.closed = False
         self.failure: Exception | None = None
+        self.goals: list[list[float]] = []  # of `catch_up`, each until the stream's end is known
         self.work = log.connection.run(self._follow)
 
     def take(self, limit: int | None) -> list[Any]:
@@ -72,6 +73,7 @@ class NatsSubscription(Subscription):
                 if not records:
                     self.waiting.popleft()
                     self.bytes -= size
+                    self.bytes_taken += size
             self.count -= len(taken)
             if was_full and not self._is_full():
                 self.connection.soon(self.woken.set)
@@ -81,9 +83,17 @@ class NatsSubscription(Subscription):
         with self.lock:
             return bool(self.waiting or self.failure), not self.ended
 
+    def traffic(self) -> tuple[int, int]:
+        return self.bytes_taken, self.count
+
     def position(self) -> tuple[Any, ...]:
         with self.lock:
             return self.waiting[0][0][0] - 1 if self.waiting else self.at, *self.history
+
+    def catch_up(self) -> Callable[[], bool]:
+        self.goals.append(goal := [inf])
+        self.connection.soon(self.woken.set)
+        return lambda: self.position()[0] >= goal[0] or self.ended or self.failure is not None
 
     def stop(self) -> None:
         self.stopped = True
@@ -134,8 +144,11 @@ class NatsSubscription(Subscription):
 
     async def _settle(self, arrived: list[tuple[int, Msg]]) -> None:
         stopped, reached = self.stopped, arrived[-1][0] if arrived else self.at
+        asked = len(self.goals)
         info = await self.connection.info()
         tail = info["state"]["last_seq"]
+        for _ in range(asked):
+            self.goals.pop(0)[0] = tail
         await self._check_history(info)
         if tail < reached:
             raise Transient(f"the stream ends at sequence {tail}, but had reached {reached}")

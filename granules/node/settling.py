@@ -1,0 +1,73 @@
+"""A node's part in a wave, which shows where a stopped job's values lead before its inputs end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Final
+
+from granules.kernel.state import ACTIVATED
+from granules.kernel.votes import HELD, RUN, VERDICT
+from granules.node.data.bindings import StageAccess
+from granules.node.rounds import Runner
+from granules.plugin.broker import TopicDataset
+from granules.plugin.system import monotonic
+
+POLL: Final = 0.001
+PATIENCE: Final = 5.0  # seconds for an instance that cannot move, as only the end may free it
+
+
+def settle(instances: Sequence[Runner], done: Callable[[], None]) -> None:
+    """Calls `done` once they have dealt with all that has been sent to them by now."""
+    _poll([(one, _patiently(one, _works_off(one))) for one in instances], done)
+
+
+def _poll(waits: list[tuple[Runner, Iterator[bool]]], done: Callable[[], None]) -> None:
+    if waits := [(one, wait) for one, wait in waits if not one.is_over() and next(wait, False)]:
+        job = waits[0][0].job
+        job.links.pool.at(monotonic() + POLL, partial(_poll, waits, done), job.id)
+    else:
+        done()
+
+
+def _patiently(instance: Runner, steps: Iterator[None]) -> Iterator[bool]:
+    place, since = (-1, 0.0), 0.0
+    for _ in steps:
+        runs = instance.work is not None and instance.waits_for is None
+        if runs or place != (instance.life.round, instance.waits_since):
+            place, since = (instance.life.round, instance.waits_since), monotonic()
+        yield monotonic() < since + PATIENCE
+
+
+def _works_off(instance: Runner) -> Iterator[None]:
+    """What comes later is not waited for, as others may publish for ever."""
+    life, sources = instance.life, instance.data.sources.values()
+    accesses = [one.dataset.access for one in sources if isinstance(one.dataset, TopicDataset)]
+    while life.fixed & HELD:  # it has not started
+        yield None
+    own = [
+        one.subscriptions.get(instance.index) for one in accesses if isinstance(one, StageAccess)
+    ]
+    arrivals = [subscription.catch_up() for subscription in own if subscription is not None]
+    while not all(arrived() for arrived in arrivals) and (_acts(instance) or not life.box.stocked):
+        yield None
+    goal = sum(_intake(instance))
+    while _intake(instance)[0] < goal and _acts(instance):
+        yield None
+    last = life.round
+    while life.state is ACTIVATED and life.round == last:
+        yield None
+
+
+def _acts(instance: Runner) -> bool:
+    """Whether it has a round, or will once nothing holds it."""
+    life = instance.life
+    return life.state is ACTIVATED or VERDICT[life.votes(instance.links.clock()) & ~HELD] == RUN
+
+
+def _intake(instance: Runner) -> tuple[int, int]:
+    """The values and messages that it has taken, and those that wait."""
+    counts = [source.counts() for source in instance.data.sources.values()]
+    inlets = instance.life.box.inlets
+    return (
+        sum(one[0] for one in counts) + sum(inlet.sequence for inlet in inlets),
+        sum(one[3] for one in counts) + sum(inlet.waiting() for inlet in inlets),
+    )

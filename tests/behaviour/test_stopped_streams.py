@@ -1,0 +1,152 @@
+"""A stop ends subscriptions in an order that lets a job's own publishes arrive."""
+
+import itertools
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from granules import Checkpoint, Graph, NoSubscriber, dataset
+
+
+def on(topic):
+    return {"in": dataset("stream", topic)}
+
+
+def passing(to, slow=0.0, limit=None):
+    def run(ctx):
+        for value in ctx.read("in", limit):
+            time.sleep(slow)
+            ctx.publish(to, value) if to else ctx.report(value)
+        if ctx.inputs_ended and to:
+            ctx.publish(to, f"end before {to}")
+
+    return run
+
+
+def chain(order=(2, 1, 0), **options):
+    graph = Graph()
+    for topic, to in ([("a", "b"), ("b", "c"), ("c", None)][n] for n in order):
+        graph.add(passing(to, **options), name=topic, datasets=on(topic))
+    return graph
+
+
+@contextmanager
+def publishing(stream):
+    def publish():
+        with suppress(NoSubscriber):
+            for n in itertools.takewhile(lambda _: not over.wait(0.001), itertools.count()):
+                stream.publish(n)
+                sent.append(n)
+
+    sent, over = [], threading.Event()
+    (thread := threading.Thread(target=publish)).start()
+    try:
+        yield sent
+    finally:
+        over.set()
+        thread.join()
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "checkpointed"])
+def checkpoint(request, tmp_path):
+    return Checkpoint(tmp_path / "saved") if request.param else None
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
+def test_what_stages_publish_to_each_other_arrives(rt, order):
+    job, stream = rt.submit(chain(order)), rt.stream("a")
+    for n in range(200):
+        stream.publish(n)
+    job.stop()
+    assert job.result(60) == [*range(200), "end before b", "end before c"]
+
+
+def test_it_arrives_where_later_stages_have_had_values_first(rt, checkpoint):
+    job = rt.submit(chain(slow=0.05), checkpoint=checkpoint)
+    rt.stream("c").publish("outside")
+    rt.stream("a").publish(1)
+    job.stop()
+    assert job.result(60) == ["outside", 1, "end before b", "end before c"]
+
+
+def test_it_arrives_where_only_the_last_of_many_values_is_passed_on(rt, checkpoint):
+    def pick(ctx):
+        for value in ctx.read("in", 1):
+            time.sleep(0.002)
+            if value == 39:
+                ctx.emit(value)
+
+    def forward(ctx):
+        for value in ctx.receive():
+            time.sleep(0.02)
+            ctx.publish("b", value)
+
+    graph = Graph()
+    graph.add(passing(None), name="b", datasets=on("b"))
+    graph.connect(graph.add(pick, datasets=on("a")), graph.add(forward))
+    job = rt.submit(graph, checkpoint=checkpoint)
+    rt.stream("b").publish("outside")
+    rt.stream("a").publish_many(range(40))
+    job.stop()
+    assert job.result(60) == ["outside", 39]
+
+
+@pytest.mark.parametrize(("written", "read"), [("b", "b*"), ("b.{index}", "b.0")])
+def test_a_declared_output_may_first_be_written_in_the_last_round(rt, written, read):
+    def total(ctx):
+        ctx.read("in")
+        if ctx.inputs_ended:
+            ctx.write("out", ["total"])
+
+    graph = Graph()
+    graph.add(passing(None), name="b", datasets=on(read))
+    graph.add(total, datasets=on("a") | {"out": dataset("stream", written, mode="write")})
+    job = rt.submit(graph)
+    rt.stream("b.0").publish("outside")
+    job.stop()
+    assert job.result(60) == ["outside", "total"]
+
+
+def test_a_publisher_that_goes_on_does_not_hold_a_stop_up(rt, eventually, checkpoint):
+    graph = chain()
+    graph.add(lambda ctx: ctx.read("in") and None, name="apart", datasets=on("*"))
+    graph.add(lambda ctx: ctx.read("in") and None, name="idle", datasets=on("d"))
+    job = rt.submit(graph, checkpoint=checkpoint)
+    with publishing(rt.stream("a")) as sent:
+        eventually(lambda: len(sent) > 20)
+        before = len(sent)
+        job.stop()
+        *values, first, second = job.result(60)
+    assert len(values) >= before and values == list(range(len(values)))
+    assert (first, second) == ("end before b", "end before c")
+
+
+def test_values_that_go_round_for_ever_do_not_hold_a_stop_up(rt, caplog):
+    def bounce(to):
+        return lambda ctx: [ctx.publish(to, n + 1) for n in ctx.read("in")] and None
+
+    graph = Graph()
+    for topic, to in "ab", "ba":
+        graph.add(bounce(to), name=topic, datasets=on(topic))
+    job = rt.submit(graph)
+    rt.stream("a").publish(0)
+    job.stop()
+    assert job.result(60) == []
+    assert "published 1 values that no subscriber took" in caplog.text
+
+
+def test_a_stage_that_reads_only_at_its_end_does_not_hold_a_stop_up(rt):
+    graph = Graph()
+    for topic in "ab":
+        graph.add(
+            lambda ctx: (ctx.inputs_ended and ctx.report(ctx.read("in"))) or None,
+            name=topic,
+            datasets=on(topic),
+        )
+    job = rt.submit(graph)
+    for topic in "ab":
+        rt.stream(topic).publish(topic)
+    job.stop()
+    assert sorted(job.result(60)) == [["a"], ["b"]]
