@@ -174,7 +174,7 @@ class NodeJob(Scope):
         self.rounds |= rounds
 
     def _tell_progress(self, moved: set[int] | None = None) -> None:
-        if self.stopped and self.claims and len(self.stages) > 1 and not self.cancelled:
+        if self.stopped and self.claims and not self.cancelled:
             living = [number for number, count in enumerate(self.living) if count]
             sources = ((i.number, one) for i in self.instances for one in i.data.sources.values())
             supplied = {number for number, one in sources if one.stocked or one.records}

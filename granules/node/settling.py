@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import inf
 from typing import Final
 
+from granules.kernel.life import Life
 from granules.kernel.state import ACTIVATED
 from granules.kernel.votes import HELD, RUN, VERDICT
 from granules.node.data.bindings import StageAccess
@@ -31,7 +33,7 @@ def _poll(waits: list[tuple[Runner, Iterator[bool]]], done: Callable[[], None]) 
 def _patiently(instance: Runner, steps: Iterator[None]) -> Iterator[bool]:
     place, since = (-1, 0.0), 0.0
     for _ in steps:
-        runs = instance.work is not None and instance.waits_for is None
+        runs = instance.life.holding or (instance.work is not None and instance.waits_for is None)
         if runs or place != (instance.life.round, instance.waits_since):
             place, since = (instance.life.round, instance.waits_since), monotonic()
         yield monotonic() < since + PATIENCE
@@ -47,11 +49,25 @@ def _works_off(instance: Runner) -> Iterator[None]:
         one.subscriptions.get(instance.index) for one in accesses if isinstance(one, StageAccess)
     ]
     arrivals = [subscription.catch_up() for subscription in own if subscription is not None]
-    while not all(arrived() for arrived in arrivals) and (_acts(instance) or not life.box.stocked):
+    goal, before, since = inf, -1, 0
+    while True:
+        arrived = all(test() for test in arrivals)
+        taken, waiting = _intake(instance)
+        if arrived:
+            goal = min(goal, taken + waiting)
+        if taken != before or not waiting or life.holding:
+            before, since = taken, life.round
+        ignores = life.round > since + 1  # a whole round has taken nothing
+        if taken >= goal or ignores or ((arrived or waiting) and not _acts(instance)):
+            break
         yield None
-    goal = sum(_intake(instance))
-    while _intake(instance)[0] < goal and _acts(instance):
+    yield from _ends_round(life)
+    while life.holding and _intake(instance)[0] <= goal:  # calls of a `Map`
         yield None
+        yield from _ends_round(life)
+
+
+def _ends_round(life: Life) -> Iterator[None]:
     last = life.round
     while life.state is ACTIVATED and life.round == last:
         yield None
@@ -60,7 +76,10 @@ def _works_off(instance: Runner) -> Iterator[None]:
 def _acts(instance: Runner) -> bool:
     """Whether it has a round, or will once nothing holds it."""
     life = instance.life
-    return life.state is ACTIVATED or VERDICT[life.votes(instance.links.clock()) & ~HELD] == RUN
+    if life.state is ACTIVATED or life.holding:
+        return True
+    vetoed = life.in_gang and life.box.whole  # by any member that lacks input
+    return not vetoed and VERDICT[life.votes(instance.links.clock()) & ~HELD] == RUN
 
 
 def _intake(instance: Runner) -> tuple[int, int]:

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from granules import Checkpoint, Graph, NoSubscriber, dataset
+from granules import Checkpoint, Graph, NoSubscriber, Schedule, dataset
+from granules.operators import Map
 
 
 def on(topic):
@@ -23,6 +24,12 @@ def passing(to, slow=0.0, limit=None):
             ctx.publish(to, f"end before {to}")
 
     return run
+
+
+def forward(ctx):
+    for value in ctx.receive():
+        time.sleep(0.02)
+        ctx.publish("b", value)
 
 
 def chain(order=(2, 1, 0), **options):
@@ -78,11 +85,6 @@ def test_it_arrives_where_only_the_last_of_many_values_is_passed_on(rt, checkpoi
             if value == 39:
                 ctx.emit(value)
 
-    def forward(ctx):
-        for value in ctx.receive():
-            time.sleep(0.02)
-            ctx.publish("b", value)
-
     graph = Graph()
     graph.add(passing(None), name="b", datasets=on("b"))
     graph.connect(graph.add(pick, datasets=on("a")), graph.add(forward))
@@ -130,6 +132,8 @@ def test_values_that_go_round_for_ever_do_not_hold_a_stop_up(rt, caplog):
     graph = Graph()
     for topic, to in "ab", "ba":
         graph.add(bounce(to), name=topic, datasets=on(topic))
+    for n in range(40):
+        graph.add(passing(None), name=f"idle-{n}", datasets=on(f"idle.{n}"))
     job = rt.submit(graph)
     rt.stream("a").publish(0)
     job.stop()
@@ -137,16 +141,75 @@ def test_values_that_go_round_for_ever_do_not_hold_a_stop_up(rt, caplog):
     assert "published 1 values that no subscriber took" in caplog.text
 
 
-def test_a_stage_that_reads_only_at_its_end_does_not_hold_a_stop_up(rt):
+def test_a_stage_that_reads_only_at_its_end_does_not_hold_a_stop_up(rt, eventually):
+    def late(ctx):
+        time.sleep(0.002)
+        if ctx.inputs_ended:
+            ctx.report(len(ctx.read("in")))
+
     graph = Graph()
-    for topic in "ab":
-        graph.add(
-            lambda ctx: (ctx.inputs_ended and ctx.report(ctx.read("in"))) or None,
-            name=topic,
-            datasets=on(topic),
-        )
+    graph.add(late, datasets=on("a"))
+    graph.add(passing(None), datasets=on("b"))
     job = rt.submit(graph)
-    for topic in "ab":
-        rt.stream(topic).publish(topic)
+    with publishing(rt.stream("a")) as sent:
+        eventually(lambda: len(sent) > 20)
+        job.stop()
+        (count,) = job.result(60)
+    assert count == len(sent)
+
+
+def test_the_results_of_calls_that_are_under_way_arrive(rt, checkpoint):
+    graph = Graph()
+    graph.add(passing(None), name="b", datasets=on("b"))
+    slow = graph.add(Map(lambda n: time.sleep(0.1) or n), datasets=on("a"))
+    graph.connect(slow, graph.add(forward))
+    job = rt.submit(graph, checkpoint=checkpoint)
+    rt.stream("b").publish(0)
+    rt.stream("a").publish_many([1, 2])
     job.stop()
-    assert sorted(job.result(60)) == [["a"], ["b"]]
+    assert sorted(job.result(60)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("on_data", [True, "all"])
+def test_it_arrives_where_one_member_of_a_gang_has_the_values_and_another_publishes(rt, on_data):
+    def member(ctx):
+        got = ctx.allgather(list(ctx.read("in", 1)))
+        if ctx.index == 0 and got[1] == [2]:
+            time.sleep(0.05)
+            ctx.publish("b", 2)
+
+    graph, schedule = Graph(), Schedule(on_data=on_data)
+    graph.add(passing(None), name="b", datasets=on("b"))
+    graph.add(member, instances=2, gang=True, schedule=schedule, datasets=on("a.{index}"))
+    job = rt.submit(graph)
+    rt.stream("b").publish("outside")
+    rt.stream("a.0").publish_many([1, 2] if on_data == "all" else [])
+    rt.stream("a.1").publish_many([1, 2])
+    job.stop()
+    assert job.result(60) == ["outside", 2]
+
+
+def test_a_value_may_go_once_more_round_a_cycle(rt, checkpoint):
+    def retry(ctx):
+        for n, again in ctx.read("in"):
+            ctx.report(n) if again else ctx.write("again", [(n, True)])
+
+    bound = on("a") | {"again": dataset("stream", "a", mode="write")}
+    job = rt.submit(retry, datasets=bound, checkpoint=checkpoint)
+    rt.stream("a").publish_many((n, False) for n in range(100))
+    job.stop()
+    assert job.result(60) == list(range(100))
+
+
+def test_a_reply_arrives_at_the_stage_that_asked(rt, checkpoint):
+    def ask(ctx):
+        for value in ctx.read("in"):
+            ctx.report(value) if value < 0 else ctx.publish("b", value)
+
+    graph = Graph()
+    graph.add(ask, datasets=on("a"))
+    graph.add(lambda ctx: [ctx.publish("a", -n) for n in ctx.read("in")] and None, datasets=on("b"))
+    job = rt.submit(graph, checkpoint=checkpoint)
+    rt.stream("a").publish_many(range(1, 50))
+    job.stop()
+    assert job.result(60) == [-n for n in range(1, 50)]

@@ -3,14 +3,20 @@
 Which stage publishes to which is known only once it has happened. So a stage goes first if no
 other is known to feed it, and then if it has had values, which must have come from outside.
 
-Where that leaves a choice, the values that wait must first show where they lead. In a wave, stages
-deal with what they have been sent. The next wave is for the stages that those send to.
+Before that, the values that wait must show where they lead. In a wave, stages deal with what
+they have been sent. The next wave is for the stages that those send to.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from math import inf
+from time import monotonic
+from typing import Final
 
+from granules.kernel.ending import cycles
 from granules.plugin.topics import is_pattern, matcher
 from granules.wire.protocol.plan import JobPlan
+
+LINGER: Final = 1.0  # seconds for which values may go round a cycle of stages
 
 
 class Subscribers:
@@ -53,12 +59,15 @@ class Drain:
         self.size, self.ask, self.end = len(plan.stages), ask, end
         self.edges = {(edge.source, edge.target) for edge in plan.edges}
         self.declared = set(subscribers.declared(plan))
+        # One member's input brings the others' rounds.
+        self.gangs = {(number, number) for number, stage in enumerate(plan.stages) if stage.gang}
         self.open = [number for number, stage in enumerate(plan.stages) if stage.subscribes]
         self.living: dict[int, Collection[int] | None] = dict.fromkeys(ranks)  # stages, by rank
         self.supplied: set[int] = set()
         self.moved: set[int] | None = None  # since the last wave, if there has been one
         self.unanswered: set[int] = set()  # ranks
-        self.waves = 0  # since a stage was last ended
+        self.deadline = inf
+        self.spent: set[tuple[int, int]] = set()  # links that no wave follows again
 
     def hear(
         self, rank: int, living: Collection[int], supplied: set[int], moved: set[int] | None
@@ -70,22 +79,31 @@ class Drain:
             self.unanswered.discard(rank)
             self.moved = moved | (self.moved or set())
 
+    def begin(self, feeds: set[tuple[int, int]]) -> None:
+        """A job's only stage need not wait for its turn, unless it feeds itself."""
+        if self.size == 1 and not (feeds or self.declared):
+            self.open.clear()
+            self.end(0)
+
     def advance(self, feeds: set[tuple[int, int]]) -> None:
         """Ends each stage whose turn has come: all that can end without the open ones has."""
         while self.open and not self.unanswered and None not in self.living.values():
             living = {stage for stages in self.living.values() for stage in stages or ()}
             if living - feeders(self.open, self.edges, 1).keys():
                 return
-            links = self.edges | feeds | self.declared
-            foremost = self._foremost(links)
-            if len(foremost) > 1 and (stages := self._stirred(links)):
-                self.moved, self.unanswered, self.waves = set(), set(self.living), self.waves + 1
+            topics = feeds | self.declared
+            links = self.edges | topics
+            may_lose = len(self.open) > 1 or any(
+                source in living and target in self.open for source, target in topics
+            )
+            if may_lose and (stages := self._stirred(links)):
+                self.moved, self.unanswered = set(), set(self.living)
                 self.ask(stages)
             else:
                 supplied = self.supplied | {target for _, target in feeds}
-                first = min(foremost, key=lambda stage: stage not in supplied)
+                first = min(self._foremost(links), key=lambda stage: stage not in supplied)
                 self.open.remove(first)
-                self.moved, self.waves = None if self.moved is None else self.moved | {first}, 0
+                self.moved = {first}
                 self.end(first)
 
     def _foremost(self, links: set[tuple[int, int]]) -> list[int]:
@@ -97,12 +115,16 @@ class Drain:
         return [stage for stage in self.open if len(fed[stage]) == fewest]
 
     def _stirred(self, links: set[tuple[int, int]]) -> set[int]:
-        """The stages for the next wave. With more waves than stages, values go in a circle."""
+        """The stages for the next wave. Once time is up, a cycle's links are followed only once."""
         if self.moved is None:
+            self.deadline = monotonic() + LINGER
             return set(range(self.size))
-        if self.waves > self.size:
-            return set()
-        return {target for source, target in links if source in self.moved}
+        links = links | self.gangs
+        used = {link for link in links if link[0] in self.moved} - self.spent
+        if used and monotonic() > self.deadline:
+            places = {stage: n for n, cycle in enumerate(cycles(links)) for stage in cycle}
+            self.spent |= {(a, b) for a, b in used if places.get(a, -1) == places.get(b)}
+        return {target for _, target in used}
 
 
 def feeders(

@@ -280,12 +280,11 @@ class Run:
             stuck = [wait for waits in self.waits.values() for wait in waits]
         if stuck:
             waits = "; ".join(stuck[:5])
-            self.fail(
-                GranulesError(
-                    f"the job is stuck, and nothing is left that could move it: {waits}. A task "
-                    "must take what waits for it, or the edge needs a larger capacity="
-                )
-            )
+            cure = "A task must take what waits for it, or the edge needs a larger capacity="
+            if all("waits in publishing" in wait for wait in stuck):
+                cure = "A task must take what waits for it, and a cycle needs a feedback edge"
+            message = f"the job is stuck, and nothing is left that could move it: {waits}. {cure}"
+            self.fail(GranulesError(message))
 
     def on_event(self, kind: str, when: float, stage: int, index: int, detail: Any) -> None:
         asked = kind in self.asked[stage]
@@ -406,8 +405,7 @@ class Run:
         self.subscribed = True
 
     def stop_leases(self) -> None:
-        if len(self.plan.stages) == 1:
-            self._end_subscriptions(0)
+        self.drain.begin(self.feeds)
 
     def hurry_publishes(self) -> None:
         """Has the broker get all that its tasks have published by now."""
