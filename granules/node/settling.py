@@ -33,9 +33,9 @@ def _poll(waits: list[tuple[Runner, Iterator[bool]]], done: Callable[[], None]) 
 def _patiently(instance: Runner, steps: Iterator[None]) -> Iterator[bool]:
     place, since = (-1, 0.0), 0.0
     for _ in steps:
-        runs = instance.life.holding or (instance.work is not None and instance.waits_for is None)
-        if runs or place != (instance.life.round, instance.waits_since):
-            place, since = (instance.life.round, instance.waits_since), monotonic()
+        life, runs = instance.life, instance.work is not None and instance.waits_for is None
+        if runs or life.holding or life.paused or place != (life.round, instance.waits_since):
+            place, since = (life.round, instance.waits_since), monotonic()
         yield monotonic() < since + PATIENCE
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from granules import Checkpoint, Graph, NoSubscriber, Schedule, dataset
+from granules import Checkpoint, Graph, NoSubscriber, Runtime, Schedule, dataset
 from granules.operators import Map
 
 
@@ -40,10 +40,10 @@ def chain(order=(2, 1, 0), **options):
 
 
 @contextmanager
-def publishing(stream):
+def publishing(stream, pause=0.001):
     def publish():
         with suppress(NoSubscriber):
-            for n in itertools.takewhile(lambda _: not over.wait(0.001), itertools.count()):
+            for n in itertools.takewhile(lambda _: not over.wait(pause), itertools.count()):
                 stream.publish(n)
                 sent.append(n)
 
@@ -123,6 +123,23 @@ def test_a_publisher_that_goes_on_does_not_hold_a_stop_up(rt, eventually, checkp
         *values, first, second = job.result(60)
     assert len(values) >= before and values == list(range(len(values)))
     assert (first, second) == ("end before b", "end before c")
+
+
+def test_a_publisher_that_outruns_checkpoints_does_not_hold_a_stop_up(eventually, tmp_path):
+    def relay(to):
+        return lambda ctx: [ctx.publish(to, n) for n in ctx.read("in")] and None
+
+    graph = Graph()
+    for n in range(8):
+        graph.add(relay(f"t{n + 1}"), name=f"t{n}", datasets=on(f"t{n}"))
+    graph.add(lambda ctx: [*map(ctx.report, ctx.read("in"))] and None, datasets=on("t8"))
+    with Runtime(nodes=2) as rt:
+        job = rt.submit(graph, checkpoint=Checkpoint(tmp_path))
+        with publishing(rt.stream("t0"), pause=0) as sent:
+            eventually(lambda: len(sent) > 2000)
+            job.stop()
+            values = job.result(100)
+    assert values == sent
 
 
 def test_values_that_go_round_for_ever_do_not_hold_a_stop_up(rt, caplog):

@@ -17,7 +17,7 @@ class Reports:
 
     def __init__(self) -> None:
         self._memory: deque[tuple[list[Any], int]] = deque()
-        self._held = 0
+        self.held = 0  # bytes in memory
         self._file: IO[bytes] | None = None
         self._read = self._written = 0
 
@@ -25,9 +25,9 @@ class Reports:
         return bool(self._memory) or self._read < self._written
 
     def put(self, values: list[Any], size: int) -> None:
-        if self._file is None and self._held < IN_MEMORY:
+        if self._file is None and self.held < IN_MEMORY:
             self._memory.append((values, size))
-            self._held += size
+            self.held += size
             return
         if self._written - self._read > ON_DISK:
             raise GranulesError(
@@ -63,7 +63,7 @@ class Reports:
         if self._memory:
             values, size = self._memory[0]
             into += values
-            self._held -= size
+            self.held -= size
             del self._memory[0]
             return size
         file = self._file

@@ -3,6 +3,9 @@
 The job pauses only while its state is copied to the host. It goes on while that is written. What it
 reported, wrote and published before the pause takes effect once the checkpoint is safely on disk. A
 job's end is a checkpoint too, so its last effects happen once like all others.
+
+Nothing else holds back a job that publishes to itself faster than the host can pass that on. So if
+a checkpoint has much of it, the job stays paused until that has been done.
 """
 
 import logging
@@ -11,8 +14,8 @@ from concurrent.futures import wait
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
-from time import time
-from typing import Any, NamedTuple
+from time import monotonic, time
+from typing import Any, Final, NamedTuple
 
 from granules.host.cluster.answers import unpack_value
 from granules.host.jobs.planner import Planner
@@ -33,6 +36,8 @@ from granules.wire.protocol import orders
 from granules.wire.protocol.plan import GRACE, JobPlan
 
 log = logging.getLogger("granules")
+
+FLOOD: Final = 256 << 10  # bytes of publishes in one checkpoint
 
 
 class Stored(NamedTuple):
@@ -60,6 +65,8 @@ class Recorder:
         self.restarts = self.number = 0  # losses since the job last got further; its checkpoint
         self.rounds = 0  # that all instances had run by that checkpoint
         self.has_recovered = False
+        self.flooded = False  # the job is paused until its publishes have been released
+        self.releasing = 0.0  # seconds that the last release of them took
 
     def open(self, content: dict[str, Any], id: str) -> None:
         run, store, names = self.run, self.store, self.contents.names
@@ -139,6 +146,7 @@ class Recorder:
             run.loss = run.loss or why
 
     def checkpoint(self) -> None:
+        self.releasing = 0.0
         try:
             stored = self.save()
         except OSError as error:
@@ -147,6 +155,13 @@ class Recorder:
             self.note("checkpoint failed", message)
         else:
             self.conclude(stored)
+        finally:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        if self.flooded:
+            self.flooded = False
+            self.pauser.resume()
 
     def unwritten(self, error: OSError) -> str:
         return f"a checkpoint could not be written to {self.options.path}: {error.strerror}"
@@ -164,6 +179,8 @@ class Recorder:
                 over = all(record["over"] for _, _, record in instances)
                 last, stopped = over or run.suspending, (run.stopped, run.loops)
                 run.begin_storing()
+                if run.feeds and not last and not stay_paused:
+                    self.flooded = stay_paused = publishes.incoming.held > FLOOD
                 reports.cut()
                 publishes.cut()
                 answers, calls = run.held_calls.cut()
@@ -247,9 +264,11 @@ class Recorder:
         self.committer.commit(
             self.number, self.contents.mended and self.number == self.contents.found
         )
+        started = monotonic()
         while self.outbox:
             for topic, run_of in groupby(map(unpack_value, self.outbox.take()), itemgetter(0)):
                 self._publish(topic, [entry[1:] for entry in run_of])
+        self.releasing = monotonic() - started
 
     def _publish(self, topic: str, values: list[Any]) -> None:
         run, bookmark = self.run, self.run.held_publishes.bookmark
@@ -257,6 +276,7 @@ class Recorder:
             broker = run.runs.broker.broker()
             if publishing := broker.publish_once(topic, values, run.plan.name, bookmark.count):
                 while not wait([publishing], 0.1).done:
+                    self._go_on()  # the subscriber may be waiting for this job
                     if run.error is not None or run.finished:
                         publishing.cancel()
                         raise Interrupted

@@ -125,7 +125,8 @@ class Supervisor(Recorder):
                     # A recovery or an update earns the job no rest, as its output is overdue.
                     started = started if step == self.checkpoint else monotonic()
                     # However short the period, the job gets as much time as its checkpoints take.
-                    rested = 2 * monotonic() - started
+                    # Releasing publishes earns none, or each checkpoint could have more of them.
+                    rested = 2 * monotonic() - started - self.releasing
                     due = max(started + self.options.every, rested)
         finally:
             self.store.close()

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -147,3 +148,25 @@ def test_values_whose_subscriber_has_gone_wait_for_it(local, scene):
     local.stream("out").close()
     down.result(30)
     assert written() == [7] and scene.notes("published") == "."
+
+
+def test_a_job_that_is_paused_for_its_publishes_goes_on_if_their_subscriber_waits_for_it(local):
+    def flood(ctx):
+        ctx.publish("back", b"")
+        for _ in range(80):
+            ctx.publish("there", bytes(100_000))
+
+    def echo(ctx):
+        for value in ctx.read("in", 1):
+            ctx.publish("back", value)
+
+    def measure(ctx):
+        for value in ctx.read("in"):
+            ctx.report(len(value))
+
+    local.submit(echo, datasets={"in": dataset("stream", "there")})
+    graph = Graph()
+    graph.add(flood)
+    graph.add(measure, datasets={"in": dataset("stream", "back")})
+    job = local.submit(graph, checkpoint=Checkpoint("saved", 0.2))
+    assert list(islice(job, 81)) == [0] + [100_000] * 80

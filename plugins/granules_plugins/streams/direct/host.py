@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from granules import NoSubscriber
 from granules.plugin import Channel, Channels, Claim, Keyed, Packed
 from granules.plugin.topics import covers, is_pattern
 from granules_plugins.streams.direct.endpoint import HOST, Endpoint
 from granules_plugins.streams.direct.entries import Earlier
-from granules_plugins.streams.direct.journal import Journal, Line
+from granules_plugins.streams.direct.journal import Arrival, Journal, Line
 from granules_plugins.streams.direct.table import Matches, Part, Subscriber
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+AT_ONCE: Final = 1024  # values for one write to a journal
 
 
 class HostEndpoint(Endpoint):
@@ -101,19 +103,22 @@ class HostEndpoint(Endpoint):
             every = self.table.matches(topic)
         matches = [match for match in every if match[0].form[1]]
         others = [match for match in every if match not in matches]
-        for number, (value, key) in enumerate(values, first):
-            forms = self.pack(topic, value, key, matches)
+        for start in range(0, len(values) if matches else 0, AT_ONCE):
+            part = values[start : start + AT_ONCE]
+            packed = [(self.pack(topic, value, key, matches), key) for value, key in part]
             with self.channels.lock:
                 claims = (t.subscriber.claim for t, at in matches if at is None or t.reaches(at))
-                if matches and not others and self.journals.keys().isdisjoint(claims):
+                if not others and self.journals.keys().isdisjoint(claims):
                     raise NoSubscriber(f"the subscribers to {topic!r} have ended")
                 for target, index in matches:
-                    journal = self.journals.get(target.subscriber.claim)
-                    if not journal or journal.writers.get(writer, 0) > number:
-                        continue
-                    if isinstance(line := target.channel(index, key), Line):
-                        line.put(forms[target.form], ("writer", writer, number + 1))
-                        journal.writers[writer] = number + 1
+                    if journal := self.journals.get(target.subscriber.claim):
+                        had = journal.writers.get(writer, 0)
+                        arrivals: list[Arrival] = [
+                            (line.index, forms[target.form], (writer, count))
+                            for count, (forms, key) in enumerate(packed, first + start + 1)
+                            if count > had and isinstance(line := target.channel(index, key), Line)
+                        ]
+                        journal.add(arrivals)
         return self.publish(topic, values, others) if others or not matches else None
 
     def on_room(self) -> None:

@@ -5,7 +5,7 @@ took. Each instance has a line of values. The file does not depend on how many t
 may change its size. A value is in the file before its publish returns. The file is part of the
 stored format: a series of these records.
 
-    ("value", *entry)            an `Entry`
+    ("value", *entry)            an `Entry`, and then perhaps the fields of "writer"
     ("first", index, n, size)    that instance of a stage of that size has let go of all up to n
     ("closed", index)            its topic has been closed, or with None that of all
     ("writer", name, count)      how many of a checkpointed job's values have been published
@@ -15,11 +15,12 @@ Format 2 had `("value", index, data)` and `("first", index, n)`, and numbered ea
 
 import os
 import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from granules import CheckpointError, DatasetError
 from granules.plugin import Channel, Channels, Packed, system
@@ -38,6 +39,9 @@ from granules_plugins.streams.direct.table import CAPACITY
 
 MOST: Final = 1 << 30
 
+Arrival: TypeAlias = tuple[int, Packed, tuple[str, int] | tuple[()]]
+"""An instance's index, a value for it, and its writer's name and count, if it has a writer."""
+
 
 class Journal:
     """It changes its file only after a `sync`. All but that and its constructor hold the lock."""
@@ -53,18 +57,21 @@ class Journal:
         self.since: list[bytes] | None = None  # what is written while the file is being rewritten
         self.torn, self.closed, self.fd = True, False, -1
         self.last = time.time_ns()  # so that numbers rise even if the file is removed
-        counts = Counter[int]()
+        counts, entries = Counter[int](), []
         for kind, *fields in read_records(self.path):
             if kind == "writer":
                 self.writers[fields[0]] = fields[1]
             elif kind == "value":
                 counts[fields[0]] += 1
-                self.keep(Entry._make([*fields, counts[fields[0]], UNKNOWN][:4]))
+                entries.append(Entry._make([*fields, counts[fields[0]], UNKNOWN][:4]))
+                if len(fields) > 4:
+                    self.writers[fields[4]] = fields[5]
             elif kind == "first":
                 index, counts[fields[0]], of = [*fields, 0][:3]
                 self.floors[of, index] = counts[index]
             else:
                 self.ends.add(fields[0] if "{index}" in topic else None)
+        self.keep(entries)
         self.last = max([self.last, *self.floors.values()])
 
     def line(self, index: int) -> "Line":
@@ -78,10 +85,27 @@ class Journal:
         self.last += 1
         return Entry(home, data, self.last, ADDRESSED if "{index}" in self.topic else key)
 
-    def keep(self, entry: Entry) -> None:
-        self.last = max(self.last, entry.number)
-        self.backlog += entry.weight()
-        self.line(entry.owner(self.size)).append(entry)
+    def add(self, arrivals: Sequence[Arrival]) -> None:
+        """Publishes in the host. A value and its count are one record, so no crash parts them."""
+        if self.backlog > MOST:
+            raise CheckpointError(
+                f"more than {MOST:,} bytes of a stream wait for its subscriber's next checkpoint"
+            )
+        entries, records = [], []
+        for home, (encoded, _, buffers), writer in arrivals:
+            entries.append(self.entry(home, bytes(buffers[0]) if buffers else encoded))
+            records.append(("value", *entries[-1], *writer))
+        self.write(*records)
+        self.writers.update(writer for _, _, writer in arrivals if writer)
+        self.keep(entries)
+
+    def keep(self, entries: Iterable[Entry]) -> None:
+        shares = defaultdict[int, list[Entry]](list)
+        for entry in entries:
+            self.last = max(self.last, entry.number)
+            shares[entry.owner(self.size)].append(entry)
+        for index, share in shares.items():
+            self.line(index).extend(share)
 
     def deal(self, size: int) -> None:
         """Makes its lines those of a stage of that size."""
@@ -90,8 +114,7 @@ class Journal:
             for line in self.lines.values():
                 line.detach()
                 line.values, line.waiting, line.name = deque(), 0, None
-            for entry in entries:
-                self.keep(entry)
+            self.keep(entries)
 
     def refusal(self, size: int, earlier: Earlier, passed: int = 0) -> DatasetError | None:
         """Why a stage that has changed to that size cannot take the values after `passed`."""
@@ -229,31 +252,30 @@ class Line:
     def room(self) -> int:
         return 0  # a publish must wait until the journal has it
 
-    def put(self, value: Packed, *beside: tuple[Any, ...]) -> None:
-        """A publish in the host."""
-        if self.journal.backlog > MOST:
-            raise CheckpointError(
-                f"more than {MOST:,} bytes of a stream wait for its subscriber's next checkpoint"
-            )
-        entry = self.journal.entry(self.index, bytes(value[2][0]) if value[2] else value[0])
-        self.journal.write(("value", *entry), *beside)
-        self.journal.keep(entry)
+    def put(self, value: Packed) -> None:
+        self.put_all([value])
 
     def put_all(self, values: Sequence[Packed]) -> None:
-        for value in values:
-            self.put(value)
+        self.journal.add([(self.index, value, ()) for value in values])
 
-    def append(self, entry: Entry) -> None:
-        self.values.append(entry)
-        self.waiting += entry.weight()
-        if self.channel:
-            self.channel.put(self.channels.pack(with_number(entry)))
+    def extend(self, entries: Sequence[Entry]) -> None:
+        weight = sum(map(Entry.weight, entries))
+        self.values += entries
+        self.waiting += weight
+        self.journal.backlog += weight
+        if channel := self.channel:
+            packed = map(self.channels.pack, map(with_number, entries))
+            for has_buffers, values in groupby(packed, lambda value: bool(value[2])):
+                if has_buffers:
+                    for value in values:
+                        channel.put(value)
+                else:
+                    channel.put_all(list(values))
 
     def receive(self, sender: int, name: Any, values: list[Any], size: int) -> None:
         entries = [self.journal.entry(self.index, one) for one in self.channels.unpack(values)]
         self.journal.note(*(("value", *entry) for entry in entries))
-        for entry in entries:
-            self.journal.keep(entry)
+        self.journal.keep(entries)
         self.credits.setdefault(sender, Credit(sender, name)).owed += size
         self.pay()
 

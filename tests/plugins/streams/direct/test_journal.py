@@ -21,10 +21,12 @@ class Wires:
 
     def open(self, rank, name, capacity):
         self.sent[name[1]] = inbox = []
-        return SimpleNamespace(put=inbox.append, close=inbox.clear, full=False)
+        return SimpleNamespace(
+            put=inbox.append, put_all=inbox.extend, close=inbox.clear, full=False
+        )
 
     def pack(self, value):
-        return split_number(value)
+        return *split_number(value), ()
 
     def tell(self, rank, note):
         self.failures.append(note[2])
@@ -53,7 +55,7 @@ class Stage:
         taken, self.wires.sent[index][:count] = self.wires.sent[index][:count], []
         if taken:
             self.cursors[index] = self.cursors[index]._replace(position=taken[-1][0])
-        return [int(data) for _, data in taken]
+        return [int(data) for _, data, _ in taken]
 
     def commit(self, index):
         self.journal.line(index).commit(self.cursors[index].position or 0)
@@ -122,6 +124,19 @@ def test_a_checkpoint_from_before_a_change_of_size_cannot_miss_values_silently(s
     assert (
         stage.wires.failures == ["the stream's values since this checkpoint are no longer kept"] * 2
     )
+
+
+def test_a_write_that_a_crash_cuts_short_has_counted_each_value_that_it_left(stage):
+    stage.journal.add([(0, (with_key(b"%d" % n, None), 0, ()), ("job", n)) for n in (1, 2, 3)])
+    whole, seen = Path(stage.path).read_bytes(), set()
+    for length in range(len(whole) + 1):
+        stage.journal.close()
+        stage.journal = None
+        Path(stage.path).write_bytes(whole[:length])
+        stage.resume([None, None])
+        seen.add(count := stage.journal.writers.get("job", 0))
+        assert stage.take(0, 9) == [1, 2, 3][:count]
+    assert seen == {0, 1, 2, 3}
 
 
 def test_a_journal_of_format_2_changes_its_size_once_its_values_are_taken(stage):
