@@ -31,12 +31,14 @@ def _poll(waits: list[tuple[Runner, Iterator[bool]]], done: Callable[[], None]) 
 
 
 def _patiently(instance: Runner, steps: Iterator[None]) -> Iterator[bool]:
-    place, since = (-1, 0.0), 0.0
+    place, since, looked = (-1, 0.0), 0.0, 0.0
     for _ in steps:
         life, runs = instance.life, instance.work is not None and instance.waits_for is None
-        if runs or life.holding or life.paused or place != (life.round, instance.waits_since):
+        if runs or life.holding or place != (life.round, instance.waits_since):
             place, since = (life.round, instance.waits_since), monotonic()
-        yield monotonic() < since + PATIENCE
+        elif life.paused:  # a checkpoint's time does not count
+            since += monotonic() - looked
+        yield (looked := monotonic()) < since + PATIENCE
 
 
 def _works_off(instance: Runner) -> Iterator[None]:

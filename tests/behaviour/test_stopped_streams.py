@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from granules import Checkpoint, Graph, NoSubscriber, Runtime, Schedule, dataset
+from granules import Checkpoint, Graph, NoSubscriber, Runtime, Schedule, Task, dataset
 from granules.operators import Map
 
 
@@ -230,3 +230,33 @@ def test_a_reply_arrives_at_the_stage_that_asked(rt, checkpoint):
     rt.stream("a").publish_many(range(1, 50))
     job.stop()
     assert job.result(60) == [-n for n in range(1, 50)]
+
+
+def test_checkpoints_do_not_keep_a_stop_waiting_for_a_stage_that_only_the_end_frees(tmp_path):
+    def last_word(ctx):
+        ctx.read("in")
+        if ctx.inputs_ended:
+            ctx.emit("go")
+
+    def rows(ctx):
+        for value in ctx.read("in", 1):
+            ctx.emit(value)
+
+    class Gate(Task):
+        open = False
+
+        def run(self, ctx):
+            self.open |= bool(list(ctx.receive("side")))
+            for value in ctx.receive("rows") if self.open else time.sleep(0.01) or ():
+                ctx.report(len(value))
+
+    graph = Graph()
+    gate = graph.add(Gate())
+    graph.connect(graph.add(last_word, datasets=on("c")), gate, name="side")
+    graph.connect(graph.add(rows, datasets=on("a")), gate, name="rows", capacity=1000)
+    with Runtime(nodes=1) as rt:
+        job = rt.submit(graph, checkpoint=Checkpoint(tmp_path, 0.5))
+        rt.stream("c").publish(0)
+        rt.stream("a").publish_many([bytes(2000)] * 5)
+        job.stop()
+        assert job.result(60) == [2000] * 5

@@ -282,6 +282,7 @@ class Recorder:
                         raise Interrupted
                 publishing.result()
         except NoSubscriber:
+            self._go_on()  # a stop may be waiting for that
             if not run.stopped and not run.subscribes_to(topic):
                 raise NoSubscriber(
                     f"no running task subscribes to {topic!r}: its values wait in "

@@ -170,3 +170,42 @@ def test_a_job_that_is_paused_for_its_publishes_goes_on_if_their_subscriber_wait
     graph.add(measure, datasets={"in": dataset("stream", "back")})
     job = local.submit(graph, checkpoint=Checkpoint("saved", 0.2))
     assert list(islice(job, 81)) == [0] + [100_000] * 80
+
+
+def discard(ctx):
+    ctx.read("in")
+
+
+def test_a_stop_counts_although_the_job_is_paused_for_its_publishes(local):
+    def flood(ctx):
+        for n in range(40_000):
+            ctx.publish("own", n)
+        ctx.publish("out", 0)
+        ctx.report("stored")
+
+    graph = Graph()
+    graph.add(flood)
+    graph.add(discard, datasets={"in": dataset("stream", "own")})
+    down = local.submit(discard, datasets={"in": dataset("stream", "out")})
+    up = local.submit(graph, checkpoint=Checkpoint("saved", 0.2))
+    assert next(iter(up)) == "stored"
+    up.stop()
+    down.stop()
+    assert up.result(60) == []
+
+
+def test_values_are_spread_over_instances_that_have_no_room(local):
+    def flood(ctx):
+        for _ in range(6000):
+            ctx.publish("own", bytes(4000))
+
+    def note(ctx):
+        for _ in ctx.read("in"):
+            ctx.report(ctx.index)
+
+    graph = Graph()
+    graph.add(flood)
+    graph.add(note, 3, datasets={"in": dataset("stream", "own")})
+    job = local.submit(graph, checkpoint=Checkpoint("saved", 0.2))
+    takers = list(islice(job, 6000))
+    assert min(map(takers.count, range(3))) > 1200

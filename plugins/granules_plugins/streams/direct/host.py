@@ -118,7 +118,8 @@ class HostEndpoint(Endpoint):
                             for count, (forms, key) in enumerate(packed, first + start + 1)
                             if count > had and isinstance(line := target.channel(index, key), Line)
                         ]
-                        journal.add(arrivals)
+                        if arrivals:
+                            journal.add(arrivals)
         return self.publish(topic, values, others) if others or not matches else None
 
     def on_room(self) -> None:

@@ -72,6 +72,7 @@ class Target:
                 if not channel.full:
                     return channel
                 full = channel
+        self.turn += 1  # some values are sent all the same, and must not all go to one
         return full
 
     def _learn(self, key: str | int) -> Channel | None:
