@@ -37,7 +37,8 @@ Handler: TypeAlias = Callable[[Frame, Sequence[Any]], None]
 
 
 def _lead() -> float:
-    return time() - monotonic()
+    """The wall clock's lead. A wait between the two readings lessens it, so it is taken twice."""
+    return max(time() - monotonic(), time() - monotonic())
 
 
 class Links:
@@ -70,6 +71,10 @@ class Links:
             MARK: self._on_mark,
         }
         self.on_named: Handler = lambda frame, buffers: None  # DATA and CREDIT of the broker
+
+    def lead(self) -> float:
+        """How far `wall` is ahead of `clock`."""
+        return self.wall_clock[0]()
 
     def on(self, kind: int, handler: Handler) -> None:
         self.handlers[kind] = handler

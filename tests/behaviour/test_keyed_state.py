@@ -1,3 +1,4 @@
+import sys
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -83,6 +84,23 @@ def test_a_timer_at_a_time_of_day_fires_no_sooner(rt):
 
     first, second = rt.submit(task).result()
     assert min(first, second) > -0.001
+
+
+def test_nor_does_it_if_the_thread_loses_its_core_between_two_clocks(rt):
+    def task(ctx):
+        def lose_the_core(frame, event, called):
+            if event == "c_return" and called.__name__ == "monotonic":
+                time.sleep(0.02)
+
+        if ctx.round == 0:
+            sys.setprofile(lose_the_core)
+            ctx.set_timer(due := time.time() + 0.2, at=due)
+            sys.setprofile(None)
+        for due in ctx.fired():
+            ctx.report(time.time() - due)
+
+    [late] = rt.submit(task).result()
+    assert late > -0.001
 
 
 def test_a_timer_outlasts_the_input_and_comes_before_the_last_round(rt, pair):

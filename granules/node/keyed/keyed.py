@@ -95,15 +95,15 @@ class Keyed:
             if not time == self.watermark.time == inf:  # or it could be set again for ever
                 self.timers.set(key, time, True)
             return
-        now = self.links.clock()
         if after is not None:
+            now = self.links.clock()
             time = now + (after if type(after) is float and 0 <= after < inf else seconds(after))
         elif abs(time := epoch_seconds(at)) == inf:
             raise GraphError("a timer's time must be finite")
         elif time < UPTIME and time == at:
             time -= shift
         else:
-            time -= self.links.wall() - now
+            time -= self.links.lead()
         self.timers.set(key, time, False)
 
     def cancel_timer(self, key: Any) -> None:

@@ -47,7 +47,7 @@ class KeyedLog:
         self.held = {(s.name, k): s.data[k] for s in keyed.states.values() for k in _held(s)}
         tables = _tables(keyed)
         try:
-            edit = self.log.save(tables, self._lead(), whole, self._dumps)
+            edit = self.log.save(tables, keyed.links.lead(), whole, self._dumps)
         except Exception as error:
             raise CheckpointError(
                 f"{self._culprit(keyed)} of {self.instance} cannot be pickled ({error})"
@@ -63,7 +63,7 @@ class KeyedLog:
         if not stored and self.instance.keyed is None:
             return
         keyed, names = self.instance.ctx.keyed(), self.instance.job.names
-        tables = self.log.load(stored, self._lead(), lambda data: load((data, ()), names))
+        tables = self.log.load(stored, keyed.links.lead(), lambda data: load((data, ()), names))
         for table in _tables(keyed).values():
             table.changed.clear()
         for name in {*keyed.states, *(name for kind, name in tables if kind == "state")}:
@@ -79,9 +79,6 @@ class KeyedLog:
             state = self.instance.ctx.keyed().state(name, None, None)
             if key in state.data and state.changed is not None:
                 state.data[key], state.changed[key] = value, None
-
-    def _lead(self) -> float:
-        return self.instance.links.wall() - self.instance.links.clock()
 
     def _dumps(self, value: Any) -> bytes:
         instance = self.instance
