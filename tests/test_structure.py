@@ -11,7 +11,7 @@ import grimp
 ROOT = Path(__file__).resolve().parents[1]
 TREES = {
     file.relative_to(ROOT): ast.parse(file.read_text())
-    for folder in ("granules", "transports", "plugins", "apps")
+    for folder in ("core", "transports", "plugins", "apps")
     for file in (ROOT / folder).rglob("*.py")
 }
 KERNEL_OBJECTS = {
@@ -56,7 +56,7 @@ def test_only_the_kernel_assigns_its_fields():
     assigned = [
         f"{path}:{node.lineno}"
         for path, tree in TREES.items()
-        if path.parts[0] == "granules" and path.parts[1] != "kernel"
+        if path.parts[0] == "core" and path.parts[2] != "kernel"
         for node in attributes(tree)
         if isinstance(node.ctx, ast.Store)
         and ast.unparse(node.value).rpartition(".")[2] in KERNEL_OBJECTS
@@ -97,7 +97,7 @@ def test_only_the_system_layer_tests_the_platform():
     found = [
         f"{path}:{node.lineno}"
         for path, tree in TREES.items()
-        if not path.is_relative_to("granules/plugin/system") and path.as_posix() != REAPER
+        if not path.is_relative_to("core/granules/plugin/system") and path.as_posix() != REAPER
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom) or is_probe(node)
         if signs.match(ast.unparse(node))

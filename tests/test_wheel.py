@@ -18,7 +18,7 @@ def run(*command, **options):
 
 
 @pytest.mark.timeout(300)
-def test_without_a_compiler_the_wheel_is_plain_and_runs_outside_the_checkout(tmp_path):
+def test_without_a_compiler_the_wheel_is_plain_and_needs_nothing_of_the_checkout(tmp_path):
     build = sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT
     run(*build, env=os.environ | {"CC": "no-such-compiler", "GRANULES_BUILD": ""})
     (wheel,) = tmp_path.glob("*-none-any.whl")
@@ -36,7 +36,8 @@ def test_without_a_compiler_the_wheel_is_plain_and_runs_outside_the_checkout(tmp
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     (tmp_path / "words.txt").write_text("to be or not to be")
-    where = run(python, "-c", "import granules; print(granules.__file__)", cwd=tmp_path, env=clean)
+    # Source that hid one package there would meet the compiled modules of another.
+    where = run(python, "-c", "import granules; print(granules.__file__)", cwd=ROOT, env=clean)
     assert Path(where.strip()).is_relative_to(packages)
     command = python.with_name("granules"), "wordcount", "words.txt", "--json"
     counts = json.loads(run(*command, cwd=tmp_path, env=clean))

@@ -109,7 +109,7 @@ def install(target):
 
 
 def test(target, arguments):
-    """`testpaths` counts only if the arguments name no test. -P keeps the source off the path."""
+    """`testpaths` counts only if the arguments name no test. -P keeps the clone off the path."""
     options = "-rfEs", "-o", f"testpaths={target.suites}", "-o", "timeout=600"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     # Under Wine, Python's standard streams fail on a terminal or a file, but work on a pipe.

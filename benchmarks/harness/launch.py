@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 @cache
 def workspace():
-    """Where contenders start. In the checkout, its source would hide the Granules installed."""
+    """Where contenders start, so that what they leave behind is not in the checkout."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
     for name in "benchmarks", "examples":

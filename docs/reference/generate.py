@@ -54,7 +54,7 @@ TEMPLATES = {
 
 def load() -> griffe.ModulesCollection:
     """The source of the public packages, as griffe reads it."""
-    paths = [ROOT, ROOT / "plugins"]
+    paths = [ROOT / "core", ROOT / "plugins"]
     loader = griffe.GriffeLoader(search_paths=paths, docstring_parser="google")
     for package in "granules", "granules_plugins":
         loader.load(package)
