@@ -196,7 +196,7 @@ def test_a_new_partition_is_not_late_if_its_instance_had_none(
     assert finish(job) == []
 
 
-def test_a_partition_that_is_ahead_is_paused_and_loses_nothing(kafka, monkeypatch):
+def test_a_partition_that_is_ahead_is_paused_and_loses_nothing(kafka, monkeypatch, eventually):
     monkeypatch.setattr(fetcher, "ROOM", 10_000)
     monkeypatch.setattr(fetcher, "TAKE", 10)
     topic, found, paused = kafka.topic(2), {"0": [], "1": []}, set()
@@ -205,14 +205,17 @@ def test_a_partition_that_is_ahead_is_paused_and_loses_nothing(kafka, monkeypatc
             kafka.send(topic, number, range(low, low + 100))
     data = kafka.build(topic)
     with closing(data.open(data.partitions(1)[0], None, lambda: None)) as reader:
-        reader.order_by(int)  # so partition 0 is always behind
+        eventually(lambda: reader.fetcher.size >= 10_000)
+        queues = reader.fetcher.queues  # the client chooses which partition it delivers first
+        behind, ahead = sorted(found, key=lambda origin: len(queues[int(origin)]))
+        reader.order_by([behind, ahead].index)
         while sum(map(len, found.values())) < 800:
             if records := reader.read(None).records:
-                assert reader.origin == "0" or len(found["0"]) == 400
+                assert reader.origin == behind or len(found[behind]) == 400
                 found[reader.origin] += records
             paused |= reader.fetcher.paused
             assert reader.fetcher.size < 30_000
-    assert 1 in paused
+    assert int(ahead) in paused
     assert found["0"] == found["1"] == list(range(400))
 
 
