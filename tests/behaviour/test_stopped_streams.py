@@ -198,12 +198,13 @@ def test_it_arrives_where_one_member_of_a_gang_has_the_values_and_another_publis
     graph, schedule = Graph(), Schedule(on_data=on_data)
     graph.add(passing(None), name="b", datasets=on("b"))
     graph.add(member, instances=2, gang=True, schedule=schedule, datasets=on("a.{index}"))
-    job = rt.submit(graph)
-    rt.stream("b").publish("outside")
-    rt.stream("a.0").publish_many([1, 2] if on_data == "all" else [])
-    rt.stream("a.1").publish_many([1, 2])
-    job.stop()
-    assert job.result(60) == ["outside", 2]
+    for _ in range(30 if on_data == "all" else 1):  # the stop may find the gang in a ballot
+        job = rt.submit(graph)
+        rt.stream("b").publish("outside")
+        rt.stream("a.0").publish_many([1, 2] if on_data == "all" else [])
+        rt.stream("a.1").publish_many([1, 2])
+        job.stop()
+        assert job.result(60) == ["outside", 2]
 
 
 def test_a_value_may_go_once_more_round_a_cycle(rt, checkpoint):

@@ -80,8 +80,10 @@ def _acts(instance: Runner) -> bool:
     life = instance.life
     if life.state is ACTIVATED or life.holding:
         return True
-    vetoed = life.in_gang and life.box.whole  # by any member that lacks input
-    return not vetoed and VERDICT[life.votes(instance.links.clock()) & ~HELD] == RUN
+    ballot, now = instance.ctx.ballot, instance.links.clock()
+    if ballot is not None and not ballot.is_settled(now):  # its gang has yet to decide
+        return True
+    return VERDICT[(life.votes(now) if ballot is None else ballot.votes) & ~HELD] == RUN
 
 
 def _intake(instance: Runner) -> tuple[int, int]:
