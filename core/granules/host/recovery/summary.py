@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
+from time import sleep
 from typing import Any, Final, NoReturn
 
 import attrs
@@ -118,7 +119,12 @@ def describe_checkpoint(path: str | os.PathLike[str]) -> FolderSummary:
     if os.path.isfile(path):
         raise CheckpointError(f"{path} is not a folder: name the job's checkpoint folder")
     try:
-        return _Reader(Path(path)).summary()
+        reader = _Reader(Path(path))
+        for _ in range(5):  # Windows refuses a file while the job removes or replaces it
+            with suppress(PermissionError):
+                return reader.summary()
+            sleep(0.02)
+        return reader.summary()
     except FileNotFoundError:
         raise CheckpointError(f"{path}: no such folder") from None
     except OSError as error:

@@ -10,6 +10,8 @@ from granules_plugins.datasets.csv.dataset import CsvDataset
 from granules_plugins.datasets.follow import log_reader, rotation
 from granules_plugins.datasets.text.plain import TextDataset
 
+removes = pytest.mark.posix("a removed file to lose its name while it is open")
+
 
 class Timed:
     """Reads lines that are a name and a time, as a source with event time does."""
@@ -105,7 +107,9 @@ def test_a_rotated_log_keeps_its_origin_and_holds_back_until_it_is_read(pattern,
     assert second.drain().watermark() == 4
 
 
-@pytest.mark.parametrize("rotated", ["a.log.1", "a.log.old", "a.log-20240131", None])
+@pytest.mark.parametrize(
+    "rotated", ["a.log.1", "a.log.old", "a.log-20240131", pytest.param(None, marks=removes)]
+)
 def test_a_rotated_log_holds_back_until_its_successor_comes(rotated, tmp_path, timed, monkeypatch):
     monkeypatch.setattr(rotation, "GRACE", 1e4)  # for which a removed file may still be written
     add(path := tmp_path / "a.log", [1])
@@ -117,6 +121,7 @@ def test_a_rotated_log_holds_back_until_its_successor_comes(rotated, tmp_path, t
     assert one.drain().watermark() == (2 if rotated else 1)
 
 
+@removes
 def test_a_log_that_is_only_compressed_has_no_successor_to_wait_for(tmp_path, timed):
     add(path := tmp_path / "a.log", [1])
     add(tmp_path / "b.log", [100])

@@ -296,9 +296,10 @@ def test_a_topic_that_cannot_be_reached_is_named(kafka, local, fault, capfd, cap
         sasl = {"mechanism": "PLAIN", "username": "ann", "password": "hunter2"}
         config = {"security.protocol": "SASL_PLAINTEXT", "sasl": sasl}
     cause = {"down": "no answer within 0.3 s", "missing": "no such topic", "login": "login failed"}
+    timeout = 0.3 if fault == "down" else 2  # on a busy machine, a refusal may be slow to come
     for act in (
-        lambda: read(local, kafka.spec(topic, config, timeout=0.3)).result(30),
-        lambda: write(local, kafka.spec(topic, config, timeout=0.3, mode="append"), [1]),
+        lambda: read(local, kafka.spec(topic, config, timeout=timeout)).result(30),
+        lambda: write(local, kafka.spec(topic, config, timeout=timeout, mode="append"), [1]),
     ):
         with pytest.raises(GranulesError, match=f"{topic}' at 127.*{cause[fault]}") as raised:
             act()
