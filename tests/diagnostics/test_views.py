@@ -74,7 +74,7 @@ def test_rich_is_loaded_only_to_print_and_a_narrow_or_coloured_terminal_changes_
     terminal = os.environ | {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": "dumb"}
     text = subprocess.check_output([sys.executable, "-c", code], text=True, env=terminal)
     assert text.startswith("False job") and "\x1b" not in text
-    assert re.search(r"^\[red]:smile: +terminate +0 +1 ", text, re.M)
+    assert re.search(r"^\[red]:smile: +terminate +0 +1( |$)", text, re.M)
 
 
 def test_a_trace_has_every_round_and_superstep_at_its_wall_time(tmp_path):
