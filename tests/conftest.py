@@ -227,4 +227,4 @@ def pytest_runtest_setup(item):
         if not here and (mark := item.get_closest_marker(name)):
             pytest.skip(f"needs {mark.args[0]}")
     if "polars" in item.name and not find_spec("polars"):
-        pytest.skip("polars has no build for Python without the GIL")
+        pytest.skip("needs polars")
