@@ -44,6 +44,13 @@ def test_tiny_calls_travel_in_batches_and_a_chunksize_fixes_those(rt, sent):
             executor.map(abs, [1], chunksize=0)
 
 
+def test_a_function_that_is_slow_to_load_still_gets_batches(rt, sent):
+    known = frozenset(range(0, 400_000, 2))
+    with rt.executor() as executor:
+        assert list(executor.map(lambda n: n in known, range(1000))) == [True, False] * 500
+    assert sum(frame[0] == RUN for _, frame in sent) < 100
+
+
 def test_arguments_and_results_of_any_kind_keep_their_order_and_type(rt):
     @dataclass
     class Point:

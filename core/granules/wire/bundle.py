@@ -40,6 +40,9 @@ MOST_COPIED: Final = 256 << 20
 MOST_KEPT: Final = 64
 """How many sets of stateless classes the host keeps pickled, and a node keeps loaded."""
 
+BATCH_SECONDS: Final = 0.004
+"""How long a batch should take: some forty times what it costs to send one and get its results."""
+
 _IDENTITY: Final[Sequence[str]] = "__name__", "__package__", "__file__"
 _stateless: dict[frozenset[type], tuple[Witness, bytes, dict[bytes, bytes]]] = {}
 _lenders: dict[bytes, Script] = {}
@@ -304,9 +307,15 @@ class Loader:
 
 
 def run_batch(
-    loader: Loader, work: Sequence[Any], rows: deque[Any], results: list[Any]
+    loader: Loader,
+    work: Sequence[Any],
+    rows: deque[Any],
+    results: list[Any],
+    loaded: Callable[[], None],
 ) -> Iterator[Encoded]:
     """Calls a function on each row, and adds to `results`. It yields those that have buffers.
+
+    `loaded` is called once what all the calls share has been loaded.
 
     Another thread may take rows from the right meanwhile, and results from the left. This loop is
     not compiled, so that such a thread gets the GIL between two calls of a function in C.
@@ -314,12 +323,16 @@ def run_batch(
     packed, spread, reusable, plain = work
     take, add, unpack = rows.popleft, results.append, loader.unpack
     function: Any = None
+    if reusable:
+        loader.begin()
+        function = unpack(packed)
+    loaded()
     while True:
         try:
             row = take()
         except IndexError:
             return
-        if function is None or not reusable:
+        if not reusable:
             loader.begin()
             function = unpack(packed)
         if spread:

@@ -18,13 +18,13 @@ from typing import Any, Final, NamedTuple, ParamSpec, TypeVar
 
 from granules.host.calls.blocks import Blocks, Lease, dumps
 from granules.host.calls.lanes import Call, Lane
-from granules.host.calls.maps import BATCH_SECONDS, Batch, Map
+from granules.host.calls.maps import Batch, Map
 from granules.host.cluster.answers import original, settle
 from granules.host.cluster.members import Cluster
 from granules.host.cluster.modules import Modules
 from granules.host.cluster.shared import Shares
 from granules.model.errors import GranulesError
-from granules.wire.bundle import Packer
+from granules.wire.bundle import BATCH_SECONDS, Packer
 from granules.wire.protocol.frames import RECALL, RUN
 
 P = ParamSpec("P")

@@ -36,10 +36,11 @@ class Executors:
         executor, batch = self.batches[ticket]
         if buffers:
             values[-1] = attach(values[-1], own(buffers))
-        batch.give(values, end and end[1])
+        seconds, ideal, failure = end or (0.0, 0.0, None)
+        batch.give(values, failure)
         if end is not None:
-            batch.map.took(batch.answered, end[0])
-            self.cluster.answer(ticket, end[0], None)
+            batch.map.took(batch.answered, seconds, ideal)
+            self.cluster.answer(ticket, seconds, None)
         elif spare:
             executor.take_back(batch, spare)
 

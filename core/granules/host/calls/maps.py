@@ -21,9 +21,6 @@ from granules.wire.bundle import Packer, is_reusable
 from granules.wire.codec import LARGE, PLAIN, are_plain
 from granules.wire.protocol.failure import revive
 
-BATCH_SECONDS: Final = 0.004
-"""How long a batch should take: some forty times what it costs to send one and get its results."""
-
 BATCH_BYTES: Final = 1 << 20
 GROWTH: Final = 16
 """A batch has at most this many times the calls of the last one that ended."""
@@ -80,8 +77,8 @@ class Map:
     def next_size(self) -> int:
         return self.chunksize or max(min(self.size, BATCH_BYTES // self.largest), 1)
 
-    def took(self, calls: int, seconds: float) -> None:
-        fitting = int(calls * BATCH_SECONDS / max(seconds, 1e-6))
+    def took(self, calls: int, seconds: float, ideal: float) -> None:
+        fitting = int(calls * ideal / max(seconds, 1e-6))
         self.size = max(min(fitting, max(self.size, GROWTH * calls)), 1)
 
     def dumps(self, batch: Batch) -> tuple[bytes, list[Lease]]:

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any, Final
 from weakref import WeakSet
 
@@ -17,7 +18,7 @@ from granules.node.services.process import end_if_child
 from granules.plugin import system
 from granules.plugin.system import monotonic
 from granules.plugin.transport import Segment
-from granules.wire.bundle import Initialized, Loader, run_batch
+from granules.wire.bundle import BATCH_SECONDS, Initialized, Loader, run_batch
 from granules.wire.codec import copy
 from granules.wire.protocol import frames
 from granules.wire.protocol.failure import Failure, describe
@@ -26,6 +27,9 @@ from granules.wire.script import Script
 
 OVERDUE: Final = 0.02
 """Seconds after which a batch sends the results that it has, and gives back its other calls."""
+
+LONGEST_BATCH: Final = 0.5
+"""Seconds. A batch whose function is slow to load should take longer, but not longer than this."""
 
 
 class Block:
@@ -124,8 +128,8 @@ class Errand:
     """One call, or a batch of them. It queues as an instance does."""
 
     __slots__ = (
-        "data", "errands", "fixed", "home", "results", "rows", "script", "size", "stage", "ticket",
-        "worker",
+        "began", "data", "due", "errands", "fixed", "home", "ideal", "results", "rows", "script",
+        "size", "stage", "ticket", "worker",
     )  # fmt: skip
 
     worker: Worker
@@ -139,6 +143,7 @@ class Errand:
         self.rows: deque[Any] = deque()
         self.results: list[Any] = []
         self.fixed = False  # whether the batch must stay whole
+        self.began, self.ideal, self.due = 0.0, BATCH_SECONDS, inf
 
     def work(self) -> None:
         if self.size is None:
@@ -159,9 +164,9 @@ class Errand:
 
     def _run_batch(self, size: int) -> None:
         links, console = self.errands.links, self.errands.console
-        began, failure = monotonic(), None
+        self.began, failure = monotonic(), None
         if size > 1:
-            links.pool.at(began + OVERDUE, self._overdue, None)
+            links.pool.at(self.began + OVERDUE, self._overdue, None)
         links.lock.release()
         try:
             self._call_each()
@@ -170,10 +175,11 @@ class Errand:
             end_if_child(console.pid, error)
             failure = describe(error, "the function")
         console.flush()
+        seconds = monotonic() - self.began
         links.lock.acquire()
         self.size, self.data = None, b""
         self.rows.clear()
-        self._send(0, (monotonic() - began, failure))
+        self._send(0, (seconds, self.ideal, failure))
 
     def _call_each(self) -> None:
         errands = self.errands
@@ -181,7 +187,7 @@ class Errand:
         loader = Loader(definitions, errands.open, errands.initialized(setup))
         self.rows = deque(rows)
         try:
-            for encoded, _, buffers in run_batch(loader, work, self.rows, self.results):
+            for encoded, _, buffers in run_batch(loader, work, self.rows, self.results, self._time):
                 end_if_child(errands.console.pid)
                 with errands.links.lock:
                     self.results.append(encoded)
@@ -189,9 +195,19 @@ class Errand:
         finally:
             loader.end()
 
+    def _time(self) -> None:
+        """The calls begin. If loading counted as their time, each batch would be the smaller."""
+        now = monotonic()
+        self.ideal = min(max(BATCH_SECONDS, 4 * (now - self.began)), LONGEST_BATCH)
+        self.began, self.due = now, now + max(OVERDUE, 2 * self.ideal)
+
     def _overdue(self) -> None:
         """A slow call must hold up neither the results before it nor the calls after it."""
         if self.size is None:
+            return
+        now, pool = monotonic(), self.errands.links.pool
+        if now < self.due:
+            pool.at(min(self.due, now + OVERDUE), self._overdue, None)
             return
         spare = 0
         with suppress(IndexError):
@@ -201,7 +217,7 @@ class Errand:
         if spare or self.results:
             self._send(spare, None)
         if not spare:
-            self.errands.links.pool.at(monotonic() + OVERDUE, self._overdue, None)
+            pool.at(now + OVERDUE, self._overdue, None)
 
     def _send(self, spare: int, end: Any, buffers: Sequence[Any] = ()) -> None:
         links, values = self.errands.links, self.results[:]

@@ -101,7 +101,8 @@ RECALL: Final = 29  # tickets, receipt: give back those that have not started, t
 RETURNED: Final = 30  # ticket, in place of its answer
 KEEP: Final = 50  # a block's number and size; one buffer. It has no answer
 DROP: Final = 51  # a block's number, and any ticket by which to say whether nothing maps it
-RESULTS: Final = 52  # to the host: ticket, values, calls given back, at the end (seconds, failure)
+# To the host: ticket, values, calls given back, and at the end (seconds, ideal seconds, failure).
+RESULTS: Final = 52
 
 # For a broker, whose values and credit travel as DATA and CREDIT, on (sender, name).
 NOTE: Final = 31  # sender, note
