@@ -405,7 +405,8 @@ class Run:
         self.subscribed = True
 
     def stop_leases(self) -> None:
-        self.drain.begin(self.feeds)
+        if self.has_published():
+            self.drain.begin(self.feeds)
 
     def hurry_publishes(self) -> None:
         """Has the broker get all that its tasks have published by now."""

@@ -181,7 +181,8 @@ class CheckpointedRun(Run):
             self.publishing = self.hurry()
 
     def has_published(self) -> bool:
-        return self.applied >= self.publishing
+        held = self.held_publishes
+        return self.applied >= self.publishing and held.bookmark.count >= held.restored
 
     def release_publishes(self) -> None:
         if self.held_publishes.is_behind():

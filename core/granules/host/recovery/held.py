@@ -29,6 +29,7 @@ class HeldValues:
         self.incoming = Reports()  # since the last cut, under the cluster's lock
         self.stored: list[Stored] = []
         self.count = 0  # the values that checkpoints have
+        self.restored = 0  # those of the checkpoint that the job last went back to
         self.released = 0
         self.heard: Bookmark | None = None  # counts what is taken of a program, which keeps all
         self.again = 0  # returned values that it has counted, and that are given once more
@@ -37,7 +38,7 @@ class HeldValues:
 
     def restore(self, stored: list[Stored], count: int) -> None:
         self.stored, self.count, self.waiting, self.incoming = stored, count, [], Reports()
-        self.released = max(self.released, self.bookmark.count)
+        self.restored, self.released = count, max(self.released, self.bookmark.count)
         for first, length, blob in stored:
             if first + length > self.released:
                 data = self.store.get(blob)

@@ -281,8 +281,11 @@ class Recorder:
                         publishing.cancel()
                         raise Interrupted
                 publishing.result()
+            if run.subscribes_to(topic):
+                self._check_not_failed()
         except NoSubscriber:
             self._go_on()  # a stop may be waiting for that
+            self._check_not_failed()
             if not run.stopped and not run.subscribes_to(topic):
                 raise NoSubscriber(
                     f"no running task subscribes to {topic!r}: its values wait in "
@@ -291,6 +294,12 @@ class Recorder:
             message = "%d values for %r were dropped: its subscribers ended before their checkpoint"
             log.warning(message, len(values), topic)
         bookmark.advance(len(values))
+
+    def _check_not_failed(self) -> None:
+        """A failure ends the job's subscriptions, so the values must wait until it resumes."""
+        with self.cluster.lock:
+            if self.run.error is not None:
+                raise Interrupted
 
     def damaged(self, message: str) -> None:
         log.warning("%s", message)
