@@ -5,13 +5,25 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from granules import Checkpoint, CheckpointError, DatasetError, Graph, Runtime, Schedule, dataset
+from granules import (
+    Cancelled,
+    Checkpoint,
+    CheckpointError,
+    DatasetError,
+    Graph,
+    Runtime,
+    Schedule,
+    dataset,
+)
 from granules.plugin import Dataset, Sink, hookimpl
+from granules_plugins.datasets.write.append import Appender
 
 
 @pytest.fixture(autouse=True)
@@ -253,3 +265,27 @@ def test_an_iterator_that_is_left_until_python_exits_goes_quietly(output):
     """
     assert output(source) == ["0 1"]
     assert output(source) in (["2 3"], ["1 2"])  # not every Python closes it, and 1 was in hand
+
+
+def test_a_job_that_is_cancelled_in_a_commit_writes_nothing_after_its_end(tmp_path, monkeypatch):
+    def slowly(appender, *arguments):
+        steps.append("begun")
+        begun.set()
+        time.sleep(0.3)
+        append(appender, *arguments)
+        steps.append("written")
+
+    append, begun, steps = Appender.append, threading.Event(), []
+    monkeypatch.setattr(Appender, "append", slowly)
+    with Runtime(nodes=1, transport="inproc") as rt:
+        job = rt.submit(
+            lambda ctx: ctx.write("out", ["a line"]),
+            schedule=Schedule(every=0.01),
+            datasets={"out": dataset("text", tmp_path / "out.txt")},
+            checkpoint=Checkpoint(tmp_path / "saved", every=0.01),
+        )
+        assert begun.wait(20), job.result(0)
+        job.cancel()
+        with pytest.raises(Cancelled):
+            job.result()
+        assert steps.count("written") == steps.count("begun")

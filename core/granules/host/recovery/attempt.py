@@ -39,6 +39,7 @@ class CheckpointedRun(Run):
         self.begun = self.applied = self.wanted = 0  # checkpoints, as this host counts them
         self.publishing = 0  # the one that a stop waits for, as it releases what was published
         self.storing = self.finish_due = False  # a checkpoint is being written; the end waits
+        self.committing = self.given_up = False  # sinks are writing; the end waits no longer
         self.given = self.taken = 0  # reports, to and by the application
         self.unheld: deque[int] = deque()  # the places among those of the ones sent with `now`
         self.note: Callable[[str], None] | None = None  # stores what its error says
@@ -252,12 +253,18 @@ class CheckpointedRun(Run):
         self.finish()  # a draft is its supervisor's to commit, and stays for the job that resumes
 
     def stored(self) -> None:
-        self.storing = False
+        """A checkpoint, or its records, are no longer being written."""
+        self.storing = self.committing = False
         if self.finish_due:
             self.finish()
 
+    def _give_up(self) -> None:
+        self.given_up = True
+        super()._give_up()
+
     def finish(self) -> None:
-        if self.storing:  # whoever sees the end may remove the folder
+        # Whoever sees the end may remove the folder and the outputs.
+        if self.storing or (self.committing and not self.given_up):
             self.finish_due = True
             return
         super().finish()

@@ -261,9 +261,15 @@ class Recorder:
 
     def apply(self) -> None:
         """Gives the last checkpoint's records to their sinks, and its publishes to the broker."""
-        self.committer.commit(
-            self.number, self.contents.mended and self.number == self.contents.found
-        )
+        with self.cluster.lock:
+            self.run.committing = True
+        try:
+            self.committer.commit(
+                self.number, self.contents.mended and self.number == self.contents.found
+            )
+        finally:
+            with self.cluster.lock:
+                self.run.stored()
         started = monotonic()
         while self.outbox:
             for topic, run_of in groupby(map(unpack_value, self.outbox.take()), itemgetter(0)):
