@@ -42,6 +42,9 @@ _FORM: Final = 4
 _SPINS: Final = 150  # a few microseconds, before the node's other work is looked at
 SLOT: Final = 256 << 10
 """Small enough that the pieces of a large array stay in the processors' caches."""
+_SHIFT: Final = 64
+"""No slot starts a page. A large array starts 16 bytes into one, and AMD's Zen 3 copies ten times
+more slowly to a place that is just past its source's, counted within a page."""
 
 
 class Board:
@@ -51,9 +54,9 @@ class Board:
         self.gang, self.pool, self.size = seat.gang, seat.links.pool, len(ranks)
         self.nodes = sorted(set(ranks))
         self.slot = max(min(SLOT, (8 << 20) // self.size), 32 * self.size + 4096) // 4096 * 4096
-        self.results = (len(self.nodes) * _LINE * 8 + 4095) // 4096 * 4096
+        self.results = (len(self.nodes) * _LINE * 8 + 4095) // 4096 * 4096 + _SHIFT
         self.first = self.results + 2 * self.slot
-        self.stride = 8 * self.slot + 576  # so that members' slots fall in different cache sets
+        self.stride = 8 * self.slot + 10 * _SHIFT  # so members' slots fall in different cache sets
         memory = seat.segment(key, self.first + self.size * self.stride, self.nodes)
         self.records = Records(memory)
         self.words: Any = self.records.words
