@@ -140,10 +140,11 @@ def _resources():
 
 
 def _wait_until_freed(held):
-    deadline = time.monotonic() + 10
+    """Its pauses grow, since a collection holds the GIL that threads need in order to end."""
+    deadline, pause = time.monotonic() + 10, 0.005
     while leaked := held():
         assert time.monotonic() < deadline, f"leaked: {sorted(leaked)}"
-        time.sleep(0.01)
+        time.sleep(pause := min(2 * pause, 1))
         gc.collect()
 
 
