@@ -148,3 +148,23 @@ def test_an_abandoned_setup_is_named_as_one(marks):
         job.cancel()
         with pytest.raises(Cancelled, match=r"abandoned.*: setup of Slow\[0\]"):
             job.result()
+
+
+def test_cancelled_rounds_that_still_queue_for_a_thread_end_with_the_runtime(marks):
+    def produce(ctx):
+        try:
+            marks.set("in")
+            while True:
+                ctx.emit(0)
+        finally:
+            marks.set("unwinding")
+            marks.wait("closed")
+
+    graph = Graph()
+    asleep = graph.add(lambda ctx: None, schedule=Schedule(every=3600))
+    graph.connect(graph.add(produce, 5), asleep, capacity=10)
+    with Runtime(nodes=1, threads=1, transport="inproc") as rt:
+        rt.submit(graph)
+        marks.wait("in", 5)
+    marks.set("closed")
+    marks.wait("unwinding", 5)

@@ -173,7 +173,11 @@ class Pool:
             self.timers.fire(monotonic())
 
     def close(self) -> None:
+        """A round that is queued to go on is let go at once, as its thread could never end."""
         self.closing = True
+        for entry in self.ready:
+            if type(entry) is Worker:
+                self._start(entry, None)
         self.ready.clear()
         for worker in (*(one for one in self.workers if one.resting), self.standby):
             self._rouse(worker)
