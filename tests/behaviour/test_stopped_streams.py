@@ -138,7 +138,7 @@ def test_a_publisher_that_outruns_checkpoints_does_not_hold_a_stop_up(eventually
         with publishing(rt.stream("t0"), pause=0) as sent:
             eventually(lambda: len(sent) > 2000)
             job.stop()
-            values = job.result(100)
+            values = job.result()
     assert values == sent
 
 

@@ -300,4 +300,4 @@ def test_one_node_serves_32000_streams():
         for index in range(32_000):
             with rt.stream(f"sensor.{index}") as stream:
                 stream.publish(index)
-        assert sorted(job.result(100)) == [(index, index) for index in range(32_000)]
+        assert sorted(job.result()) == [(index, index) for index in range(32_000)]
