@@ -3,12 +3,14 @@
 import os
 import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from granules import DatasetError
 from granules.plugin import system
 from granules_plugins.datasets.files import FilesDataset
+from granules_plugins.datasets.follow import watcher
 from granules_plugins.datasets.text.plain import TextDataset
 
 windows = pytest.mark.skipif(not system.OPEN_HOLDS_NAME, reason="an open file hinders nobody here")
@@ -51,10 +53,54 @@ def test_a_file_that_a_copy_holds_is_given_once_it_is_free(saved, tails):
     assert reader.take() == []
 
 
-def test_a_writer_may_rotate_its_log_over_the_last_copy(saved, tails):
+def age(path, hours):
+    os.utime(path, (1.7e9 - 3600 * hours,) * 2)
+
+
+def test_a_writer_may_rotate_its_log_over_the_last_copy(saved, tails, monkeypatch):
+    monkeypatch.setattr(watcher, "PERIOD", 3600)  # it looks at each file once names have changed
     (reader,) = tails(TextDataset(path := saved("", "app.log"), follow=True))
     for line in "abc":
         path.write_text(f"{line}\n")
         assert reader.take() == [line]
         os.replace(path, f"{path}.1")
         assert reader.take() == []
+
+
+@windows
+@pytest.mark.parametrize("content", ["old\n", ""])
+def test_the_last_copy_is_left_alone_while_its_log_grows(content, saved, tails, monkeypatch):
+    """Even `os.stat` opens it, and a rotation in that moment would fail."""
+    copy, path = saved(content, "app.log.1"), saved("first\n", "app.log")
+    age(path.parent, 1)
+    (reader,) = tails(TextDataset(path, follow=True))
+    assert reader.take() == ["first"]
+    assert reader.news.wait(20)
+    opened = []
+    for owner, name in (os, "stat"), (system, "open_file"):
+        monkeypatch.setattr(owner, name, partial(noting, opened, getattr(owner, name)))
+    for line in "abc":
+        with path.open("a") as file:
+            file.write(f"{line}\n")
+        assert reader.wait_for(1) == [line]
+    assert str(path) in opened
+    assert str(copy) not in opened
+
+
+def noting(opened, function, path, *rest, **options):
+    opened.append(path)
+    return function(path, *rest, **options)
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_file_is_told_from_one_of_its_size_and_time_that_takes_its_name(quiet, saved):
+    path, other = saved("a", "in/a"), saved("b", "b")
+    for each in path, other:
+        age(each, 3)
+    if quiet:
+        age(path.parent, 2)
+    before, wanted = system.status(str(path)).st_ino, other.stat().st_ino
+    os.replace(other, path)
+    if quiet:
+        age(path.parent, 1)
+    assert system.status(str(path)).st_ino == wanted != before

@@ -104,6 +104,11 @@ def patiently(act: Callable[[], _T]) -> _T:
     return act()
 
 
+def status(file: str | int) -> os.stat_result:
+    """`os.stat`, for a file that is polled while another program may rename or remove it."""
+    return os.stat(file)
+
+
 def is_hidden(found: os.stat_result) -> bool:
     """Whether a file is marked as hidden, whatever its name."""
     return False

@@ -18,7 +18,7 @@ import struct  # noqa: E402
 import time  # noqa: E402
 from collections.abc import Callable, Iterator  # noqa: E402
 from contextlib import contextmanager, suppress  # noqa: E402
-from functools import cache  # noqa: E402
+from functools import cache, lru_cache  # noqa: E402
 from typing import Any, Final, TypeVar  # noqa: E402
 
 from granules.plugin.system.locks import MainLock  # noqa: E402
@@ -35,6 +35,9 @@ _DELETE, _FOLDERS_TOO = 0x10000, 0x02000000
 _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
 _FILE_RENAME_INFO_EX, _REPLACE_AS_POSIX = 22, 3
 _LOCKED_BYTE: Final = 1 << 43  # nobody else can read what is locked, so that lies past the end
+_FOLDER_OR_LINK: Final = stat.FILE_ATTRIBUTE_DIRECTORY | stat.FILE_ATTRIBUTE_REPARSE_POINT
+_TICK: Final = 0.05  # seconds in which a second change may not move a folder's time
+_ATTRIBUTES: Final = struct.Struct("I8s8x16s")  # flags, creation, last write and size; not last use
 
 _seeking = MainLock()
 
@@ -89,6 +92,7 @@ def _kernel() -> Any:
     kernel.CreateFileW.restype = handle
     kernel.CreateFileW.argtypes = ctypes.c_wchar_p, word, word, pointer, word, word, pointer
     kernel.SetFileInformationByHandle.argtypes = handle, word, pointer, word
+    kernel.GetFileAttributesExW.argtypes = ctypes.c_wchar_p, word, pointer
     kernel.GetConsoleMode.argtypes = handle, pointer
     kernel.SetConsoleMode.argtypes = handle, word
     return kernel
@@ -192,6 +196,34 @@ def is_locked(descriptor: int) -> bool:
 
 def is_foreign(descriptor: int) -> bool:
     return False
+
+
+def status(file: str | int) -> os.stat_result:
+    """`os.stat` opens a file, and for that moment nobody can rename another onto it.
+
+    So it is called again only if the file has changed, or its folder, which may have a new one.
+    """
+    if isinstance(file, str) and (attributes := _plain_attributes(file)):
+        changed = os.stat(os.path.dirname(file) or os.curdir).st_mtime
+        if abs(time.time() - changed) > _TICK:
+            return _remembered(file, attributes, changed)
+    return os.stat(file)
+
+
+@lru_cache(4096)
+def _remembered(path: str, *state: object) -> os.stat_result:
+    return os.stat(path)
+
+
+def _plain_attributes(path: str) -> object:
+    """What Windows tells of a file without opening it. None unless it is a plain one."""
+    import ctypes
+
+    found = ctypes.create_string_buffer(_ATTRIBUTES.size)
+    if not _kernel().GetFileAttributesExW(path, 0, found):
+        return None
+    attributes = _ATTRIBUTES.unpack(found.raw)
+    return None if attributes[0] & _FOLDER_OR_LINK else attributes
 
 
 def is_hidden(found: os.stat_result) -> bool:

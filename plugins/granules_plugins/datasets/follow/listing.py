@@ -69,7 +69,7 @@ def watch_paths(paths: Paths, logs: bool, notify: Callable[[], None], first: boo
 
 def status(file: str | int) -> os.stat_result | None:
     try:
-        return os.stat(file)
+        return system.status(file)
     except OSError:
         return None
 
@@ -114,7 +114,7 @@ class Listing:
 
     def _walk(self, path: str, above: tuple[object, ...]) -> None:
         with naming(path), suppress(FileNotFoundError, NotADirectoryError):
-            found = os.stat(path)
+            found = system.status(path)
             if above and system.is_hidden(found):
                 return
             if stat.S_ISREG(found.st_mode):

@@ -296,7 +296,8 @@ class Tracker:
         # An original is admitted before any copy of it, but the older of two files is read first.
         for path in sorted(files, key=len):
             now = signature(files[path])
-            if (path, files[path].st_ino) in known or path in self._passed:
+            blank = not files[path].st_size and path in listing.rotated
+            if (path, files[path].st_ino) in known or path in self._passed or blank:
                 continue
             for file in _opened([path]):
                 if file.identity[0] != files[path].st_ino:  # rotated since it was listed
