@@ -5,11 +5,14 @@ import sys
 import threading
 import time
 from contextlib import closing
+from itertools import count
+from math import inf
+from types import SimpleNamespace
 
 import pytest
 
 from granules import DatasetError, Runtime, dataset
-from granules_plugins.datasets.sqlite import partitions
+from granules_plugins.datasets.sqlite import follow, partitions
 from granules_plugins.datasets.sqlite.dataset import SqliteDataset
 
 
@@ -224,12 +227,25 @@ def test_instances_share_a_followed_table(cursor, path, rows, tails):
         ("n", "INSERT INTO t VALUES (NULL, 0)", "'n' is NULL"),
     ],
 )
-def test_a_row_that_could_be_missed_is_an_error(cursor, change, message, path, db, rows, tail):
+def test_a_row_that_could_be_missed_is_an_error(
+    cursor, change, message, path, db, rows, tail, monkeypatch
+):
+    monkeypatch.setattr(follow, "CHEAP", inf)  # one tick of a coarse clock would put off an audit
     reader = tail(SqliteDataset(path, table="t", cursor=cursor, follow=True))
     assert reader.take() == rows
     db.executescript(change)
     with pytest.raises(DatasetError, match=message):
         reader.take()
+
+
+def test_an_audit_that_is_put_off_needs_no_further_commit(path, db, rows, tails, monkeypatch):
+    costly = SimpleNamespace(monotonic=time.monotonic, thread_time=count(0, 0.003).__next__)
+    monkeypatch.setattr(follow, "time", costly)
+    (reader,) = tails(SqliteDataset(path, table="t", cursor="n", follow=True))
+    assert reader.take() == rows
+    db.execute("INSERT INTO t VALUES (NULL, 0)")
+    with pytest.raises(DatasetError, match="'n' is NULL"):
+        reader.wait_for(1)
 
 
 def test_pruning_old_rows_and_adding_a_column_are_harmless(path, db, rows, tail):

@@ -296,7 +296,8 @@ def test_a_topic_that_cannot_be_reached_is_named(kafka, local, fault, capfd, cap
         sasl = {"mechanism": "PLAIN", "username": "ann", "password": "hunter2"}
         config = {"security.protocol": "SASL_PLAINTEXT", "sasl": sasl}
     cause = {"down": "no answer within 0.3 s", "missing": "no such topic", "login": "login failed"}
-    timeout = 0.3 if fault == "down" else 2  # on a busy machine, a refusal may be slow to come
+    # On a busy machine a refusal is slow to come. A writer waits all the time for a missing topic.
+    timeout = {"down": 0.3, "missing": 6, "login": 20}[fault]
     for act in (
         lambda: read(local, kafka.spec(topic, config, timeout=timeout)).result(30),
         lambda: write(local, kafka.spec(topic, config, timeout=timeout, mode="append"), [1]),
