@@ -85,12 +85,15 @@ class Cluster:
 
     def insist(self, client: Consumer | Producer, ask: Callable[[float], T]) -> T:
         """Asks until there is an answer or a refusal, or `timeout` has passed."""
-        deadline, wait = monotonic() + self.timeout, ASK
+        deadline, wait, cause = monotonic() + self.timeout, ASK, ""
         while True:
             try:
                 return ask(max(min(wait, deadline - monotonic()), 0.01))
             except KafkaException as error:
-                cause, wait = self.trouble or error.args[0].str(), wait * 2
+                # The deadline cuts the last question short, which must not hide an earlier answer.
+                if not cause or error.args[0].code() != KafkaError._TIMED_OUT:
+                    cause = self.trouble or error.args[0].str()
+            wait *= 2
             client.poll(0)  # which calls `_on_error`
             self.check()
             if monotonic() >= deadline:

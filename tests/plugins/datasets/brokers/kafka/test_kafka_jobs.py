@@ -292,12 +292,13 @@ def test_a_topic_that_cannot_be_reached_is_named(kafka, local, fault, capfd, cap
         kafka.call("broker_set_down", 1)
     elif fault == "missing":
         kafka.call("topic_set_error", topic, UNKNOWN_TOPIC)
+        kafka.call("broker_set_rtt", 1, 50)  # so that the deadline cuts the last question short
     else:
         sasl = {"mechanism": "PLAIN", "username": "ann", "password": "hunter2"}
         config = {"security.protocol": "SASL_PLAINTEXT", "sasl": sasl}
     cause = {"down": "no answer within 0.3 s", "missing": "no such topic", "login": "login failed"}
     # On a busy machine a refusal is slow to come. A writer waits all the time for a missing topic.
-    timeout = {"down": 0.3, "missing": 6, "login": 20}[fault]
+    timeout = {"down": 0.3, "missing": 4, "login": 20}[fault]
     for act in (
         lambda: read(local, kafka.spec(topic, config, timeout=timeout)).result(30),
         lambda: write(local, kafka.spec(topic, config, timeout=timeout, mode="append"), [1]),
