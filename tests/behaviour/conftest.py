@@ -5,6 +5,7 @@ import cloudpickle
 import pytest
 
 from granules import Graph
+from granules.plugin.system import try_lock
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -20,6 +21,8 @@ class Marks:
 
     def set(self, name):
         with open(self.folder / name, "a") as file:
+            while not try_lock(file.fileno(), by_process=True):  # on Windows, appends can collide
+                time.sleep(0.001)
             file.write(".")
 
     def count(self, name):

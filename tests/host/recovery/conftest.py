@@ -6,6 +6,7 @@ import cloudpickle
 import pytest
 
 from granules import Checkpoint, GranulesError, Runtime
+from granules.plugin.system import try_lock
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -27,6 +28,8 @@ class Scene:
 
     def note(self, name, text="."):
         with open(self.folder / name, "a") as file:
+            while not try_lock(file.fileno(), by_process=True):  # on Windows, appends can collide
+                time.sleep(0.001)
             file.write(text)
 
     def notes(self, name):

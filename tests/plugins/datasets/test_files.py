@@ -1,8 +1,8 @@
-import os
 import time
 
 import pytest
 
+from granules.plugin.system import replace
 from granules_plugins.datasets.files import FilesDataset
 
 
@@ -54,7 +54,7 @@ def test_a_new_file_under_an_old_name_is_given(saved, tmp_path, tail):
     path = saved("first")
     reader = tail(FilesDataset(tmp_path, follow=True, settle=0))
     assert reader.take() == [path]
-    os.replace(saved("second", ".new"), path)
+    replace(saved("second", ".new"), path)  # Windows refuses while the watcher first looks at it
     assert reader.take() == [path]
 
 

@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 import pytest
 
-from granules.plugin.system import identity
+from granules.plugin.system import identity, replace
 from granules_plugins.datasets.files import FilesDataset
 from granules_plugins.datasets.follow import watcher
 from granules_plugins.datasets.npy.dataset import NpyDataset
@@ -76,7 +76,7 @@ def test_a_file_that_is_delivered_again_is_a_new_one(tmp_path, tail, saved):
     os.utime(path := saved("x", "go"), (1, 1))
     reader = tail(FilesDataset(tmp_path, follow=True, settle=0))
     assert reader.take() == [path]
-    os.replace(saved("x", ".new"), path)
+    replace(saved("x", ".new"), path)
     assert reader.take() == [path]
 
 
