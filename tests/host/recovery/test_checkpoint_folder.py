@@ -195,7 +195,11 @@ def test_many_checkpoints_stay_small_private_and_leak_nothing(local, scene):
         early, threads = after(5), threading.active_count()
         fixed = scene.saved / "blobs" / hashlib.sha256(np.arange(20_000)).hexdigest()
         written = fixed.stat().st_mtime_ns
-        assert after(35) < early + 2_500_000  # each checkpoint moves 320,000 bytes
+        # Each checkpoint moves 320,000 bytes. A leak shows in both spans, and in one at most the
+        # megabytes that Python takes to rebuild its table of interned names, which paths fill.
+        middle = after(35)
+        late = after(scene.numbers()[-1] + 30)
+        assert min(middle - early, late - middle) < 2_500_000
         assert threading.active_count() < threads + 10
         job.suspend(30)
     finally:
