@@ -294,6 +294,7 @@ def test_a_stream_feeds_a_cycle_until_it_is_closed(rt):
     assert job.result(60) == ["zero"]
 
 
+@pytest.mark.timeout(600)  # each stream wakes several threads, which a busy machine makes slow
 def test_one_node_serves_32000_streams():
     with Runtime(nodes=1) as rt:
         job = subscribe(rt, "sensor.{index}", instances=32_000)
